@@ -1,0 +1,1 @@
+"""Typed settings: how they are declared, read from files and overrides, and compared."""

@@ -1,0 +1,166 @@
+"""`use` references: a class or function of the user's, with its arguments."""
+
+import hashlib
+import importlib
+import importlib.util
+import inspect
+import os
+import sys
+import traceback
+import typing
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from distrain.config.schema import Place, describe, is_number, read_value, split_optional
+from distrain.errors import suggest
+
+
+@dataclass(frozen=True)
+class Use:
+    """`use` is `file.py:name`, `module:name` or the object itself."""
+
+    KIND = "use"
+
+    use: str | Callable[..., Any]
+    args: dict[str, Any] = field(default_factory=dict)
+    place: Place = field(default_factory=Place, compare=False, repr=False)
+
+    @classmethod
+    def read(cls, value: Any, place: Place) -> "Use":
+        if not isinstance(value, Mapping):
+            value = {"use": value}
+        args = {str(name): item for name, item in value.items() if name != "use"}
+        target, at = value.get("use"), place / "use"
+        if callable(target):
+            return cls(target, args, place)
+        if not isinstance(target, str) or not all(target.rpartition(":")):
+            at.fail(f"expected file.py:name or module:name, not {describe(target)}")
+        source, _, name = target.rpartition(":")
+        return cls(f"{at.resolve(source)}:{name}" if source.endswith(".py") else target, args, place)
+
+    def as_plain(self) -> dict[str, Any]:
+        return {"use": self.use, **self.args}
+
+    @property
+    def name(self) -> str:
+        return (self.use if isinstance(self.use, str) else name_of(self.use)).rpartition(":")[2]
+
+    def load(self) -> Any:
+        """Import the class or function."""
+        if not isinstance(self.use, str):
+            return self.use
+        source, _, name = self.use.rpartition(":")
+        found: Any = _import(source, name, self.place / "use")
+        for part in name.split("."):
+            if not hasattr(found, part):
+                public = [known for known, item in vars(found).items() if callable(item) and known[0] != "_"]
+                (self.place / "use").fail(f"{source} has nothing called {name}; {suggest(part, public)}")
+            found = getattr(found, part)
+        if not callable(found):
+            (self.place / "use").fail(f"{name} is {describe(found)}, not a class or a function")
+        return found
+
+    def checked(self, supplied: int = 0) -> "Use":
+        """Check the arguments against the signature, and make those annotated `Path` absolute.
+
+        distrain itself passes the first `supplied` arguments.
+        """
+        target = self.load()
+        try:
+            parameters = list(inspect.signature(target).parameters.values())[supplied:]
+        except ValueError:  # written in C
+            return self
+        named = {p.name: p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
+        open_ended = any(p.kind == p.VAR_KEYWORD for p in parameters)
+        for name in self.args:
+            if name not in named and not open_ended:
+                choice = suggest(name, named) if named else "it takes none"
+                (self.place / name).fail(f"{self.name} takes no argument called {name}; {choice}")
+        for name, parameter in named.items():
+            if parameter.default is parameter.empty and name not in self.args:
+                (self.place / name).fail(f"{self.name} needs this argument")
+        hints = _hints(target)
+        return replace(self, args={k: _argument(hints.get(k), v, self.place / k) for k, v in self.args.items()})
+
+    def build(self, *first: Any) -> Any:
+        """Call it with its arguments, after any that distrain supplies."""
+        target = self.load()
+        hints = _hints(target)
+        return target(*first, **{name: _typed(hints.get(name), value) for name, value in self.args.items()})
+
+
+def name_of(target: Any) -> str:
+    """How an object given in Python is written in a stored config."""
+    module = getattr(target, "__module__", None) or type(target).__module__
+    return f"{_FILES.get(module, module)}:{getattr(target, '__qualname__', type(target).__qualname__)}"
+
+
+def _hints(target: Any) -> dict[str, Any]:
+    try:
+        return typing.get_type_hints(target.__init__ if isinstance(target, type) else target)
+    except (NameError, TypeError, AttributeError):  # annotations that only a type checker can resolve
+        return {}
+
+
+def _argument(hint: Any, value: Any, place: Place) -> Any:
+    hint, _ = split_optional(hint)
+    if hint is Path and isinstance(value, str | os.PathLike):
+        return place.resolve(value)
+    if hint == list[Path] and isinstance(value, list):
+        return [_argument(Path, item, place / index) for index, item in enumerate(value)]
+    if hint in (int, float, bool, str) and isinstance(value, int | float | str | list):
+        return value if hint is float and is_number(value) else read_value(hint, value, place)
+    return value
+
+
+def _typed(hint: Any, value: Any) -> Any:
+    hint, _ = split_optional(hint)
+    if hint == list[Path] and isinstance(value, list):
+        return [_typed(Path, item) for item in value]
+    if isinstance(value, list) and tuple in (hint, typing.get_origin(hint)):
+        return tuple(value)
+    return Path(value) if hint is Path and isinstance(value, str) and "://" not in value else value
+
+
+_FILES: dict[str, str] = {}  # module name -> the file that a `use` loaded it from
+
+
+def _import(source: str, name: str, place: Place) -> ModuleType:
+    is_file = source.endswith(".py")
+    if is_file and not os.path.isfile(source):
+        place.fail(f"cannot load {name}: there is no file {source}")
+    if not is_file and str(place.base) not in sys.path:
+        sys.path.append(str(place.base))
+    try:
+        return _import_file(source) if is_file else importlib.import_module(source)
+    except Exception as error:
+        frames = [frame for frame in traceback.extract_tb(error.__traceback__)[1:] if _is_users(frame.filename)]
+        where = f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames else ""
+        place.fail(f"cannot load {name}: importing {source} raised {type(error).__name__}: {error}{where}")
+
+
+def _is_users(file: str) -> bool:
+    return file != __file__ and "importlib" not in file and "site-packages" not in file
+
+
+def _import_file(file: str) -> ModuleType:
+    """Import a file as a script's neighbour would be, so that it can import its own neighbours."""
+    folder, stem = os.path.dirname(file), Path(file).stem
+    if folder not in sys.path:
+        sys.path.insert(0, folder)
+    taken = stem in sys.modules and getattr(sys.modules[stem], "__file__", None) != file
+    name = f"{Path(stem).stem}_{hashlib.sha256(file.encode()).hexdigest()[:8]}" if taken or "." in stem else stem
+    if name not in sys.modules:
+        spec = importlib.util.spec_from_file_location(name, file)
+        assert spec and spec.loader
+        sys.modules[name] = importlib.util.module_from_spec(spec)
+        try:
+            spec.loader.exec_module(sys.modules[name])
+        except BaseException:
+            del sys.modules[name]
+            raise
+    _FILES[name] = file
+    return sys.modules[name]

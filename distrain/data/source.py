@@ -1,0 +1,27 @@
+"""What the engine asks of any data."""
+
+from collections.abc import Generator, Iterable
+from typing import Any, Protocol
+
+from distrain.plan import MicroBatch
+
+
+class Source(Protocol):
+    """Rows in an order that depends on the config, the data and the epoch, and on nothing else."""
+
+    @property
+    def rows(self) -> int:
+        """Places in one epoch's order."""
+
+    @property
+    def fingerprint(self) -> str:
+        """Changes when the data or the version of its order does, but not when the data is moved."""
+
+    def row_ids(self, epoch: int, start: int, stop: int) -> list[int]:
+        """Indices into the data of the rows at places `start` to `stop`."""
+
+    def read(self, wanted: Iterable[MicroBatch]) -> Generator[Any, None, None]:
+        """One batch on the CPU for each micro-batch, in order. It may look ahead in `wanted`, which may be very long.
+
+        Several readings may be open at once. Closing one ends its threads and processes.
+        """

@@ -1,0 +1,41 @@
+"""What can go wrong, sorted by the exit status that it gives."""
+
+import difflib
+import signal
+from collections.abc import Iterable
+
+
+class DistrainError(Exception):
+    """A problem whose message says all there is to say: it is shown without a traceback."""
+
+    status = 1
+
+
+class InputError(DistrainError):
+    """The config, the data or the task's interface is wrong."""
+
+    status = 2
+
+
+class RunFailed(DistrainError):
+    """Training began and could not go on."""
+
+
+class SpikeError(RunFailed):
+    """The spike guard ended the run."""
+
+
+class Interrupted(KeyboardInterrupt):
+    """A signal ended the run. It is a KeyboardInterrupt so that `except Exception` does not swallow it."""
+
+    def __init__(self, number: int = signal.SIGINT) -> None:
+        super().__init__(f"interrupted by {signal.Signals(number).name}")
+        self.status = 128 + number
+
+
+def suggest(word: object, choices: Iterable[object]) -> str:
+    """The end of a message about an unknown name: the nearest choice, or else all of them."""
+    names = [str(choice) for choice in choices]
+    if close := difflib.get_close_matches(str(word), names, n=1):
+        return f"did you mean {close[0]}?"
+    return f"the choices are {', '.join(names[:40])}" if names else "there are none"

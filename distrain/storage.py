@@ -1,0 +1,142 @@
+"""Files on a local disk or on anything else that pyarrow.fs opens."""
+
+import contextlib
+import json
+import os
+import posixpath
+import uuid
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import IO, Any
+from urllib.parse import quote, urlsplit
+
+import pyarrow as pa
+from pyarrow import fs
+
+from distrain.errors import InputError
+
+
+def is_url(text: str) -> bool:
+    return "://" in text
+
+
+@lru_cache(maxsize=64)
+def _filesystem(root: str, pid: int) -> tuple[fs.FileSystem, str]:
+    """Cached by process, because an object store's client does not survive a fork."""
+    if not is_url(root):
+        return fs.LocalFileSystem(), os.path.abspath(root)
+    try:
+        filesystem, path = fs.FileSystem.from_uri(root)
+    except (pa.ArrowException, OSError) as error:
+        raise InputError(f"cannot open {root}: {error}") from None
+    return filesystem, path.rstrip("/")
+
+
+@dataclass(frozen=True)
+class Location:
+    """A file or folder: `inside` below `root`, which is a path or a URL. It pickles as those two strings."""
+
+    root: str
+    inside: str = ""
+
+    def __truediv__(self, name: str) -> "Location":
+        return Location(self.root, posixpath.join(self.inside, name))
+
+    def __str__(self) -> str:
+        if not self.inside:
+            return self.root
+        if not is_url(self.root):
+            return os.path.join(self.root, self.inside)
+        address, mark, query = self.root.partition("?")
+        return f"{address.rstrip('/')}/{quote(self.inside)}{mark}{query}"
+
+    @property
+    def filesystem(self) -> fs.FileSystem:
+        return _filesystem(self.root, os.getpid())[0]
+
+    @property
+    def path(self) -> str:
+        """The path that `filesystem` knows it by."""
+        top = _filesystem(self.root, os.getpid())[1]
+        return posixpath.join(top, self.inside) if self.inside else top
+
+    @property
+    def name(self) -> str:
+        return posixpath.basename(self.path)
+
+    @property
+    def local(self) -> bool:
+        return not is_url(self.root) or urlsplit(self.root).scheme == "file"
+
+    def info(self) -> fs.FileInfo:
+        return self.filesystem.get_file_info(self.path)
+
+    def exists(self) -> bool:
+        return bool(self.info().type != fs.FileType.NotFound)
+
+    def names(self) -> list[str]:
+        """What a folder holds, sorted; nothing if it does not exist."""
+        found = self.filesystem.get_file_info(fs.FileSelector(self.path, allow_not_found=True))
+        return sorted(info.base_name for info in found)
+
+    def open(self) -> IO[bytes]:
+        return open(self.path, "rb") if self.local else self.filesystem.open_input_file(self.path)
+
+    def read(self) -> bytes:
+        with self.open() as file:
+            return file.read()
+
+    def read_json(self, default: Any = None) -> Any:
+        try:
+            return json.loads(self.read())
+        except (FileNotFoundError, NotADirectoryError):
+            return default
+
+    @contextlib.contextmanager
+    def create(self, durable: bool = True) -> Iterator[IO[bytes]]:
+        """Write a file that readers see whole or not at all. If `durable`, it also outlives a power cut."""
+        if not self.local:
+            with self.filesystem.open_output_stream(self.path, compression=None) as stream:
+                yield stream
+            return
+        folder, name = os.path.split(self.path)
+        os.makedirs(folder, exist_ok=True)
+        draft = os.path.join(folder, f".{name}.{uuid.uuid4().hex[:8]}.tmp")
+        try:
+            with open(draft, "wb") as file:
+                yield file
+                if durable:
+                    file.flush()
+                    os.fsync(file.fileno())
+            os.replace(draft, self.path)
+        finally:
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(draft)
+        if durable:
+            _sync_folder(folder)
+
+    def write(self, content: bytes, durable: bool = True) -> None:
+        with self.create(durable) as file:
+            file.write(content)
+
+    def write_json(self, value: Any, durable: bool = True) -> None:
+        self.write(json.dumps(value, indent=1, allow_nan=False).encode() + b"\n", durable)
+
+    def remove(self) -> None:
+        """Delete a file, or a folder with all in it. It need not exist."""
+        with contextlib.suppress(FileNotFoundError):
+            kind = self.info().type
+            if kind == fs.FileType.Directory:
+                self.filesystem.delete_dir(self.path)
+            elif kind == fs.FileType.File:
+                self.filesystem.delete_file(self.path)
+
+
+def _sync_folder(folder: str) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        with contextlib.suppress(OSError):  # some network file systems cannot sync a folder
+            os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
