@@ -1,0 +1,58 @@
+"""Compares a run's stored config with the one it is asked to continue under."""
+
+import os
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from distrain.config.schema import is_section, settings_of, split_optional
+from distrain.config.settings import Config
+
+
+class Change(NamedTuple):
+    key: str
+    old: Any
+    new: Any
+
+    def __str__(self) -> str:
+        old, new = ("unset" if value is None else value for value in (self.old, self.new))
+        return f"{self.key}: {old} -> {new}"
+
+
+def may_change(key: str) -> bool:
+    """Whether the setting, or a section around it, is declared free to change on resume."""
+    section: Any = Config
+    for name in key.split("."):
+        if not is_section(section) or name not in settings_of(section):
+            break
+        _, hint, declared = settings_of(section)[name]
+        if declared.may_change:
+            return True
+        section = split_optional(hint)[0]
+    return False
+
+
+def differences(old: Any, new: Any, key: str = "") -> Iterator[Change]:
+    """Between two stored configs."""
+    if isinstance(old, dict) and isinstance(new, dict) and key != "accumulate":
+        if key in ("optimizers", "data.valid") and "use" not in old and list(old) != list(new):
+            yield Change(key, list(old), list(new))  # their order has a meaning
+            return
+        for name in {**old, **new}:
+            yield from differences(old.get(name), new.get(name), f"{key}.{name}" if key else str(name))
+    elif key == "accumulate":
+        old, new = ({0: 1} | (each if isinstance(each, dict) else {0: each}) for each in (old, new))
+        if old != new:
+            yield Change(key, old, new)
+    elif old != new and repr(old) != repr(new):  # NaN equals itself here
+        yield Change(key, old, new)
+
+
+def moved(value: Any, old: str, new: str) -> Any:
+    """A stored config whose paths under the folder `old` are now under `new`."""
+    if isinstance(value, dict):
+        return {name: moved(item, old, new) for name, item in value.items()}
+    if isinstance(value, list):
+        return [moved(item, old, new) for item in value]
+    if isinstance(value, str) and f"{value}{os.sep}".startswith(f"{old}{os.sep}"):
+        return new + value.removeprefix(old)
+    return value

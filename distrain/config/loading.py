@@ -1,0 +1,99 @@
+"""From a file, a mapping or a Config, with overrides, to a checked Config; and from that to a stored one."""
+
+import os
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from distrain.config import text
+from distrain.config.references import Use, name_of
+from distrain.config.schema import Place, describe, is_section, plain, read_section, settings_of
+from distrain.config.settings import Config
+from distrain.errors import InputError
+
+Given = str | os.PathLike[str] | Mapping[str, Any] | Config
+Overrides = Iterable[str] | Mapping[str, Any]
+
+
+def load_config(given: Given, overrides: Overrides = ()) -> Config:
+    """Imports none of the user's code."""
+    if isinstance(given, str | os.PathLike):
+        file = Path(given)
+        values, place, name = text.read_file(file), Place(file=str(file), base=file.absolute().parent), file.stem
+    else:
+        values, place, name = given, Place(), None
+    config = decode(values, place, overrides)
+    return config if config.dir else replace(config, dir=str(Path.cwd() / "runs" / (name or config.task.name.lower())))
+
+
+def decode(values: Any, place: Place, overrides: Overrides = ()) -> Config:
+    try:
+        values = plain(values)
+    except RecursionError:
+        place.fail("the config contains itself, or is nested too deeply")
+    if not isinstance(values, dict):
+        place.fail(f"a config is a mapping of settings, not {describe(values)}")
+    changes = overrides if isinstance(overrides, Mapping) else dict(map(_parse_override, overrides))
+    for key, value in changes.items():
+        assign(values, key, plain(value))
+    return read_section(Config, values, replace(place, overridden=tuple(changes)))
+
+
+def _parse_override(word: str) -> tuple[str, Any]:
+    key, equals, value = word.partition("=")
+    if not equals or not all(key.split(".")):
+        raise InputError(f"{word}: an override is written KEY=VALUE, such as optimizer.lr=1e-3")
+    return key, text.parse(value, key)
+
+
+def assign(values: dict[Any, Any], key: str, value: Any) -> None:
+    """Set a dotted key. A number in it is a list's index, or an epoch of the accumulation schedule."""
+    holder: Any = values
+    parts: list[Any] = [int(part) if part.isdecimal() else part for part in key.split(".")]
+    if len(parts) > text.MAX_DEPTH:
+        raise InputError(f"{key[:60]}...: a key has at most {text.MAX_DEPTH} parts")
+    for depth, part in enumerate(parts):
+        if isinstance(holder, list) and not (isinstance(part, int) and part < len(holder)):
+            raise InputError(f"{key}: this is a list of {len(holder)}; give an index from 0, not {part}")
+        if depth == len(parts) - 1:
+            holder[part] = value
+            return
+        inner = holder[part] if isinstance(holder, list) else holder.get(part)
+        if not isinstance(inner, dict | list):
+            inner = holder[part] = _spelled_out(part, inner)
+        holder = inner
+
+
+def _spelled_out(name: Any, short: Any) -> dict[Any, Any]:
+    """The mapping that a short form stands for."""
+    if short is None:
+        return {}
+    if name == "accumulate":
+        return {0: short}
+    return {"constant": short} if isinstance(short, int | float) else {"use": short}
+
+
+def map_uses(value: Any, change: Callable[[Use], Use]) -> Any:
+    """A config in which each `use` has been passed through `change`."""
+    if isinstance(value, Use):
+        return change(value)
+    if hasattr(value, "maker"):
+        return replace(value, maker=change(value.maker))
+    if is_section(type(value)):
+        return replace(value, **{name: map_uses(getattr(value, name), change) for name in settings_of(type(value))})
+    if isinstance(value, dict):
+        return {name: map_uses(item, change) for name, item in value.items()}
+    return [map_uses(item, change) for item in value] if isinstance(value, list) else value
+
+
+def storable(value: Any) -> Any:
+    """A config as values that YAML and JSON hold. An object given in Python is written as its name."""
+    value = plain(value)
+    if isinstance(value, dict):
+        return {name if isinstance(name, int) else str(name): storable(item) for name, item in value.items()}
+    if isinstance(value, list):
+        return [storable(item) for item in value]
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    return value if value is None or type(value) in (bool, int, float, str) else name_of(value)

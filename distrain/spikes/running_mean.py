@@ -1,0 +1,75 @@
+"""Lightning's rule: each worker's loss against the mean of its own recent losses."""
+
+import math
+from collections import deque
+from collections.abc import Sequence
+from typing import Any
+
+from distrain.config.spike import Spike
+from distrain.spikes.quantile import Signal
+from distrain.spikes.readings import Alarm, Reading
+
+
+class RunningMeanRule:
+    """Every worker sees every worker's loss and keeps all the histories, so one vote needs no further exchange."""
+
+    def __init__(self, options: Spike, workers: int) -> None:
+        self._options = options
+        self._sign = 1 if options.mode == "min" else -1
+        self._warmup = 1 if options.warmup is None else options.warmup
+        self._histories: list[deque[float]] = [deque(maxlen=options.window or 10) for _ in range(workers)]
+        self._norm = Signal(2.0, 128, 32)  # raises no alarm: it is what `recover` clips a lone alarm to
+
+    def _tolerance(self, mean: float) -> float:
+        return max(abs(self._options.atol or 0), abs((self._options.rtol or 0) * mean))
+
+    def _crossed(self, history: Sequence[float], value: float) -> float | None:
+        """The limit that a value has crossed, if it is a spike."""
+        if not history or self._sign * (value - history[-1]) <= 0:
+            return None
+        mean = math.fsum(history) / len(history)
+        worse_by, tolerance = self._sign * (value - mean), self._tolerance(mean)
+        return mean + self._sign * tolerance if worse_by > 0 and worse_by >= tolerance else None
+
+    def loss_limit(self, rows: int) -> float:
+        values = [value for history in self._histories for value in history]
+        if not values or self._sign < 0:
+            return math.inf
+        mean = math.fsum(values) / len(values)
+        return mean + self._tolerance(mean)
+
+    def norm_limit(self, rows: int) -> float:
+        return self._norm.limit()
+
+    def alarm(self, step: int, reading: Reading) -> Alarm | None:
+        if step >= self._warmup:
+            for rank, loss in reading.worker_losses().items():
+                if (limit := self._crossed(self._histories[rank], loss)) is not None:
+                    return Alarm("loss", loss, limit, rank)
+        return None
+
+    def accept(self, reading: Reading) -> None:
+        self._norm.add(reading.norm)
+        for rank, loss in reading.worker_losses().items():
+            if rank < len(self._histories):  # a streak may date from before a resize
+                self._histories[rank].append(loss)
+
+    def begin_streak(self, reading: Reading) -> None:
+        """A value flagged on any worker is accepted on none."""
+
+    def rebase(self, readings: list[Reading]) -> None:
+        self._norm.replace([])
+        for history in self._histories:
+            history.clear()
+        for reading in readings:
+            self.accept(reading)
+
+    def state(self) -> dict[str, Any]:
+        return {"losses": [list(history) for history in self._histories], "norm": list(self._norm.values)}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self._norm.replace(state["norm"])
+        resized = len(state["losses"]) != len(self._histories)
+        for rank, history in enumerate(self._histories):
+            history.clear()
+            history.extend(state["losses"][0 if resized else rank])

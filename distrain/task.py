@@ -1,0 +1,84 @@
+"""What users write: a task, and perhaps callbacks."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from distrain.progress import Counters
+
+
+class Mean(NamedTuple):
+    """A mean that states its own weight, such as a loss summed over tokens and the number of those tokens."""
+
+    sum: torch.Tensor | float
+    count: torch.Tensor | float  # type: ignore[assignment]
+
+
+class Context(NamedTuple):
+    """`step` and `epoch` count from 0; in validation they are those of the step just taken.
+
+    `params` holds the config's scheduled values. `optimizer` names whose turn it is, when there are several.
+    """
+
+    step: int
+    epoch: int
+    params: Mapping[str, float]
+    optimizer: str | None = None
+
+
+class Task(nn.Module):
+    """A model with a loss. Its constructor's arguments come from the config."""
+
+    def loss(self, batch: Any, ctx: Context) -> Any:
+        """Serves training and validation; `self.training` tells which.
+
+        Return a scalar, or a mapping whose "loss" is optimised and whose other entries are metrics.
+        A plain value is a mean over the micro-batch's rows. A `Mean` states its own weight.
+        """
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class State:
+    """What a callback is shown. `step` counts the steps taken; `epoch` counts from 0."""
+
+    task: Task
+    optimizers: Mapping[str, torch.optim.Optimizer]
+    step: int
+    epoch: int
+    progress: Counters
+    dir: str
+    rank: int
+    workers: int
+
+
+class Callback:
+    """Optional hooks, called on every worker. Worker 0's `state_dict` is saved, and all workers resume from it."""
+
+    def on_start(self, state: State) -> None:
+        """Before the first step, and again after each restart."""
+
+    def on_epoch_start(self, state: State) -> None:
+        """Before an epoch's first step."""
+
+    def on_step(self, state: State, loss: float, applied: bool) -> None:
+        """After each step, with its loss over all workers, and whether the update was applied or skipped."""
+
+    def on_validation(self, state: State, metrics: Mapping[str, float]) -> None:
+        """With the merged metrics; a named set's are keyed `set/metric`. The task is still in eval mode."""
+
+    def on_epoch_end(self, state: State) -> None:
+        """After an epoch's last step and its validation."""
+
+    def on_end(self, state: State) -> None:
+        """When the run finishes or stops early."""
+
+    def state_dict(self) -> dict[str, Any]:
+        """Tensors, NumPy values, paths, numbers and text, in lists, tuples, sets and dicts."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Take back what `state_dict` gave."""
