@@ -1,11 +1,13 @@
 """The `data` section."""
 
+import codecs
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from distrain.config.references import Use
-from distrain.config.schema import Place, read_path, setting
+from distrain.config.schema import Place, is_number, read_path, setting
+from distrain.config.units import Size
 
 Origin = str | Use
 
@@ -14,10 +16,32 @@ def read_origin(value: Any, place: Place) -> Origin:
     return Use.read(value, place) if isinstance(value, Mapping) or callable(value) else read_path(value, place)
 
 
-def _read_valid(value: Any, place: Place) -> Origin | dict[str, Origin]:
+def _read_valid(value: Any, place: Place) -> Origin | float | dict[str, Origin]:
+    if is_number(value):
+        if not 0 < value < 1:
+            place.fail(f"it is {value}; a fraction of the training rows must lie between 0 and 1, such as 0.1")
+        return float(value)
     if isinstance(value, Mapping) and "use" not in value:
         return {str(name): read_origin(item, place / name) for name, item in value.items()}
     return read_origin(value, place)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Csv:
+    separator: str | None = setting(None, doc="The character between cells; default comma, semicolon, tab or bar.")
+    decimal: Literal[".", ","] | None = setting(None, doc="The decimal mark, for files whose numbers do not show it.")
+    header_line: int | None = setting(None, at_least=1, doc="The line with the column names; default below any title.")
+    encoding: str | None = setting(None, doc="Such as `cp1252`; default UTF-8, or what a byte-order mark says.")
+    text: list[str] = setting(list, doc="Columns to keep as text even where they look like numbers or are empty.")
+
+    def check(self, place: Place) -> None:
+        mark = self.separator
+        if mark is not None and (len(mark.encode()) != 1 or mark in '"\r\n\0'):
+            (place / "separator").fail(f'it is {mark!r}; it must be one ASCII character, such as ";" or "\\t"')
+        try:
+            "".encode(codecs.lookup(self.encoding or "utf-8").name)
+        except (LookupError, ValueError):
+            (place / "encoding").fail(f"there is no text encoding called {self.encoding}; try utf-8 or cp1252")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,16 +49,33 @@ class Data:
     train: Origin = setting(
         read=read_origin,
         kind="path or use",
-        doc="A table (file, folder, glob or URL), or `{use: ...}` for a map-style torch Dataset.",
+        doc="A table (file, folder, glob or URL), or `{use: ...}` for a map-style Dataset or a Ray Dataset.",
     )
-    valid: Origin | dict[str, Origin] | None = setting(
+    valid: Origin | float | dict[str, Origin] | None = setting(
         None,
         read=_read_valid,
-        kind="path, use or mapping",
-        doc="Validation data, or `{name: data, ...}`; the first is the one watched.",
+        kind="path, use, fraction or mapping",
+        doc="Validation data, a fraction of the training rows, or `{name: data, ...}`; the first is the one watched.",
     )
     shuffle: bool = setting(True, doc="A new seeded order for each epoch; `false` keeps the stored order.")
     drop_last: bool = setting(False, doc="Leave out the rows after an epoch's last whole `batch_size`.")
     loaders: int = setting(0, at_least=0, may_change=True, doc="Loading processes per worker. Never changes a result.")
+    memory: Size = setting(Size(2 * 10**9), doc="Per worker. A table that needs more is streamed within this much.")
     columns: list[str] | None = setting(None, doc="The table columns to read; default all.")
     collate: Use | None = setting(None, doc="A function from a list of a Dataset's rows to a batch.")
+    transform: Use | None = setting(None, doc="A function from each micro-batch to the one that the task gets.")
+    weights: str | None = setting(None, doc="A column, or a Dataset's attribute: rows are drawn in proportion to it.")
+    group_by_length: str | None = setting(
+        None, doc="A column, or a Dataset's attribute: rows of about the same length share a batch."
+    )
+    exclude: str | None = setting(
+        None, read=read_path, kind="path", doc="Another run's `skip_batches.json`; its rows are left out of training."
+    )
+    csv: Csv = setting(Csv, doc="How to read CSV and TSV files that do not speak for themselves.")
+
+    def check(self, place: Place) -> None:
+        for name in ("weights", "group_by_length"):
+            if getattr(self, name) is not None and not self.shuffle:
+                (place / name).fail("it reorders the rows, so it cannot go with `shuffle: false`; remove one of them")
+        if self.columns == []:
+            (place / "columns").fail("the list is empty; name at least one column, or leave the setting out")

@@ -1,0 +1,44 @@
+"""Groups micro-batches, so that the cost of gathering rows is paid once for many."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from distrain.data.table import Budget, Table
+from distrain.plan import MicroBatch
+
+_MOST = 512  # micro-batches in a chunk
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """Micro-batches of one epoch. `following` is the epoch of the next chunk, if there is one."""
+
+    parts: list[MicroBatch]
+    following: int | None
+
+    @property
+    def epoch(self) -> int:
+        return self.parts[0].epoch
+
+    def places(self) -> tuple[np.ndarray, list[int]]:
+        """All its places in the epoch's order, and how many belong to each micro-batch."""
+        *_, starts, stops = zip(*self.parts, strict=True)
+        sizes = np.subtract(stops, starts)
+        ends = np.cumsum(sizes)
+        return np.repeat(np.array(stops) - ends, sizes) + np.arange(ends[-1]), sizes.tolist()
+
+
+def chunks(wanted: Iterable[MicroBatch], table: Table, budget: Budget) -> Iterator[Chunk]:
+    most = budget.chunk / (np.max(table.sizes / np.diff(table.starts)) + 16)
+    parts: list[MicroBatch] = []
+    rows = epoch = 0
+    for part in wanted:
+        if parts and (rows >= most or part.epoch != epoch or len(parts) == _MOST):
+            yield Chunk(parts, part.epoch)
+            parts, rows = [], 0
+        parts.append(part)
+        rows, epoch = rows + part.stop - part.start, part.epoch
+    if parts:
+        yield Chunk(parts, None)

@@ -1,0 +1,139 @@
+"""Finds the files of a table: one file, a folder as some tool left it, or a glob."""
+
+import fnmatch
+import posixpath
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+from urllib.parse import unquote
+
+from pyarrow import fs
+
+from distrain.data.retries import retrying
+from distrain.errors import InputError, suggest
+from distrain.storage import Location, is_url
+
+Format = Literal["parquet", "csv", "json"]
+
+_FORMATS: dict[str, Format] = {".parquet": "parquet", ".parq": "parquet", ".pq": "parquet", ".pqt": "parquet"}
+_FORMATS |= {".csv": "csv", ".tsv": "csv", ".tab": "csv", ".txt": "csv"}
+_FORMATS |= {".jsonl": "json", ".ndjson": "json", ".json": "json"}
+_CODECS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd", ".zstd": "zstd", ".lz4": "lz4", ".xz": "xz"}
+_NOTES = (".json", ".txt")  # beside files of another kind, these describe the table and are no part of it
+_KNOWN = "Parquet, CSV, TSV or JSON Lines"
+
+
+@dataclass(frozen=True)
+class File:
+    """`name` is the path below the folder that was asked for."""
+
+    location: Location
+    name: str
+    size: int
+    modified: int | None
+
+    def __str__(self) -> str:
+        return str(self.location)
+
+    @property
+    def codec(self) -> str | None:
+        return _CODECS.get(posixpath.splitext(self.name.lower())[1])
+
+    @property
+    def suffix(self) -> str:
+        name = self.name.lower()
+        return posixpath.splitext(posixpath.splitext(name)[0] if self.codec else name)[1]
+
+    @property
+    def partition(self) -> dict[str, str]:
+        """The Hive-style `key=value` folders above it."""
+        folders = (folder.partition("=") for folder in self.name.split("/")[:-1])
+        return {unquote(key): unquote(value) for key, mark, value in folders if key and mark}
+
+
+def find_files(path: str) -> tuple[Format, list[File]]:
+    """The files that hold rows, in the order of their names, with part-2 before part-10."""
+    top, pattern = _split_glob(path)
+    info = retrying(top, top.info)
+    if info.type == fs.FileType.NotFound:
+        raise InputError(f"there is no file or folder {top}{_neighbour(top)}")
+    if info.type == fs.FileType.File:
+        file = File(top, info.base_name, info.size, info.mtime_ns)
+        if not file.size:
+            raise InputError(f"{file} is empty")
+        if (kind := _format(file)) is None:
+            raise InputError(f"{file} is not {_KNOWN}; if it is, end its name with .parquet, .csv, .tsv or .jsonl")
+        return kind, [file]
+    kinds = {file: kind for file in _list(top, pattern) if (kind := _format(file))}
+    plain = {kind for file, kind in kinds.items() if file.suffix not in _NOTES}
+    if plain:
+        kinds = {file: kind for file, kind in kinds.items() if file.suffix != ".txt" and kind in plain}
+        kinds = {file: kind for file, kind in kinds.items() if file.suffix != ".json"}
+    if not kinds:
+        raise InputError(f"{path} holds no {_KNOWN} file with anything in it")
+    samples = {kind: file for file, kind in kinds.items()}
+    if len(samples) > 1:
+        first, second, *_ = samples.values()
+        glob = top / f"**/*{first.suffix}"
+        raise InputError(f"{path} mixes formats, as in {first.name} and {second.name}; pick one with a glob: {glob}")
+    return next(iter(samples)), sorted(kinds, key=_natural)
+
+
+def _split_glob(path: str) -> tuple[Location, list[str]]:
+    address, mark, query = path.partition("?") if is_url(path) else (path, "", "")
+    parts = address.rstrip("/").split("/")
+    for index, part in enumerate(parts):
+        if re.search(r"[*?\[]", part) and (is_url(path) or not Location("/".join(parts[: index + 1])).exists()):
+            return Location(("/".join(parts[:index]) or "/") + mark + query), parts[index:]
+    return Location(path), []
+
+
+def _list(top: Location, pattern: list[str]) -> list[File]:
+    infos = retrying(top, lambda: top.filesystem.get_file_info(fs.FileSelector(top.path, recursive=True)))
+    files, skip = [], len(top.path.rstrip("/")) + 1
+    for info in infos:
+        name = info.path[skip:]
+        parts = name.split("/")
+        if parts[0] == "_delta_log" and not pattern:
+            raise InputError(f"{top} is a Delta table, whose folder also keeps deleted rows; export it as Parquet")
+        hidden = any(part[:1] == "." or (part[:1] == "_" and "=" not in part) for part in parts)
+        if info.type == fs.FileType.NotFound and not hidden and _matches(parts, pattern):
+            raise InputError(f"{top / name} is a link to a file that is not there")
+        if info.type == fs.FileType.File and info.size and not hidden and _matches(parts, pattern):
+            files.append(File(top / name, name, info.size, info.mtime_ns))
+    return files
+
+
+def _matches(parts: Sequence[str], pattern: Sequence[str]) -> bool:
+    """A pattern that names a folder takes all that is in it."""
+    if not pattern or not parts:
+        return not pattern
+    if pattern[0] == "**":
+        return _matches(parts, pattern[1:]) or _matches(parts[1:], pattern)
+    return fnmatch.fnmatchcase(parts[0], pattern[0]) and _matches(parts[1:], pattern[1:])
+
+
+def _format(file: File) -> Format | None:
+    if file.suffix in _FORMATS:
+        return _FORMATS[file.suffix]
+
+    def start() -> bytes:
+        with file.location.open() as stream:
+            return stream.read(4)
+
+    return "parquet" if retrying(file, start) == b"PAR1" else None  # Hive and Athena give their parts no suffix
+
+
+def _natural(file: File) -> tuple[list[str | int], str]:
+    pieces = re.split(r"([0-9]+)", file.name)
+    return [int(piece) if index % 2 else piece for index, piece in enumerate(pieces)], file.name
+
+
+def _neighbour(missing: Location) -> str:
+    try:
+        names = Location(posixpath.dirname(missing.path)).names() if missing.local else []
+    except OSError:
+        return ""
+    hint = suggest(missing.name, names)
+    return f"; {hint}" if hint.endswith("?") else ""

@@ -1,0 +1,52 @@
+"""A table that fits in memory."""
+
+from collections.abc import Generator, Iterable
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from distrain.data.batches import cut
+from distrain.data.chunks import chunks
+from distrain.data.columns import is_list, lengths, measure
+from distrain.data.orders import Order, Recipe
+from distrain.data.table import Budget, Table
+from distrain.plan import MicroBatch
+
+
+class HeldSource:
+    """`shown` are the columns of a batch; the table may have more, for the order's sake."""
+
+    def __init__(self, table: Table, recipe: Recipe, shown: list[str], budget: Budget, pin: bool) -> None:
+        self.rows, self.fingerprint = recipe.selection.rows, recipe.fingerprint(table.digest)
+        self._table, self._shown, self._budget, self._pin = table, shown, budget, pin
+        # The order must not refer back to this object, or the rows would outlive a trial until a collection.
+        self._held = held = _Held(table, budget)
+        self._order = Order(recipe, lambda name: measure(held.rows.column(name)))
+
+    def row_ids(self, epoch: int, start: int, stop: int) -> list[int]:
+        return self._order.ids(epoch)[start:stop].tolist()
+
+    def read(self, wanted: Iterable[MicroBatch]) -> Generator[Any, None, None]:
+        for chunk in chunks(wanted, self._table, self._budget):
+            places, sizes = chunk.places()
+            rows = self._held.rows.select(self._shown).take(self._order.ids(chunk.epoch)[places])
+            yield from cut(rows, sizes, self._pin)
+
+
+class _Held:
+    def __init__(self, table: Table, budget: Budget) -> None:
+        self._table, self._budget = table, budget
+
+    @cached_property
+    def rows(self) -> pa.RecordBatch:
+        rows = pa.concat_batches(list(self._table.scan(self._budget.window(16))))
+        return pa.RecordBatch.from_arrays([_squared(array) for array in rows.columns], rows.schema.names)
+
+
+def _squared(array: pa.Array) -> pa.Array:
+    """Arrow gathers lists of a declared size row by row, and others item by item. The batches are the same."""
+    if is_list(array.type) and (sizes := lengths(array))[0] and np.all(sizes == sizes[0]):
+        return pa.FixedSizeListArray.from_arrays(array.flatten(), int(sizes[0]))
+    return array

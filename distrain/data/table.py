@@ -1,0 +1,73 @@
+"""A table as a row of blocks, each of which can be read by itself."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+
+@dataclass(frozen=True)
+class Budget:
+    """How `data.memory` is spent. These shares shape a streamed order: change `orders.VERSION` with them."""
+
+    memory: int
+
+    def holds(self, table: "Table") -> bool:
+        """Joining a table's blocks needs them twice for a moment, and an epoch's order takes 16 bytes a row."""
+        return 2 * int(table.sizes.sum()) + 16 * table.rows <= self.memory
+
+    def window(self, lanes: int) -> int:
+        """Each lane has one window in use and one on its way. The last fifth is for decoding and for batches."""
+        return self.memory * 2 // (5 * lanes)
+
+    def lanes(self, table: "Table") -> int | None:
+        """As many as have room for a block each; None if the blocks are too large to mix well."""
+        return next((lanes for lanes in (64, 32, 16) if table.sizes.max() <= self.window(lanes)), None)
+
+    @property
+    def block(self) -> int:
+        """The size of the blocks that distrain writes itself."""
+        return min(self.window(32), 4 << 20)
+
+    @property
+    def chunk(self) -> int:
+        """How much is gathered and turned into tensors at a time."""
+        return min(self.memory // 32, 2 << 20)
+
+    @property
+    def footers(self) -> int:
+        return self.memory // 4
+
+
+class Table(ABC):
+    """`starts` holds each block's first row and then the total; `sizes` each block's bytes once decoded.
+
+    `digest` stands for the content, wherever it is stored.
+    """
+
+    def __init__(self, schema: pa.Schema, counts: Sequence[int], sizes: Sequence[int], digest: str) -> None:
+        self.schema, self.digest = schema, digest
+        self.starts = np.concatenate([[0], np.cumsum(counts, dtype=np.int64)])
+        self.sizes = np.array(sizes, dtype=np.int64)
+        self.rows = int(self.starts[-1])
+
+    @abstractmethod
+    def read(self, block: int, column: str | None = None) -> pa.RecordBatch:
+        """A block's rows in the types of `schema`, or only one column of them. Threads may call it at once."""
+
+    def scan(self, piece: int) -> Iterator[pa.RecordBatch]:
+        """All rows in order, without ever decoding much more than `piece` bytes or one small block."""
+        return map(self.read, range(len(self.sizes)))
+
+
+class HeldTable(Table):
+    """Rows that are in memory already."""
+
+    def __init__(self, rows: pa.RecordBatch, digest: str) -> None:
+        super().__init__(rows.schema, [len(rows)], [rows.nbytes], digest)
+        self._rows = rows
+
+    def read(self, block: int, column: str | None = None) -> pa.RecordBatch:
+        return self._rows if column is None else self._rows.select([column])
