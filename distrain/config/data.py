@@ -30,7 +30,10 @@ def _read_valid(value: Any, place: Place) -> Origin | float | dict[str, Origin]:
 class Csv:
     separator: str | None = setting(None, doc="The character between cells; default comma, semicolon, tab or bar.")
     decimal: Literal[".", ","] | None = setting(None, doc="The decimal mark, for files whose numbers do not show it.")
-    header_line: int | None = setting(None, at_least=1, doc="The line with the column names; default below any title.")
+    header_line: int | None = setting(
+        None, at_least=0, doc="The line with the column names, or 0 for none; default the first below any title."
+    )
+    quotes: bool = setting(True, doc='`false`: a `"` is an ordinary character, as in many TSV files of raw text.')
     encoding: str | None = setting(None, doc="Such as `cp1252`; default UTF-8, or what a byte-order mark says.")
     text: list[str] = setting(list, doc="Columns to keep as text even where they look like numbers or are empty.")
 

@@ -4,7 +4,9 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
+import pyarrow as pa
 
+from distrain.data.columns import is_list
 from distrain.data.table import Budget, Table
 from distrain.plan import MicroBatch
 
@@ -31,7 +33,7 @@ class Chunk:
 
 
 def chunks(wanted: Iterable[MicroBatch], table: Table, budget: Budget) -> Iterator[Chunk]:
-    most = budget.chunk / (np.max(table.sizes / np.diff(table.starts)) + 16)
+    most = budget.chunk / (np.max(table.sizes / np.diff(table.starts)) * max(map(_growth, table.schema.types)) + 16)
     parts: list[MicroBatch] = []
     rows = epoch = 0
     for part in wanted:
@@ -42,3 +44,12 @@ def chunks(wanted: Iterable[MicroBatch], table: Table, budget: Budget) -> Iterat
         rows, epoch = rows + part.stop - part.start, part.epoch
     if parts:
         yield Chunk(parts, None)
+
+
+def _growth(kind: pa.DataType, listed: bool = False) -> int:
+    """How much larger a list of narrow integers, such as an image's pixels, is as int64."""
+    if pa.types.is_struct(kind):
+        return max((_growth(field.type, listed) for field in kind), default=1)
+    if is_list(kind):
+        return _growth(kind.value_type, True)
+    return int(64 // kind.bit_width) if listed and pa.types.is_integer(kind) else 1

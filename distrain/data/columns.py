@@ -121,6 +121,26 @@ def require_columns(wanted: Iterable[str], present: Sequence[str], where: object
             raise InputError(f"{where} has no column called {name}; {suggest(name, present)}")
 
 
+def choose(fields: list[pa.Field], columns: Sequence[str] | None, where: object) -> list[pa.Field]:
+    """The named fields. `image.bytes` names one field of a struct."""
+    if columns is None:
+        return fields
+    names = [field.name for field in fields]
+    inner: dict[str, list[str] | None] = {}
+    for column in columns:
+        name, _, rest = (column, "", "") if column in names else column.partition(".")
+        if name not in names or (rest and not types.is_struct(fields[names.index(name)].type)):
+            require_columns([column], names, where)
+        known = inner.get(name, [])
+        inner[name] = [*known, rest] if rest and known is not None else None
+    chosen = []
+    for name, rests in inner.items():
+        for field in (field for field in fields if field.name == name):
+            kind = pa.struct(choose(list(field.type), rests, f"{where}: column {name}")) if rests else field.type
+            chosen.append(field.with_type(kind))
+    return chosen
+
+
 def refuse_null(where: object, column: str, row: int | None = None) -> NoReturn:
     at = "" if row is None else f" in row {row + 1}"
     raise InputError(

@@ -24,8 +24,10 @@ def comes_from(package: str, built: object) -> bool:
     return any(f"{kind.__module__}.".startswith(f"{package}.") for kind in type(built).__mro__)
 
 
-def check_dataset(built: Any, key: str, use: Use) -> None:
+def check_dataset(built: Any, key: str, use: Use) -> Any:
     gives = f"{key}: {use.name} gives"
+    if comes_from("ray.data", built):
+        raise InputError(f"{gives} a Ray Dataset whose prepared table this worker cannot see; is `dir` shared?")
     if isinstance(built, DataLoader):
         raise InputError(f"{gives} a DataLoader; return its Dataset instead, as distrain makes the batches")
     if isinstance(built, Mapping) and 0 not in built:
@@ -42,10 +44,12 @@ def check_dataset(built: Any, key: str, use: Use) -> None:
         raise InputError(f"{gives} a {type(built).__name__}; save it as Parquet and give the path instead")
     if not len(built):
         raise InputError(f"{gives} an empty data set")
+    return built
 
 
-def measure_dataset(dataset: Any, name: str, key: str) -> np.ndarray:
+def measure_dataset(dataset: Any, name: str, recipe: Recipe) -> np.ndarray:
     """One number for each row, from an attribute or a Hugging Face column: the value itself, or else its length."""
+    key = "data.weights" if name == recipe.weights else "data.group_by_length"
     if comes_from("datasets", dataset) and name in dataset.column_names:
         values = dataset.with_format(None)[name][:]
     elif hasattr(dataset, name):
@@ -54,9 +58,7 @@ def measure_dataset(dataset: Any, name: str, key: str) -> np.ndarray:
         known = getattr(dataset, "column_names", None) or [known for known in dir(dataset) if known[0] != "_"]
         raise InputError(f"{key}: the data set has no attribute called {name}; {suggest(name, known)}")
     try:
-        if key != "data.weights" and len(values) and hasattr(values[0], "__len__") and np.ndim(values[:1]) != 1:
-            values = [len(value) for value in values]
-        elif key != "data.weights" and len(values) and isinstance(values[0], str | bytes):
+        if name != recipe.weights and len(values) and isinstance(values[0], list | tuple | str | bytes):
             values = [len(value) for value in values]
         numbers = np.asarray(values, dtype=np.float64)
     except (TypeError, ValueError, KeyError):
@@ -67,7 +69,7 @@ def measure_dataset(dataset: Any, name: str, key: str) -> np.ndarray:
 
 
 class Built:
-    """A Dataset that is built on first use. The training rows and a fraction held out of them may share one."""
+    """A Dataset that is built on first use."""
 
     def __init__(self, key: str, use: Use, seed: int, rows: int | None = None) -> None:
         self.key, self._use, self._seed, self._rows = key, use, seed, rows
@@ -90,8 +92,7 @@ class DatasetSource:
     def __init__(self, built: Built, recipe: Recipe, data: Data, training: bool, pin: bool) -> None:
         self.rows, self.fingerprint = recipe.selection.rows, recipe.fingerprint()
         self._built, self._seed, self._data, self._training, self._pin = built, recipe.seed, data, training, pin
-        keys = {data.group_by_length: "data.group_by_length", data.weights: "data.weights"}
-        self._order = Order(recipe, lambda name: measure_dataset(built.dataset, name, keys[name]))
+        self._order = Order(recipe, lambda name: measure_dataset(built.dataset, name, recipe))
 
     def row_ids(self, epoch: int, start: int, stop: int) -> list[int]:
         return self._order.ids(epoch)[start:stop].tolist()
@@ -110,7 +111,9 @@ class DatasetSource:
                 dataset = dataset.select_columns(data.columns)
             if dataset.format["type"] is None and data.collate is None:
                 dataset = dataset.with_format("torch")  # default_collate would transpose plain lists
-        collate, transform = (use and bind(use, self._seed, self._training) for use in (data.collate, data.transform))
+        collate, transform = (
+            bind(use, self._seed, self._training) if use else None for use in (data.collate, data.transform)
+        )
         return _Fetch(dataset, plain, collate or _stack, transform, self._seed)
 
 

@@ -8,10 +8,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from pyarrow import types
 
-from distrain.data.columns import common_schema, is_bytes, is_list, plain_schema, refuse_null, require_columns
+from distrain.data.columns import choose, common_schema, is_bytes, is_list, plain_schema, refuse_null
 from distrain.data.files import File
 from distrain.data.partitions import partition_values
 from distrain.data.retries import retrying
@@ -81,7 +82,7 @@ def _survey_file(file: File, columns: Sequence[str] | None, keys: dict[str, pa.S
         stored = reader.schema_arrow
         keys = {key: value for key, value in keys.items() if key not in stored.names}
         fields = [*stored, *(pa.field(key, value.type) for key, value in keys.items())]
-        schema = plain_schema(fields if columns is None else _chosen(fields, columns, file), file)
+        schema = plain_schema(choose(fields, columns, file), file)
         for key, value in keys.items():
             if key in schema.names and not value.is_valid:
                 refuse_null(file, key)
@@ -93,24 +94,6 @@ def _survey_file(file: File, columns: Sequence[str] | None, keys: dict[str, pa.S
             tail = footer.serialized_size + 8
             digest.update(stream.read_at(_LEAST_HASHED, 0) + stream.read_at(tail, file.size - tail))
     return _Part(schema, groups, digest.digest(), footer.serialized_size, parsed_size(footer))
-
-
-def _chosen(fields: list[pa.Field], columns: Sequence[str], where: object) -> list[pa.Field]:
-    """The named fields. `image.bytes` names one field of a struct."""
-    names = [field.name for field in fields]
-    inner: dict[str, list[str] | None] = {}
-    for column in columns:
-        name, _, rest = (column, "", "") if column in names else column.partition(".")
-        if name not in names or (rest and not types.is_struct(fields[names.index(name)].type)):
-            require_columns([column], names, where)
-        known = inner.get(name, [])
-        inner[name] = [*known, rest] if rest and known is not None else None
-    chosen = []
-    for name, rests in inner.items():
-        for field in (field for field in fields if field.name == name):
-            kind = pa.struct(_chosen(list(field.type), rests, f"{where}: column {name}")) if rests else field.type
-            chosen.append(field.with_type(kind))
-    return chosen
 
 
 def leaves(reader: pq.ParquetFile, schema: pa.Schema) -> list[tuple[int, str, pa.DataType]]:
@@ -167,6 +150,6 @@ def _width(reader: pq.ParquetFile, groups: list[int], index: int, kind: pa.DataT
                 inner = sample.storage if isinstance(sample, pa.ExtensionArray) else getattr(sample, "values", None)
                 sample = sample.field(0) if inner is None else inner
             sample = sample.cast(kind)
-            text = pa.compute.sum(pa.compute.binary_length(sample)).as_py() or 0
+            text = pc.sum(pc.binary_length(sample)).as_py() or 0
             widest = max(widest, 8 + text // max(1, len(sample)))
     return widest

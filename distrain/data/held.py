@@ -25,6 +25,11 @@ class HeldSource:
         self._held = held = _Held(table, budget)
         self._order = Order(recipe, lambda name: measure(held.rows.column(name)))
 
+    def check(self) -> None:
+        """Read every row, and fail now on what training would fail on."""
+        _ = self._held.rows
+        self._order.check()
+
     def row_ids(self, epoch: int, start: int, stop: int) -> list[int]:
         return self._order.ids(epoch)[start:stop].tolist()
 

@@ -32,11 +32,24 @@ def _pinned(item: Any) -> Any:
     return item.pin_memory() if isinstance(item, torch.Tensor) and item.is_cpu and not item.is_sparse else item
 
 
+def _on_one_thread(work: Callable[[Any], Any], job: Any) -> Any:
+    """As in a loader process: on more threads, torch would add up a large tensor in another order."""
+    threads = torch.get_num_threads()
+    if threads == 1:
+        return work(job)
+    torch.set_num_threads(1)
+    try:
+        return work(job)
+    finally:
+        torch.set_num_threads(threads)
+
+
 def load(work: Callable[[Any], Any], jobs: Iterable[Any], loaders: int, pin: bool) -> Generator[Any, None, None]:
     """`work` of each job, in order."""
     if not loaders:
         for job in jobs:
-            yield map_leaves(work(job), _pinned) if pin else work(job)
+            batch = _on_one_thread(work, job)
+            yield map_leaves(batch, _pinned) if pin else batch
         return
     loader = DataLoader(
         _Work(work),

@@ -83,6 +83,13 @@ class Order:
             self._latest = epoch, self._shuffled(epoch)
         return self._latest[1]
 
+    def check(self) -> None:
+        """Fail now if the weights or lengths are of no use."""
+        if self._recipe.weights:
+            _ = self._weights
+        if self._recipe.lengths:
+            _ = self._lengths
+
     def _shuffled(self, epoch: int) -> np.ndarray:
         recipe, ids = self._recipe, self._kept
         generator = recipe.generator(epoch)

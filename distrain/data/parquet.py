@@ -27,6 +27,7 @@ class ParquetTable(Table):
         self._file_of, self._groups = np.array(survey["files"]), np.array(survey["groups"])
         self._footers: dict[int, tuple[pq.FileMetaData, list[int]]] = {}
         self._room, self._lock = budget.footers, threading.Lock()
+        self.readers = self.readers if files[0].location.local else self.REMOTE_READERS
         # Footers that do not fit are read again for each row group, which is ruinous if they are large.
         self.top_heavy = survey["parsed"] > budget.footers and survey["reread"] > sum(f.size for f in files) / 4
 

@@ -50,10 +50,14 @@ class Split:
 
 @dataclass(frozen=True)
 class Selection:
-    """The rows that are neither held out nor `excluded`, which is sorted and holds no held-out row."""
+    """The rows that are neither held out nor `excluded`, which is sorted and holds no held-out row.
+
+    With `held_out`, it is the held-out rows instead.
+    """
 
     split: Split
     excluded: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))
+    held_out: bool = False
 
     @classmethod
     def without(cls, split: Split, excluded: np.ndarray) -> "Selection":
@@ -61,12 +65,15 @@ class Selection:
 
     @property
     def rows(self) -> int:
-        return self.split.rows - self.split.count - len(self.excluded)
+        return self.split.count if self.held_out else self.split.rows - self.split.count - len(self.excluded)
 
     def before(self, ids: np.ndarray) -> np.ndarray:
-        return ids - self.split.before(ids) - np.searchsorted(self.excluded, ids)
+        held = self.split.before(ids)
+        return held if self.held_out else ids - held - np.searchsorted(self.excluded, ids)
 
     def between(self, start: int, stop: int) -> np.ndarray:
+        if self.held_out:
+            return self.split.between(start, stop)
         if self.rows == self.split.rows:
             return np.arange(start, stop)
         low, high = np.searchsorted(self.excluded, [start, stop])

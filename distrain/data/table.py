@@ -1,11 +1,14 @@
 """A table as a row of blocks, each of which can be read by itself."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import ArrayLike
+
+from distrain.data.selection import Split
 
 
 @dataclass(frozen=True)
@@ -20,7 +23,7 @@ class Budget:
 
     def window(self, lanes: int) -> int:
         """Each lane has one window in use and one on its way. The last fifth is for decoding and for batches."""
-        return self.memory * 2 // (5 * lanes)
+        return max(self.memory * 2 // (5 * lanes), 1024)
 
     def lanes(self, table: "Table") -> int | None:
         """As many as have room for a block each; None if the blocks are too large to mix well."""
@@ -34,7 +37,17 @@ class Budget:
     @property
     def chunk(self) -> int:
         """How much is gathered and turned into tensors at a time."""
-        return min(self.memory // 32, 2 << 20)
+        return min(max(self.memory // 32, 1 << 16), 2 << 20)
+
+    @property
+    def text(self) -> int:
+        """How much text is parsed at a time. Short cells grow tenfold on the way."""
+        return min(max(self.memory // 64, 1 << 16), 4 << 20)
+
+    @property
+    def row(self) -> int:
+        """The largest row that is streamed or parsed."""
+        return max(self.window(16), 1 << 20)
 
     @property
     def footers(self) -> int:
@@ -47,7 +60,10 @@ class Table(ABC):
     `digest` stands for the content, wherever it is stored.
     """
 
-    def __init__(self, schema: pa.Schema, counts: Sequence[int], sizes: Sequence[int], digest: str) -> None:
+    REMOTE_READERS = 8  # a store answers slowly, but many requests at once
+    readers = 2  # threads that it is worth reading with
+
+    def __init__(self, schema: pa.Schema, counts: ArrayLike, sizes: ArrayLike, digest: str) -> None:
         self.schema, self.digest = schema, digest
         self.starts = np.concatenate([[0], np.cumsum(counts, dtype=np.int64)])
         self.sizes = np.array(sizes, dtype=np.int64)
@@ -71,3 +87,26 @@ class HeldTable(Table):
 
     def read(self, block: int, column: str | None = None) -> pa.RecordBatch:
         return self._rows if column is None else self._rows.select([column])
+
+
+class HeldOutTable(Table):
+    """The validation rows that a split takes from another table."""
+
+    def __init__(self, whole: Table, split: Split) -> None:
+        counts = np.diff(split.before(whole.starts))
+        self._whole, self._split, self._blocks = whole, split, np.flatnonzero(counts)
+        sizes = np.ceil(whole.sizes * (counts / np.diff(whole.starts)))[self._blocks].tolist()
+        super().__init__(whole.schema, counts[self._blocks].tolist(), sizes, f"{whole.digest} {split}")
+
+    def read(self, block: int, column: str | None = None) -> pa.RecordBatch:
+        block = int(self._blocks[block])
+        return self._thinned(self._whole.read(block, column), int(self._whole.starts[block]))
+
+    def scan(self, piece: int) -> Iterator[pa.RecordBatch]:
+        first = 0
+        for rows in self._whole.scan(piece):
+            yield self._thinned(rows, first)
+            first += len(rows)
+
+    def _thinned(self, rows: pa.RecordBatch, first: int) -> pa.RecordBatch:
+        return rows.take(self._split.between(first, first + len(rows)) - first)

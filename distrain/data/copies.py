@@ -1,0 +1,98 @@
+"""A table written once more, in small blocks that can each be fetched with one request.
+
+A block is a zstd-compressed Arrow IPC message. Parquet would need a footer to be parsed for each.
+"""
+
+import zlib
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain, count
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from distrain.data.footers import read_schema, write_schema
+from distrain.data.retries import retrying
+from distrain.data.table import Budget, Table
+from distrain.errors import InputError
+from distrain.storage import Location
+
+MANIFEST = "table.json"
+_PART = 256 << 20
+
+
+class CopiedTable(Table):
+    def __init__(self, folder: Location, manifest: dict[str, Any]) -> None:
+        blocks = np.array(manifest["blocks"], np.int64).reshape(-1, 7)
+        super().__init__(read_schema(manifest["schema"]), blocks[:, 0], blocks[:, 1], manifest["digest"])
+        self._folder, self._places = folder, blocks[:, 2:]
+        self.readers = self.readers if folder.local else self.REMOTE_READERS
+
+    def read(self, block: int, column: str | None = None) -> pa.RecordBatch:
+        part, offset, stored, size, checksum = self._places[block].tolist()
+        file = self._folder / _part_name(part)
+
+        def fetch() -> pa.Buffer:
+            with file.filesystem.open_input_file(file.path) as stream:
+                stream.seek(min(offset, stream.size()))
+                return stream.read_buffer(stored)
+
+        content = retrying(file, fetch)
+        if zlib.crc32(content) != checksum:
+            raise InputError(f"{file} is damaged; delete {self._folder} and it will be made again")
+        rows = pa.ipc.read_record_batch(pa.decompress(content, size, "zstd"), self.schema)
+        return rows if column is None else rows.select([column])
+
+
+def write_copy(
+    folder: Location, schema: pa.Schema, rows: Iterable[pa.RecordBatch], digest: Callable[[], str], budget: Budget
+) -> None:
+    """The manifest comes last, so a copy that was cut short is simply written over. `digest` is asked at the end."""
+    blocks, entries = _blocks(rows, budget), []
+    for part in count():
+        if (first := next(blocks, None)) is None:
+            break
+        with (folder / _part_name(part)).create() as file:
+            offset = 0
+            for block in chain([first], blocks):
+                message = block.serialize()
+                content = pa.compress(message, "zstd")
+                file.write(content)
+                entries += [len(block), block.nbytes, part, offset, len(content), len(message), zlib.crc32(content)]
+                offset += len(content)
+                if offset >= _PART:
+                    break
+    (folder / MANIFEST).write_json({"schema": write_schema(schema), "digest": digest(), "blocks": entries})
+
+
+def _part_name(part: int) -> str:
+    return f"part-{part:05}.blocks"
+
+
+def _blocks(batches: Iterable[pa.RecordBatch], budget: Budget) -> Iterator[pa.RecordBatch]:
+    """The same rows in blocks as near to `budget.block` as they can be without passing it."""
+    gathered: list[pa.RecordBatch] = []
+    room = budget.block
+    for rest in batches:
+        while len(rest):
+            rows = min(len(rest), room * len(rest) // max(1, rest.nbytes))
+            while rows and (size := rest.slice(0, rows).nbytes) > room:
+                rows = min(rows - 1, rows * room // size)
+            if not rows and not gathered:
+                rows = 1
+                _check_row(rest.slice(0, 1).nbytes, budget)
+            if rows:
+                gathered.append(rest.slice(0, rows))
+                room -= gathered[-1].nbytes
+            if len(rest := rest.slice(rows)):
+                yield pa.concat_batches(gathered)
+                gathered, room = [], budget.block
+            room = max(room, 0)
+    if gathered:
+        yield pa.concat_batches(gathered)
+
+
+def _check_row(size: int, budget: Budget) -> None:
+    if size > budget.row:
+        needed = -(-size * 40 // 10**6)
+        raise InputError(f"a row takes {size:,} bytes, too many to stream; raise data.memory to at least {needed}MB")

@@ -1,0 +1,123 @@
+"""Finds a CSV file's separator and header in its first lines, or says that they cannot be told."""
+
+import csv
+import io
+import re
+from collections import Counter
+from dataclasses import dataclass
+from itertools import islice
+from typing import NamedTuple
+
+from distrain.config.data import Csv
+from distrain.data.csv_cells import is_number
+from distrain.data.files import File
+from distrain.errors import InputError
+
+_SEPARATORS = "\t;|,"  # the comma comes last, as it also stands in numbers and in prose
+_ROWS = 200
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The rows begin after `skip` lines. A column with no name has the empty one."""
+
+    separator: str
+    names: list[str]
+    skip: int
+
+
+class _Row(NamedTuple):
+    first: int  # lines before it
+    end: int
+    cells: list[str]
+
+    @property
+    def width(self) -> int:
+        """Spreadsheets pad a title with empty cells, which do not count."""
+        return max((index + 1 for index, cell in enumerate(self.cells) if cell), default=0)
+
+    @property
+    def numeric(self) -> bool:
+        return any(map(is_number, self.cells))
+
+
+def find_layout(text: str, file: File, options: Csv) -> Layout | None:
+    """None if there is nothing but blank lines."""
+    hint = re.match(r'"?sep=([ -~\t])"?[^\S\r\n]*[\r\n]', text)  # Excel's way of saying it
+    separators = options.separator or (hint[1] if hint else _SEPARATORS)
+    start = max(0, options.header_line - 1) if options.header_line else int(bool(hint))
+    readings = {mark: _rows(text, mark, options.quotes, start) for mark in separators}
+    if not all(readings.values()):
+        return None
+    fixed = options.header_line is not None
+    headers = {mark: 0 if fixed else _header(rows) for mark, rows in readings.items()}
+    fits = {mark: _fit(readings[mark], at) for mark, at in headers.items() if at is not None}
+    if not any(fit[0] for fit in fits.values()):
+        fits = {mark: _fit(rows, 0) for mark, rows in readings.items()}
+        headers = dict.fromkeys(readings, 0)
+    separator = max(fits, key=lambda mark: fits[mark])
+    if not fits[separator][0] and len(separators) > 1:
+        separator = _for_one_column(readings["\t"], file)
+        headers[separator] = 0 if fixed else _lone_header(readings[separator])
+    header = readings[separator][headers[separator] or 0]
+    if options.header_line == 0:
+        return Layout(separator, [f"column_{index + 1}" for index in range(len(header.cells))], header.first)
+    named = [cell for cell in header.cells if cell]
+    counted = len(named) > 1 and named == [str(index) for index in range(len(named))]  # as pandas names an array's
+    if not fixed and all(map(is_number, named)) and not counted:
+        raise InputError(
+            f"{file}: line {header.first + 1} holds numbers, not column names; "
+            "add a header, or set data.csv.header_line to 0 for none or to the header's line"
+        )
+    return Layout(separator, header.cells, header.end)
+
+
+def _rows(text: str, separator: str, quotes: bool, start: int) -> list[_Row]:
+    lines = islice(io.StringIO(text, newline=""), start, None)
+    reader = csv.reader(lines, delimiter=separator, quoting=csv.QUOTE_MINIMAL if quotes else csv.QUOTE_NONE)
+    rows, first = [], start
+    try:
+        for cells in islice(reader, _ROWS):
+            row = _Row(first, start + reader.line_num, [cell.strip() for cell in cells])
+            rows += [row] if row.width else []
+            first = row.end
+    except csv.Error:  # a cell longer than this module takes: the rows so far must do
+        pass
+    return rows
+
+
+def _header(rows: list[_Row]) -> int | None:
+    """The first row as wide as most, provided that the rows above it are plainly a title and not a short header."""
+    widths = Counter(row.width for row in rows)
+    usual = max(widths, key=lambda width: (widths[width], width))
+    if usual == 1 and widths[widest := max(widths)] > 1:  # a long title over few rows
+        usual = widest
+    at = next(index for index, row in enumerate(rows) if row.width >= usual)
+    if at == 0:
+        return 0
+    header, above = rows[at], rows[at - 1]
+    set_apart = above.end < header.first or above.cells[0].startswith("#") or len(above.cells) > above.width
+    numbers_below = any(row.numeric for row in rows[at + 1 : at + 2])
+    return at if not header.numeric and (set_apart or numbers_below) and rows[at + 1 :] else None
+
+
+def _fit(rows: list[_Row], at: int) -> tuple[bool, float]:
+    """Whether the separator splits the header at all, and the share of rows that then have as many cells."""
+    cells = len(rows[at].cells)
+    return cells > 1, sum(len(row.cells) == cells for row in rows[at:]) / len(rows[at:])
+
+
+def _for_one_column(rows: list[_Row], file: File) -> str:
+    """A separator still tells a ragged row, but a decimal comma must not be taken for one."""
+    cells = [cell for row in rows[1:] for cell in row.cells]
+    for mark in ";|":
+        if any(mark in cell for cell in cells) and all(mark in cell for cell in cells):
+            return mark
+    numbers = sum(map(is_number, cells)) * 2 > len(cells)
+    return "\t" if file.suffix in (".tsv", ".tab") or numbers or any(len(row.cells) > 1 for row in rows) else ","
+
+
+def _lone_header(rows: list[_Row]) -> int:
+    """With one column, a title is what a blank line sets apart from a name that has numbers below it."""
+    at = next((index for index, row in enumerate(rows) if row.numeric), 0) - 1
+    return at if at > 0 and rows[at - 1].end < rows[at].first else 0

@@ -1,0 +1,129 @@
+"""One JSON Lines file, read twice: once to learn its columns' types, and once for its rows."""
+
+import json
+import re
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+
+import pyarrow as pa
+import pyarrow.json
+from pyarrow import types
+
+from distrain.data.columns import choose, is_list
+from distrain.data.files import File
+from distrain.data.streams import Piece, decoded, whole_records
+from distrain.data.table import Budget
+from distrain.errors import InputError
+
+_NOT_AN_OBJECT = re.compile(rb"\n[ \t]*+[^{ \t\r\n]")
+
+
+class JsonFile:
+    """`columns` may name partition keys, which are `elsewhere`."""
+
+    def __init__(self, file: File, columns: Sequence[str] | None, elsewhere: Sequence[str], budget: Budget) -> None:
+        self._file, self._columns, self._elsewhere, self._budget = file, columns, elsewhere, budget
+
+    def peek(self) -> None:
+        """Fail on what the first lines show to be wrong."""
+        if (piece := next(self._pieces(), None)) is not None:
+            self._chosen(self._infer(piece))
+
+    @cached_property
+    def schema(self) -> pa.Schema | None:
+        """None if it has no rows."""
+        schema = None
+        for piece in self._pieces():
+            found = self._infer(piece)
+            try:
+                schema = found if schema is None else pa.unify_schemas([schema, found], promote_options="permissive")
+            except (pa.ArrowInvalid, pa.ArrowTypeError) as error:
+                raise InputError(f"{self._file}: a column changes its type after line {piece.line}: {error}") from None
+        return None if schema is None else self._chosen(schema)
+
+    def batches(self) -> Iterator[pa.RecordBatch]:
+        for piece in self._pieces():
+            yield from self._parse(piece, self.schema).to_batches()
+
+    def _chosen(self, schema: pa.Schema) -> pa.Schema:
+        keys = [pa.field(key, pa.null()) for key in self._elsewhere if key not in schema.names]
+        return pa.schema(field for field in choose([*schema, *keys], self._columns, self._file) if field not in keys)
+
+    def _pieces(self) -> Iterator[Piece]:
+        def boundary(piece: Piece, last: bool) -> int:
+            return piece.text.rfind(b"\n") + 1
+
+        texts = decoded(self._file, self._budget.text, None)
+        for piece in whole_records(self._objects(texts), 1, boundary, self._budget.row, self._file):
+            if found := _NOT_AN_OBJECT.search(b"\n" + piece.text):
+                self._refuse(piece.line + piece.text.count(b"\n", 0, found.start()), "does not begin with {")
+            if not piece.text.isspace():
+                yield piece
+
+    def _objects(self, texts: Iterator[bytes]) -> Iterator[bytes]:
+        """An array on one line would otherwise be read to the limit of a row's length before it is refused."""
+        first = next(texts, b"\n")
+        if first.lstrip().startswith(b"["):
+            self._refuse(1, "begins a JSON array")
+        yield first
+        yield from texts
+
+    def _refuse(self, line: int, problem: str) -> None:
+        raise InputError(f"{self._file}: line {line} {problem}; JSON Lines has one whole object on each line")
+
+    def _infer(self, piece: Piece) -> pa.Schema:
+        schema = self._parse(piece, None).schema
+        return pa.schema((field.name, _undated(field.type)) for field in schema if self._wants(field.name))
+
+    def _wants(self, name: str) -> bool:
+        if self._columns is None:
+            return True
+        return any(column == name or column.startswith(f"{name}.") for column in self._columns)
+
+    def _parse(self, piece: Piece, schema: pa.Schema | None) -> pa.Table:
+        try:
+            return _read(piece.text, schema)
+        except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
+            pass
+        # Line by line is slow, but it finds the broken line, or gets past a column of mixed types that is not wanted.
+        kept, numbers = [], []
+        for number, line in enumerate(piece.text.split(b"\n"), piece.line):
+            if line.strip():
+                try:
+                    row = json.loads(line, object_pairs_hook=_unique)
+                except (ValueError, RecursionError) as error:
+                    self._refuse(number, f"is not valid JSON ({getattr(error, 'msg', error)})")
+                kept.append(json.dumps({name: value for name, value in row.items() if self._wants(name)}))
+                numbers.append(number)
+        try:
+            return _read("\n".join(kept).encode(), schema)
+        except (pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:
+            problem, _, at = str(error).removeprefix("JSON parse error: ").rpartition(" in row ")
+            where = f"line {numbers[int(at)]}: {problem}" if problem and at.isdecimal() else str(error)
+            raise InputError(f"{self._file}: {where}; mend it, or leave the column out with data.columns") from None
+
+
+def _read(text: bytes, schema: pa.Schema | None) -> pa.Table:
+    unexpected = "infer" if schema is None else "ignore"
+    return pyarrow.json.read_json(
+        pa.py_buffer(text),
+        pyarrow.json.ReadOptions(use_threads=False, block_size=len(text) + 1),
+        pyarrow.json.ParseOptions(explicit_schema=schema, unexpected_field_behavior=unexpected),
+    )
+
+
+def _unique(pairs: list[tuple[str, object]]) -> dict[str, object]:
+    row = dict(pairs)
+    if len(row) < len(pairs):
+        names = [name for name, _ in pairs]
+        raise ValueError(f"it has {max(row, key=names.count)} twice")
+    return row
+
+
+def _undated(kind: pa.DataType) -> pa.DataType:
+    """pyarrow takes text that looks like a date for a timestamp, in one piece of the file and not in the next."""
+    if is_list(kind):
+        return pa.list_(_undated(kind.value_type))
+    if types.is_struct(kind):
+        return pa.struct([(field.name, _undated(field.type)) for field in kind])
+    return pa.string() if types.is_timestamp(kind) else kind

@@ -1,0 +1,75 @@
+"""Text files as one table. They cannot be sought in, so they are read from start to end."""
+
+import hashlib
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+
+import pyarrow as pa
+
+from distrain.config.data import Csv
+from distrain.data.columns import choose, common_schema, conform, plain_schema
+from distrain.data.csv_file import CsvFile
+from distrain.data.files import File, Format
+from distrain.data.json_file import JsonFile
+from distrain.data.partitions import partition_values
+from distrain.data.streams import unpacked
+from distrain.data.table import Budget
+from distrain.errors import InputError
+
+
+def holds_at_most(files: Sequence[File], limit: int) -> bool:
+    """Whether the files, decompressed, have no more bytes than `limit`."""
+    if sum(file.size for file in files) > limit:
+        return False
+    for file in files:
+        limit -= len(next(unpacked(file, limit + 1), b"")) if file.codec else file.size
+        if limit < 0:
+            return False
+    return True
+
+
+class TextFiles:
+    def __init__(
+        self, kind: Format, files: Sequence[File], columns: Sequence[str] | None, options: Csv, budget: Budget
+    ) -> None:
+        self._files, self._columns, self._partitions = files, columns, partition_values(files)
+        keys = list(self._partitions)
+        self._readers = [
+            CsvFile(file, columns, keys, options, budget) if kind == "csv" else JsonFile(file, columns, keys, budget)
+            for file in files
+        ]
+        self._budget = budget
+
+    def peek(self) -> None:
+        self._readers[0].peek()
+
+    @cached_property
+    def schema(self) -> pa.Schema:
+        schema, first = None, None
+        for file, reader in zip(self._files, self._readers, strict=True):
+            if (own := reader.schema) is not None:
+                keys = [pa.field(key, values.type) for key, values in self._partitions.items() if key not in own.names]
+                own = plain_schema(choose([*own, *keys], self._columns, file), file)
+                first = first or file
+                schema = own if schema is None else common_schema(schema, first, own, file, mix_numbers=True)
+        if not schema:
+            raise InputError(f"{self._files[0]} has no rows" + (", nor has any other file" if self._files[1:] else ""))
+        return schema
+
+    def scan(self) -> Iterator[pa.RecordBatch]:
+        for index, (file, reader) in enumerate(zip(self._files, self._readers, strict=True)):
+            row = 0
+            for batch in reader.batches() if reader.schema is not None else ():
+                for key, values in self._partitions.items():
+                    if key not in batch.schema.names:
+                        batch = batch.append_column(key, pa.repeat(values[index], len(batch)))
+                yield conform(batch, self.schema, file, row)
+                row += len(batch)
+
+    def digest(self) -> str:
+        digest = hashlib.sha256()
+        for file in self._files:
+            digest.update(repr(sorted(file.partition.items())).encode())
+            for content in unpacked(file, self._budget.text):
+                digest.update(content)
+        return digest.hexdigest()
