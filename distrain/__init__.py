@@ -1,0 +1,45 @@
+"""A PyTorch trainer whose results depend on the config and the seed, not on the number of workers or of crashes."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from distrain.api import open, resume, train
+    from distrain.config.settings import Config
+    from distrain.errors import DistrainError, InputError, Interrupted, RunFailed, SpikeError
+    from distrain.runs.run import Run
+    from distrain.task import Callback, Context, Mean, State, Task
+
+__all__ = [
+    "Callback",
+    "Config",
+    "Context",
+    "DistrainError",
+    "InputError",
+    "Interrupted",
+    "Mean",
+    "Run",
+    "RunFailed",
+    "SpikeError",
+    "State",
+    "Task",
+    "open",
+    "resume",
+    "train",
+]
+
+# Lightest first, so that `--help` and `show` never import torch.
+_HOMES = ("errors", "api", "task")
+
+
+def __getattr__(name: str) -> Any:
+    if name in __all__:
+        for home in _HOMES:
+            module = importlib.import_module(f"distrain.{home}")
+            if name in vars(module):
+                return globals().setdefault(name, vars(module)[name])
+    raise AttributeError(f"module 'distrain' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -25,6 +25,7 @@ class Position:
     """`step` steps are taken, the last in `epoch` up to place `row` of its order.
 
     It is `settled` once whatever follows that step (a validation, an epoch's end) has been done too.
+    `validated` is the step of the last validation.
     """
 
     step: int = 0
@@ -33,6 +34,7 @@ class Position:
     rows_seen: int = 0
     seconds: float = 0.0
     settled: bool = True
+    validated: int = 0
     turns: dict[str, Counts] = field(default_factory=dict)
 
     def total(self, name: str) -> int:

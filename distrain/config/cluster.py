@@ -38,7 +38,9 @@ class Cluster:
     placement: Literal["pack", "spread", "strict_pack", "strict_spread"] = setting(
         "pack", doc="Whether workers go on few hosts or on many; `strict_` makes that a requirement."
     )
-    wait: Duration = setting(Duration(900), doc="How long to wait for a cluster to have room, before giving up.")
+    wait: Duration | None = setting(
+        None, doc="How long to wait for room; default 15min, or not at all for what the cluster could never hold."
+    )
     max_failures: int = setting(3, at_least=0, doc="Failures to recover from in a row with no new checkpoint.")
     hang_timeout: Duration = setting(
         Duration(600), doc="Restart the workers after this long without progress, counted from the first step."

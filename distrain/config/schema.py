@@ -200,7 +200,7 @@ def _read_text(value: Any, place: Place) -> str:
 
 
 def plain(value: Any) -> Any:
-    """A config, or part of one, as new dicts and lists that `read_section` takes back. Live objects stay as they are."""
+    """A config, or part of one, as new dicts and lists that `read_section` takes back. Other objects are kept."""
     if hasattr(value, "as_plain") and not isinstance(value, type):
         return plain(value.as_plain())
     if is_section(type(value)):

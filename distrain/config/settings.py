@@ -87,6 +87,9 @@ class Config:
         dict, read=read_params, kind="mapping of curves", doc="Scheduled values for `ctx.params`. They are logged."
     )
     clip: float | None = setting(None, at_least=0, doc="Largest gradient norm; unset or 0 only measures it.")
+    ema: float | None = setting(
+        None, doc="Decay, such as 0.999, of a moving average of the weights that is used for validation and export."
+    )
     precision: Literal["fp32", "bf16", "fp16"] = setting("fp32", doc="Autocast type; `fp16` also scales the loss.")
     compile: bool = setting(False, doc="Run the task's `loss` through `torch.compile`.")
     find_unused_parameters: bool = setting(
@@ -115,6 +118,8 @@ class Config:
                 (place / "optimizers" / name).fail("add `module`: the part of the task that this optimizer trains")
         if self.lr_scheduler and any(optimizer.lr_is_curve for optimizer in self.turns.values()):
             (place / "lr_scheduler").fail("the optimizer's lr is a curve already; use one or the other")
+        if self.ema is not None and not 0 < self.ema < 1:
+            (place / "ema").fail(f"it is {self.ema:g}; a decay is between 0 and 1, such as 0.999")
         for name in set(self.params) & {"loss", *ENGINE_METRICS}:
             (place / "params" / name).fail("distrain logs a value of its own under this name; choose another")
         if not self.data.valid:

@@ -1,0 +1,61 @@
+"""The functions that a program calls. Each imports torch or Ray only when it needs them."""
+
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from distrain.config.loading import Given, Overrides, load_config
+from distrain.config.settings import Config
+from distrain.runs import layout
+from distrain.runs.run import Run, open_run, stored_config
+from distrain.storage import Location, is_url
+
+if TYPE_CHECKING:
+    from distrain.launch.signals import Signals
+    from distrain.outputs.console import Console
+    from distrain.runs.attempt import Ending
+    from distrain.runs.owner import OwnedRun
+
+Dir = str | os.PathLike[str]
+
+
+def train(config: Given, overrides: Overrides = ()) -> Run:
+    """Start the run in the config's `dir`, or continue it.
+
+    `config` is a YAML file's path, a mapping or a `Config`. `overrides` are `"KEY=VALUE"` strings, or a mapping from
+    dotted keys to values. Raises `InputError`, `RunFailed`, `SpikeError` or, after saving, `Interrupted`.
+    """
+    return _train(load_config(config, overrides), _base(config))
+
+
+def resume(dir: Dir, overrides: Overrides = ()) -> Run:
+    """Continue a run under the config stored with it."""
+    folder = _location(dir)
+    open_run(folder)
+    return _train(*stored_config(folder, layout.read_facts(folder) or {}, overrides))
+
+
+def open(dir: Dir) -> Run:
+    """Read a run's folder. It works while the run is going, starts nothing, and runs no stored code."""
+    return open_run(_location(dir))
+
+
+def _location(dir: Dir) -> Location:
+    text = os.fspath(dir)
+    return Location(text if is_url(text) else os.path.abspath(os.path.expanduser(text)))
+
+
+def _base(config: Given) -> str:
+    return os.path.abspath(Path(config).parent if isinstance(config, str | os.PathLike) else Path.cwd())
+
+
+def _train(config: Config, base: str) -> Run:
+    from distrain.launch import training
+
+    return training.train(config, base, _on_ray)
+
+
+def _on_ray(run: "OwnedRun", console: "Console", signals: "Signals") -> "Ending":
+    from distrain.ray.training import train_on_ray
+
+    return train_on_ray(run, console, signals)

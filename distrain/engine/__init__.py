@@ -1,0 +1,1 @@
+"""The training loop. It knows torch and the hub's messages, and nothing of Ray."""

@@ -1,0 +1,37 @@
+"""A seeded forward pass of the user's task."""
+
+from typing import Any
+
+import torch
+
+from distrain.config.settings import Config
+from distrain.data.moving import to_device
+from distrain.errors import InputError
+from distrain.plan import MicroBatch
+from distrain.seeding import Purpose, derive, seed_globals
+from distrain.task import Context, Task
+
+_AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+class Forward:
+    def __init__(self, task: Task, config: Config, device: torch.device) -> None:
+        self._loss = torch.compile(task.loss) if config.compile else task.loss
+        self._seed, self._device, self._dtype = config.seed, device, _AUTOCAST.get(config.precision)
+
+    def __call__(self, batch: Any, where: MicroBatch, ctx: Context, turn: int = 0) -> Any:
+        seed_globals(derive(self._seed, Purpose.FORWARD, where.step, where.part, turn), self._device)
+        if self._device.type != "cpu":
+            batch = to_device(batch, self._device)
+        try:
+            if self._dtype is None:
+                return self._loss(batch, ctx)
+            with torch.autocast(self._device.type, self._dtype):
+                return self._loss(batch, ctx)
+        except ValueError as error:
+            if where.rows == 1 and "Expected more than 1 value per channel" in str(error):
+                raise InputError(
+                    f"BatchNorm cannot train on a micro-batch of one row, and step {where.step + 1} has one. Set "
+                    "data.drop_last: true, and a micro_batch_size that leaves no single row over from batch_size"
+                ) from None
+            raise

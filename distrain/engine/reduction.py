@@ -1,0 +1,168 @@
+"""A step's one round of communication: DDP reduces the gradients, and the step's few numbers ride along.
+
+Those numbers are made the gradient of an extra parameter, the tally, which DDP packs into its last bucket. The tally
+has a slot for each worker's loss sum and count, and one for each kind of vote.
+"""
+
+import contextlib
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from distrain.engine.results import Loss, Scalar
+from distrain.engine.team import Team
+from distrain.errors import InputError
+
+
+class Votes(NamedTuple):
+    """What a worker knows from its own clock or signals. One vote carries."""
+
+    halt: bool = False
+    save: bool = False
+    time_up: bool = False
+
+
+class Reduced(NamedTuple):
+    """The same on every worker. Times `to_mean`, the gradients are those of the step's mean loss, with norm `norm`."""
+
+    sums: list[float]
+    counts: list[float]
+    votes: Votes
+    gradients: list[torch.Tensor]
+    to_mean: float
+    norm: float
+
+
+class _Passenger(nn.Module):
+    """All that DDP sees: one optimizer's parameters, and the tally. Without buffers, DDP broadcasts none."""
+
+    def __init__(self, parameters: Sequence[nn.Parameter], tally: nn.Parameter, traced: bool) -> None:
+        super().__init__()
+        self.tally, self.trained, self._traced = tally, nn.ParameterList(parameters), traced
+
+    def forward(self, compute: Callable[[], torch.Tensor | None]) -> tuple[torch.Tensor | None, torch.Tensor]:
+        # To find unused parameters DDP walks back from the outputs, and does not count a leaf as reached.
+        return compute(), self.tally.view(-1) if self._traced else self.tally
+
+
+class Reduction:
+    """Of one optimizer's parameters. If they are not `alone` in the task, gradients stop short of the others."""
+
+    def __init__(self, parameters: dict[str, nn.Parameter], team: Team, find_unused: bool, alone: bool) -> None:
+        self._names, self._parameters = list(parameters), list(parameters.values())
+        self._team, self._find_unused = team, find_unused
+        slots = 2 * team.size + len(Votes._fields)
+        self._tally = nn.Parameter(torch.zeros(slots, dtype=torch.float32, device=team.device))
+        self._inputs = None if alone else [*self._parameters, self._tally]
+        self._staged = torch.zeros(slots, dtype=torch.float32, pin_memory=team.device.type == "cuda")
+        self._slots = self._staged.numpy()
+        self._narrow = any(parameter.element_size() < 4 for parameter in self._parameters)
+        self._weights: dict[tuple[float, torch.dtype, torch.Size], torch.Tensor] = {}
+        self._sum: Scalar = 0.0
+        self._count: Scalar = 0.0
+        self._multiplier = 1.0
+        self._ddp: DistributedDataParallel | None = None
+        if team.joined:
+            passenger = _Passenger(self._parameters, self._tally, find_unused)
+            self._ddp = DistributedDataParallel(
+                passenger, gradient_as_bucket_view=True, find_unused_parameters=find_unused
+            )
+            # DDP lays its buckets out anew after its first backward pass, and the layout decides the order of
+            # the sums. Getting that over with on nothing makes a resumed step add up as the unbroken one did.
+            for _ in range(2):
+                self.begin(1.0)
+                self.last(None, Votes)
+
+    def begin(self, multiplier: float) -> None:
+        """Each loss sum is multiplied by `multiplier` before its backward pass."""
+        for parameter in self._parameters:
+            parameter.grad = None
+        self._tally.grad = None
+        self._sum, self._count, self._multiplier = 0.0, 0.0, multiplier
+
+    def accumulate(self, compute: Callable[[], Loss]) -> None:
+        """A micro-batch that is not this worker's last."""
+        with self._ddp.no_sync() if self._ddp else contextlib.nullcontext():
+            objective, weight, _ = self._forward(compute)
+            if objective is not None:
+                torch.autograd.backward([objective], [self._weight(objective, weight)], inputs=self._inputs)
+
+    def last(self, compute: Callable[[], Loss] | None, votes: Callable[[], Votes]) -> Reduced:
+        """This worker's last micro-batch, or None if it has none at all. The votes are cast after the forward pass."""
+        objective, weight, carrier = self._forward(compute)
+        own = self._own_numbers(votes())
+        roots, gradients = ([objective], [self._weight(objective, weight)]) if objective is not None else ([], [])
+        if self._ddp:
+            roots, gradients = [*roots, carrier], [*gradients, own]
+        if roots:
+            torch.autograd.backward(roots, gradients, inputs=self._inputs)
+        if self._ddp:
+            self._check_all_were_used(self._ddp)
+        return self._read(self._tally.grad if self._tally.grad is not None else own)
+
+    def _forward(self, compute: Callable[[], Loss] | None) -> tuple[torch.Tensor | None, float, torch.Tensor]:
+        weight = 0.0
+
+        def objective() -> torch.Tensor | None:
+            nonlocal weight
+            if compute:
+                loss = compute()
+                self._sum, self._count = self._sum + loss.value * loss.weight, self._count + loss.count
+                if loss.objective is not None:
+                    weight = loss.weight * self._multiplier
+                    return loss.objective
+            return self._nothing() if self._ddp and not self._find_unused else None
+
+        result, carrier = self._ddp(objective) if self._ddp else (objective(), self._tally)
+        return result, weight, carrier
+
+    def _nothing(self) -> torch.Tensor:
+        """DDP joins the all-reduce only once every parameter has a gradient. This gives each one zero, last first."""
+        return torch.stack([each.sum().real.float() for each in (self._tally, *self._parameters)]).sum()
+
+    def _weight(self, objective: torch.Tensor, weight: float) -> torch.Tensor:
+        key = (weight, objective.dtype, objective.shape)
+        if key not in self._weights:
+            if len(self._weights) > 64:
+                self._weights.clear()
+            self._weights[key] = torch.full_like(objective, weight).detach()
+        return self._weights[key]
+
+    def _own_numbers(self, votes: Votes) -> torch.Tensor:
+        rank, size = self._team.rank, self._team.size
+        places = ((rank, self._sum), (size + rank, self._count))
+        self._slots[2 * size :] = votes
+        for slot, value in places:
+            if not isinstance(value, torch.Tensor):
+                self._slots[slot] = value if abs(value) < 3e38 else value * math.inf
+        own = self._staged.to(self._team.device, non_blocking=True, copy=True)
+        for slot, value in places:
+            if isinstance(value, torch.Tensor):
+                own[slot] = value
+        return own
+
+    def _check_all_were_used(self, ddp: Any) -> None:
+        try:
+            ddp._check_reducer_finalized()  # or DDP would only notice a step later, with this update unreduced
+        except RuntimeError:
+            unused = [name for name, each in zip(self._names, self._parameters, strict=True) if each.grad is None]
+            raise InputError(
+                f"the loss of a micro-batch did not depend on {', '.join(unused[:5]) or 'every trained parameter'}; "
+                "set find_unused_parameters: true, or list what is never used under `freeze`"
+            ) from None
+
+    def _read(self, tally: torch.Tensor) -> Reduced:
+        gradients = [parameter.grad for parameter in self._parameters if parameter.grad is not None]
+        norms = torch._foreach_norm(gradients, 2, torch.float32 if self._narrow else None) if gradients else []
+        numbers = (torch.cat([tally, torch.stack(norms)]) if norms else tally).tolist()  # the step's one wait
+        size = self._team.size  # DDP has divided by it
+        shares = [number * size for number in numbers[: 2 * size]]
+        count = sum(shares[size:])
+        to_mean = size / (count * self._multiplier) if count else 0.0
+        votes = Votes(*(number > 0 for number in numbers[2 * size : len(self._slots)]))
+        norm = math.hypot(*numbers[len(self._slots) :]) * abs(to_mean)
+        return Reduced(shares[:size], shares[size:], votes, gradients, to_mean, norm)

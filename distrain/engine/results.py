@@ -1,0 +1,103 @@
+"""What a task's `loss` returns: checked, and kept on the device until the next report."""
+
+import numbers
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from distrain.errors import InputError
+from distrain.metrics.totals import Totals
+from distrain.task import Mean
+
+Scalar = torch.Tensor | float
+MOST_WAITING = 4096
+
+
+class Loss(NamedTuple):
+    """One micro-batch's loss sum is `objective` x `weight`. `value` is `objective` without its graph."""
+
+    objective: torch.Tensor | None
+    weight: int
+    value: Scalar
+    count: Scalar  # type: ignore[assignment]
+
+
+def to_host(values: list[Scalar]) -> list[float]:
+    """With at most one wait for the device."""
+    on_device = [value for value in values if isinstance(value, torch.Tensor)]
+    if not on_device:
+        return values  # type: ignore[return-value]
+    fetched = iter(torch.stack([value.double() for value in on_device]).tolist())
+    return [next(fetched) if isinstance(value, torch.Tensor) else value for value in values]
+
+
+class Results:
+    """`reserved` names are the engine's. If `strict`, a non-finite value spoils its mean instead of being left out."""
+
+    def __init__(self, task: str, reserved: frozenset[str] = frozenset(), strict: bool = False) -> None:
+        self._task, self._reserved, self._strict = task, reserved, strict
+        self._waiting: dict[str, list[Scalar]] = {}  # value, weight and count of each entry, in a row
+        self._entries = 0
+        self._totals = Totals()
+
+    def take(self, returned: Any, rows: int, prefix: str = "") -> Loss:
+        if type(returned) is not dict and not isinstance(returned, Mapping):
+            returned = {"loss": returned}
+        if (loss := returned.get("loss")) is None:
+            found = f"only {', '.join(map(str, returned))}" if "loss" not in returned else "None"
+            raise InputError(f'{self._task}.loss returned {found}; return a scalar, or a mapping that has "loss"')
+        for name, value in returned.items():
+            if value is None:
+                continue
+            if isinstance(value, Mean):
+                entry = (self._scalar(value.sum, name), 1, self._scalar(value.count, name))
+            else:
+                entry = (self._scalar(value, name), rows, rows)
+            self._list(prefix, name).extend(entry)
+            if name == "loss":
+                scalar, weight, count = entry
+        self._entries += 1
+        if self._entries >= MOST_WAITING:
+            self._fetch()
+        objective = loss.sum if isinstance(loss, Mean) else loss
+        trainable = isinstance(objective, torch.Tensor) and objective.requires_grad
+        return Loss(objective if trainable else None, int(weight), scalar, count)
+
+    def _list(self, prefix: str, name: Any) -> list[Scalar]:
+        try:
+            return self._waiting[prefix + name]
+        except (KeyError, TypeError):
+            if not isinstance(name, str) or name in self._reserved:
+                why = "distrain logs a value of its own under that name" if isinstance(name, str) else "it is not text"
+                raise InputError(f"{self._task}.loss returned a metric called {name!r}, but {why}") from None
+            return self._waiting.setdefault(prefix + name, [])
+
+    def _scalar(self, value: Any, name: str) -> Scalar:
+        if isinstance(value, torch.Tensor):
+            if value.numel() == 1:
+                return value.item() if value.is_cpu else value.detach().reshape(())
+            found = f"a tensor of shape {list(value.shape)}"
+        elif isinstance(value, numbers.Real | np.bool_) or (isinstance(value, np.ndarray) and value.size == 1):
+            return float(np.asarray(value).item()) if isinstance(value, np.ndarray) else float(value)
+        else:
+            found = f"a {type(value).__name__}"
+        raise InputError(
+            f"{self._task}.loss returned {found} for {name!r}, which must be a scalar; "
+            "use .mean(), or distrain.Mean(sum=..., count=...)"
+        )
+
+    def _fetch(self) -> None:
+        flat = to_host([part for entries in self._waiting.values() for part in entries])
+        start = 0
+        for name, entries in self._waiting.items():
+            own, start = flat[start : start + len(entries)], start + len(entries)
+            sums = [value * weight for value, weight in zip(own[0::3], own[1::3], strict=True)]
+            self._totals.add(name, sums, own[2::3], self._strict)
+        self._waiting, self._entries = {}, 0
+
+    def drain(self) -> Totals:
+        self._fetch()
+        totals, self._totals = self._totals, Totals()
+        return totals

@@ -1,0 +1,83 @@
+"""Writes checkpoints in the background, on worker 0."""
+
+import hashlib
+import threading
+from typing import IO, Any
+
+import torch
+
+from distrain.engine.trees import HostCopy
+from distrain.hub.messages import Link, Saved
+from distrain.runs import checkpoints
+from distrain.runs.attempt import Ending
+from distrain.storage import Location
+
+BLOCK = 16 << 20
+
+
+class _Digesting:
+    """A file that sums what passes through it. A long upload shows as progress, block by block."""
+
+    def __init__(self, file: IO[bytes], link: Link) -> None:
+        self._file, self._link = file, link
+        self.digest, self.size = hashlib.sha256(), 0
+        self.error: OSError | None = None
+
+    def write(self, data: Any) -> int:
+        view = memoryview(data).cast("B")
+        for start in range(0, len(view), BLOCK):
+            self.digest.update(view[start : start + BLOCK])
+            try:
+                self._file.write(view[start : start + BLOCK])
+            except OSError as error:
+                self.error = self.error or error  # torch.save would report "unexpected pos" in its place
+                raise
+            self._link.pulse.ticks += 1
+        self.size += len(view)
+        return len(view)
+
+    def flush(self) -> None:
+        self._file.flush()
+
+
+class Saver:
+    """Training waits only for a copy to host memory, and for the previous checkpoint if that is not yet out."""
+
+    def __init__(self, run: Location, link: Link) -> None:
+        self._run, self._link = run, link
+        self._copy = HostCopy()
+        self._thread: threading.Thread | None = None
+        self.failure: Ending | None = None
+
+    def save(self, index: int, step: int, files: dict[str, Any]) -> None:
+        self.close()
+        if not self.failure:
+            arguments = (index, step, self._copy.take(files))
+            self._thread = threading.Thread(target=self._write, args=arguments, name="distrain-saver", daemon=True)
+            self._thread.start()
+
+    def close(self) -> None:
+        """Waits for the checkpoint that is being written."""
+        if self._thread:
+            self._thread.join()
+
+    def _write(self, index: int, step: int, files: dict[str, Any]) -> None:
+        folder = None
+        try:
+            folder = checkpoints.new_folder(self._run, step)
+            written = {name: self._write_file(folder / name, tree) for name, tree in files.items()}
+        except Exception as error:
+            if folder and folder.local:
+                folder.remove()  # gives a full disk room for the run's status
+            self.failure = Ending.unwritable(self._run, f"the checkpoint of step {step}", error)
+        else:
+            self._link.saved(Saved(index, folder.name, written))
+
+    def _write_file(self, location: Location, tree: Any) -> dict[str, Any]:
+        with location.create() as file:
+            stream = _Digesting(file, self._link)
+            try:
+                torch.save(tree, stream)  # type: ignore[arg-type]
+            except RuntimeError as error:
+                raise (stream.error or error) from None
+        return {"bytes": stream.size, "sha256": stream.digest.hexdigest()}

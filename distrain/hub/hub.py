@@ -1,0 +1,175 @@
+"""Merges the workers' reports into means, ranks validations, and commits checkpoints."""
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import asdict
+from typing import Any
+
+from distrain.errors import InputError, suggest
+from distrain.hub.messages import Decision, Mark, Pulse, Report, Saved
+from distrain.hub.records import Records
+from distrain.hub.windows import Window
+from distrain.metrics.ranking import Standing, usable
+from distrain.metrics.totals import Totals
+from distrain.progress import Counts, Position
+from distrain.runs.attempt import PATIENCE, Attempt, Ending
+
+News = dict[str, Any]  # for whoever watches; its "kind" is progress, line, event, warning or saved
+
+
+class Hub:
+    """The hub of one attempt. It is not thread-safe, and it never raises: a problem ends up in `failure`."""
+
+    def __init__(self, attempt: Attempt, tell: Callable[[News], None]) -> None:
+        self._attempt, self._tell = attempt, tell
+        self._arrived: dict[int, dict[int, Report]] = {}
+        self._next = 0
+        self._bodies: dict[int, dict[str, Any]] = {}
+        self._written: dict[int, Saved] = {}
+        self._warned: set[str] = set()
+        self._score: tuple[int, float | None] = (0, None)
+        self._broken = False
+        self.decisions: dict[int, Decision] = {}
+        self.failure: Ending | None = None
+        self.commits = 0
+        self.position = Position(turns={name: Counts() for name in attempt.config.turns})
+        self._window, self._epoch, self._standing = Window(), Window(), Standing()
+        if attempt.checkpoint:
+            state = attempt.checkpoint.manifest["hub"]
+            self.position = Position.restore(attempt.checkpoint.manifest["position"])
+            self._window, self._epoch = Window.restore(state["window"]), Window.restore(state["epoch"])
+            self._standing = Standing(**state["standing"])
+            self._score = (attempt.checkpoint.step, attempt.checkpoint.value)
+        with self._writing():
+            self._records = Records(attempt, self.position, self._warn)
+
+    def receive(self, report: Report) -> None:
+        """Reports may come in any order. They are merged in order, once every worker's is here."""
+        self._arrived.setdefault(report.index, {})[report.rank] = report
+        while len(self._arrived.get(self._next, ())) == self._attempt.workers:
+            reports = [report for _, report in sorted(self._arrived.pop(self._next).items())]
+            if not self._broken:
+                with self._writing():
+                    self._merge(self._next, reports)
+            if reports[0].valid is not None:
+                self.decisions.setdefault(self._next, Decision({}, None, halt=True))
+            self._next += 1
+
+    def saved(self, saved: Saved) -> None:
+        self._written[saved.index] = saved
+        if not self._broken:
+            with self._writing():
+                self._commit()
+
+    def beat(self, pulse: Pulse) -> None:
+        """Takes worker 0's pulse."""
+        if pulse.position is None or self._broken:
+            return
+        if pulse.position.step > self.position.step:
+            self.position = pulse.position.copy()
+        where = {name: getattr(self.position, name) for name in ("step", "epoch", "rows_seen", "seconds")}
+        self._tell({"kind": "progress", **where, "loss": pulse.loss, "doing": pulse.doing})
+        with self._writing():
+            self._records.refresh(self.position)
+
+    def close(self, pulse: Pulse | None = None) -> None:
+        """`pulse` is that of a worker that raised an exception."""
+        if not self._broken:
+            with self._writing():
+                position = pulse.position if pulse and pulse.position else self.position
+                self._records.refresh(position, pulse.underway if pulse else None, force=True)
+                self._records.close()
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            self._broken = True
+            self.failure = self.failure or Ending.unwritable(self._attempt.folder, "the run's records", error)
+
+    def _merge(self, index: int, reports: list[Report]) -> None:
+        mark = reports[0].mark
+        assert mark is not None
+        position = mark.position
+        if position.step >= self.position.step:
+            self.position = position
+        for report in reports:
+            self._window.add(report)
+            self._epoch.add(report)
+        for event in mark.events:
+            self._records.events.append(event)
+            self._tell({"kind": "event", "event": event})
+        for skip in mark.skips:
+            self._records.add_skip(skip)
+        if mark.closes_window and self._window.train:
+            self._write(self._window.line(position))
+            self._window = Window(position.rows_seen, position.seconds)
+        if mark.closes_epoch and self._epoch.train:
+            self._write(self._epoch.line(position) | {"summary": True})
+            self._epoch = Window(position.rows_seen, position.seconds)
+        if reports[0].valid is not None:
+            self.decisions[index] = self._judge(position, [report.valid or {} for report in reports])
+        if mark.saves:
+            self._bodies[index] = self._manifest(mark)
+        self._records.protect(mark.good, prune=not self._bodies)
+        self._commit()
+
+    def _judge(self, position: Position, shares: list[dict[str | None, Totals]]) -> Decision:
+        rule = self._attempt.config.validate
+        sets = {name: Totals() for name in shares[0]}
+        for share in shares:
+            for name, totals in share.items():
+                sets[name].merge(totals)
+        watched = next(iter(sets.values())).means()
+        if rule.metric not in watched:
+            problem = (
+                f"validate.metric: the task reports no {rule.metric} in validation; {suggest(rule.metric, watched)}"
+            )
+            self.failure = Ending.failure(InputError(problem))
+            return Decision({}, None, halt=True)
+        value, metrics = watched[rule.metric], {}
+        improved = self._standing.record(position.step, value, rule.mode)
+        self._score = (position.step, value if usable(value) else None)
+        for name, totals in sets.items():
+            line = {"phase": "valid", "step": position.step, "epoch": position.epoch}
+            line |= {} if name is None else {"set": name}
+            self._write(line | {"metrics": totals.means(), "counts": totals.counts()}, best=improved and not metrics)
+            metrics |= {key if name is None else f"{name}/{key}": mean for key, mean in totals.means().items()}
+        return Decision(metrics, value, PATIENCE if self._standing.out_of_patience(rule.patience) else "")
+
+    def _write(self, line: dict[str, Any], best: bool = False) -> None:
+        self._records.metrics.append(line)
+        self._tell({"kind": "line", "line": line, "best": best})
+        for name, mean in line["metrics"].items():
+            if math.isnan(mean) and not line["counts"][name]:
+                self._warn(f"{name} ({line['phase']}) has no mean: its weights sum to 0, or no value was finite")
+
+    def _warn(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            self._tell({"kind": "warning", "message": message})
+
+    def _manifest(self, mark: Mark) -> dict[str, Any]:
+        ending, step = mark.ending, mark.position.step
+        return {
+            "step": step,
+            "value": self._score[1] if self._score[0] == step else None,
+            "ending": [ending.status, ending.reason]
+            if ending and ending.status in ("finished", "stopped_early")
+            else None,
+            "workers": self._attempt.workers,
+            "position": mark.position.state(),
+            "lengths": self._records.lengths(),
+            "hub": {"window": self._window.state(), "epoch": self._epoch.state(), "standing": asdict(self._standing)},
+        }
+
+    def _commit(self) -> None:
+        """A checkpoint needs both its files and the merged history up to its step; either may come first."""
+        for index in sorted(self._bodies.keys() & self._written.keys()):
+            body, saved = self._bodies.pop(index), self._written.pop(index)
+            checkpoint = self._records.commit(saved.name, body | {"files": saved.files})
+            self.commits += 1
+            self._records.refresh(self.position, force=True)
+            self._tell({"kind": "saved", "step": checkpoint.step, "path": checkpoint.path})

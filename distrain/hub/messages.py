@@ -1,0 +1,89 @@
+"""All that passes between a worker and the hub: the engine's one seam to the outside."""
+
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from distrain.metrics.totals import Totals
+from distrain.plan import MicroBatch
+from distrain.progress import Position
+from distrain.runs.attempt import Ending
+
+
+@dataclass
+class Mark:
+    """What every worker knows at a report, so only worker 0 sends it.
+
+    `good` is the step of the newest checkpoint whose weights went on to take a step with no alarm.
+    """
+
+    position: Position
+    closes_window: bool = False
+    closes_epoch: bool = False
+    saves: bool = False
+    ending: Ending | None = None
+    good: int | None = None
+    events: list[dict[str, Any]] = field(default_factory=list)
+    skips: list[dict[str, Any]] = field(default_factory=list)
+
+
+@dataclass
+class Report:
+    """One worker's totals since its last report. All workers report at the same points, which `index` counts."""
+
+    index: int
+    rank: int
+    train: Totals
+    time: Totals
+    gpu_memory: float = 0.0
+    valid: dict[str | None, Totals] | None = None
+    mark: Mark | None = None
+
+
+@dataclass(frozen=True)
+class Saved:
+    """Worker 0 has written the files of the checkpoint that report `index` announced."""
+
+    index: int
+    name: str
+    files: dict[str, dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class Decision:
+    """The answer to a validation. `value` is None if it could not be scored; `stop` is the reason to stop early."""
+
+    metrics: dict[str, float]
+    value: float | None
+    stop: str = ""
+    halt: bool = False
+
+
+@dataclass
+class Pulse:
+    """What a worker is doing right now. The loop writes it, and another thread reads it."""
+
+    position: Position | None = None
+    underway: MicroBatch | None = None
+    loss: float | None = None
+    doing: str = "starting"
+    ticks: int = 0
+
+
+WAITING = "waiting for the others"
+
+
+class Link(Protocol):
+    pulse: Pulse
+
+    @property
+    def halt(self) -> bool:
+        """Whether this worker has been asked to save and leave."""
+
+    def send(self, report: Report) -> None:
+        """Does not wait for the hub."""
+
+    def ask(self, report: Report) -> Decision:
+        """Send a validation's totals, and wait for the merged result."""
+
+    def saved(self, saved: Saved) -> None:
+        """Called from the thread that writes checkpoints."""

@@ -1,0 +1,110 @@
+"""The files that the hub writes in a run's folder."""
+
+import json
+import time
+from collections.abc import Callable
+from typing import Any
+
+from distrain.plan import MicroBatch
+from distrain.progress import Position, counters, lost_work, with_lost_work
+from distrain.runs import checkpoints, layout, lease
+from distrain.runs.attempt import Attempt
+from distrain.runs.journal import Journal
+from distrain.storage import Location
+
+
+class Records:
+    """Opening them cuts the history back to the attempt's checkpoint."""
+
+    def __init__(self, attempt: Attempt, start: Position, warn: Callable[[str], None]) -> None:
+        self._attempt, self._folder = attempt, attempt.folder
+        lengths = attempt.checkpoint.manifest["lengths"] if attempt.checkpoint else {}
+        self.metrics = Journal(self._folder, layout.METRICS, lengths.get("metrics", 0))
+        self.events = Journal(self._folder, layout.EVENTS, lengths.get("events", 0))
+        self._skips = self._read_skips()[: lengths.get("skips", 0)]
+        for name, length in self.lengths().items():
+            if length < lengths.get(name, 0):
+                warn(f"the stored {name} had {lengths[name]} entries at the checkpoint, and only {length} are left")
+        self._skips_stored = -1
+        self._checkpoints = checkpoints.committed(self._folder)
+        self._good: int | None = None
+        reached = layout.read_status(self._folder).get("progress", {})
+        self._lost = lost_work(reached, counters(attempt.plan, start))
+        self._refreshed = 0.0
+        self.refresh(start, force=True)
+
+    def _read_skips(self) -> list[dict[str, Any]]:
+        try:
+            return list((self._folder / layout.SKIPS).read_json([]))
+        except ValueError:
+            return []
+
+    def lengths(self) -> dict[str, int]:
+        return {"metrics": self.metrics.lines, "events": self.events.lines, "skips": len(self._skips)}
+
+    def add_skip(self, skip: dict[str, Any]) -> None:
+        if not any(known["step"] == skip["step"] for known in self._skips[-2:]):
+            self._skips.append(skip)
+
+    def _store_skips(self) -> None:
+        if self._skips_stored == len(self._skips):
+            return
+        content = ("[" + ",".join(f"\n {json.dumps(skip)}" for skip in self._skips) + "\n]\n").encode()
+        (self._folder / layout.SKIPS).write(content, durable=bool(self._skips))
+        if copy := self._attempt.config.spike.exclude_batches_path:
+            (Location(copy) if copy.endswith(".json") else Location(copy) / layout.SKIPS).write(content)
+        self._skips_stored = len(self._skips)
+
+    def refresh(self, position: Position, underway: MicroBatch | None = None, force: bool = False) -> None:
+        """Bring what `show` reads up to date: once a second on a disk, and less often on an object store."""
+        if not force and time.monotonic() - self._refreshed < (1 if self._folder.local else 15):
+            return
+        self._refreshed = time.monotonic()
+        self._check_lease()
+        self._store_skips()
+        if not self._folder.local:
+            self.metrics.store()
+            self.events.store()
+        plan = self._attempt.plan
+        status = {"status": "running", "step": position.step, "steps": plan.length, "epoch": position.epoch}
+        status |= {name: position.total(name) for name in ("updates", "skipped", "rollbacks")}
+        status |= {"seconds": position.seconds, "saved": self._checkpoints[-1].step if self._checkpoints else None}
+        status["progress"] = with_lost_work(counters(plan, position, underway), self._lost)
+        (self._folder / layout.STATUS).write_json(status, durable=False)
+
+    def commit(self, name: str, body: dict[str, Any]) -> checkpoints.Checkpoint:
+        """The history goes to storage first, and older checkpoints go only afterwards."""
+        self._check_lease()
+        self.metrics.store()
+        self.events.store()
+        self._store_skips()
+        folder = self._folder / layout.CHECKPOINTS / name
+        self._checkpoints.append(checkpoints.commit(folder, body))
+        self._prune()
+        kept = [each.folder for each in self._checkpoints]
+        folders = checkpoints.folders(self._folder)
+        for older in folders[: folders.index(folder)]:
+            if older not in kept and not {checkpoints.MANIFEST, checkpoints.PASSED_OVER} & set(older.names()):
+                older.remove()  # torn
+        return self._checkpoints[-1]
+
+    def _check_lease(self) -> None:
+        if not lease.holds(self._folder, self._attempt.token):
+            raise OSError("its lease is gone: another process has taken the run over, or the folder was deleted")
+
+    def protect(self, good: int | None, prune: bool) -> None:
+        """Keep the checkpoint of this step, whatever is saved after it. The one kept before may go."""
+        changed, self._good = good != self._good, good
+        if changed and prune:
+            self._prune()
+
+    def _prune(self) -> None:
+        config = self._attempt.config
+        keep = config.checkpoint
+        for each in checkpoints.surplus(self._checkpoints, keep.keep, keep.keep_best, config.validate.mode, self._good):
+            checkpoints.remove(each.folder)
+            self._checkpoints.remove(each)
+
+    def close(self) -> None:
+        self.metrics.close()
+        self.events.close()

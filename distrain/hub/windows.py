@@ -1,0 +1,39 @@
+"""Training means over a stretch of steps."""
+
+from typing import Any
+
+from distrain.hub.messages import Report
+from distrain.metrics.totals import Totals
+from distrain.progress import Position
+
+
+class Window:
+    """Open from a position until it is closed into a line of history."""
+
+    def __init__(self, rows: int = 0, seconds: float = 0.0) -> None:
+        self.train, self._time, self._gpu_memory = Totals(), Totals(), 0.0
+        self._rows, self._seconds = rows, seconds
+
+    def add(self, report: Report) -> None:
+        self.train.merge(report.train)
+        self._time.merge(report.time)
+        self._gpu_memory = max(self._gpu_memory, report.gpu_memory)
+
+    def line(self, position: Position) -> dict[str, Any]:
+        seconds = position.seconds - self._seconds
+        speed = (position.rows_seen - self._rows) / seconds if seconds > 0 else None
+        time = {"seconds": seconds, "rows_per_second": speed, **self._time.means()}
+        time |= {"gpu_memory_gb": self._gpu_memory / 1e9} if self._gpu_memory else {}
+        where = {"phase": "train", "step": position.step, "epoch": position.epoch}
+        return where | {"metrics": self.train.means(), "counts": self.train.counts(), "time": time}
+
+    def state(self) -> dict[str, Any]:
+        totals = {"train": self.train.state(), "time": self._time.state()}
+        return totals | {"gpu_memory": self._gpu_memory, "rows": self._rows, "seconds": self._seconds}
+
+    @classmethod
+    def restore(cls, state: dict[str, Any]) -> "Window":
+        window = cls(state["rows"], state["seconds"])
+        window.train, window._time = Totals.restore(state["train"]), Totals.restore(state["time"])
+        window._gpu_memory = state["gpu_memory"]
+        return window

@@ -1,0 +1,53 @@
+"""Training in this process: alone, or as worker 0 under torchrun."""
+
+import torch
+import torch.distributed as dist
+
+from distrain.config.cluster import Cluster
+from distrain.engine.loop import Loop
+from distrain.engine.team import Team
+from distrain.errors import InputError
+from distrain.hub.hub import Hub
+from distrain.launch.link import HostLink
+from distrain.launch.signals import Signals
+from distrain.outputs.console import Console
+from distrain.runs.attempt import Attempt, Ending
+from distrain.runs.owner import OwnedRun
+
+
+def pick_device(cluster: Cluster, index: int = 0) -> torch.device:
+    if cluster.gpus == 0 or (cluster.gpus is None and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    if index >= torch.cuda.device_count():
+        found = torch.cuda.device_count()
+        raise InputError(f"cluster.gpus: this host needs {index + 1} GPUs and has {found}; 0 trains on the CPU")
+    torch.cuda.set_device(index)
+    return torch.device("cuda", index)
+
+
+def lead(
+    run: OwnedRun, attempt: Attempt, team: Team, console: Console, signals: Signals, store: dist.Store | None = None
+) -> Ending:
+    """Be worker 0 and the hub. An exception of the user's passes through as it is, for a debugger to catch."""
+    hub = Hub(attempt, console.tell)
+
+    def halted() -> bool:
+        return signals.received is not None or run.lease.lost
+
+    link, crashed = HostLink(hub, halted, team.size, store), True
+    try:
+        with console.showing(attempt, team.device.type):
+            loop = Loop(attempt, team, link)
+            with signals.caught(patient=True):
+                ending = loop.run()
+            crashed = False
+            link.close(crashed)
+    finally:
+        if crashed:
+            link.close(crashed)
+    return hub.failure or ending
+
+
+def train_alone(run: OwnedRun, console: Console, signals: Signals) -> Ending:
+    team = Team(pick_device(run.config.cluster))
+    return lead(run, run.attempt(1, 1), team, console, signals)

@@ -1,0 +1,53 @@
+"""All that can be known to be wrong before anything starts."""
+
+from distrain import data
+from distrain.config.loading import map_uses
+from distrain.config.references import Use
+from distrain.config.settings import Config
+from distrain.runs import checkpoints
+from distrain.runs.attempt import Ending
+from distrain.runs.owner import OwnedRun
+from distrain.runs.weights import find_weights
+from distrain.storage import Location
+from distrain.task import Callback, Task
+
+
+def check_code(config: Config) -> Config:
+    """Imports the user's code and checks its arguments. In the result, those annotated `Path` are absolute."""
+    makers = [config.task, *config.callbacks]
+    origins = [
+        config.data.train,
+        *(config.data.valid.values() if isinstance(config.data.valid, dict) else [config.data.valid]),
+    ]
+    makers += [origin for origin in origins if isinstance(origin, Use)]
+    # The others get a first argument from distrain: the parameters, the optimizer, or the batch.
+    config = map_uses(config, lambda use: use.checked(supplied=0 if any(use is each for each in makers) else 1))
+    _check_class(config.task, Task)
+    if getattr(config.task.load(), "loss", None) is Task.loss:
+        config.task.place.fail(f"{config.task.name} has no loss method; add `def loss(self, batch, ctx)`")
+    for callback in config.callbacks:
+        _check_class(callback, Callback)
+    return config
+
+
+def _check_class(use: Use, base: type) -> None:
+    """What a function returns is checked when it has been called."""
+    found = use.load()
+    if isinstance(found, type) and not issubclass(found, base):
+        (use.place / "use").fail(f"{use.name} must be a subclass of distrain.{base.__name__}")
+
+
+def check(config: Config) -> Config:
+    config = check_code(config)
+    data.inspect(config)
+    if config.init_from and not checkpoints.folders(Location(str(config.dir))):
+        find_weights(Location(config.init_from))
+    return config
+
+
+def meet_data(run: OwnedRun) -> Ending | None:
+    """Show the run its prepared data. Returns how it ended, if it has nothing left to do."""
+    train, sets = data.open_train(run.config, run.cache), data.open_valid(run.config, run.cache)
+    marks = {"data.valid" + (f".{name}" if name else ""): source.fingerprint for name, source in sets.items()}
+    run.meet_data(train.rows, {"data.train": train.fingerprint, **marks})
+    return run.begin()

@@ -1,0 +1,109 @@
+"""Training as one of torchrun's processes. Worker 0 owns the run's folder and is its hub."""
+
+import contextlib
+import itertools
+import os
+import pickle
+from collections.abc import Iterator
+from dataclasses import replace
+from datetime import timedelta
+from typing import Any
+
+import torch.distributed as dist
+
+from distrain.config.settings import Config
+from distrain.engine.loop import Loop
+from distrain.engine.team import Team, is_lost_peer
+from distrain.errors import InputError, RunFailed
+from distrain.launch.inline import lead, pick_device
+from distrain.launch.link import GuestLink
+from distrain.launch.signals import Signals
+from distrain.outputs.console import Console
+from distrain.runs import layout, lease
+from distrain.runs.attempt import Attempt, Ending
+from distrain.runs.owner import OwnedRun
+from distrain.storage import Location
+
+PATIENCE = timedelta(hours=6)  # worker 0 may be converting a large table while the others wait
+
+_calls = itertools.count()
+
+
+def is_active() -> bool:
+    return all(name in os.environ for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "MASTER_ADDR", "MASTER_PORT"))
+
+
+def _connect(name: str) -> dist.Store:
+    """A new client of the job's store, so that one thread's wait does not hold up another."""
+    store = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), timeout=timedelta(seconds=30))
+    store.set_timeout(PATIENCE)
+    return dist.PrefixStore(f"distrain/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{name}", store)
+
+
+def speaks_first() -> bool:
+    """True in one of the job's processes, so that a message which all of them have is shown once."""
+    try:
+        return _connect("console").add("spoken", 1) == 1
+    except (dist.DistError, RuntimeError):
+        return True
+
+
+class Member:
+    """This process's part in one call of `train`."""
+
+    def __init__(self, config: Config) -> None:
+        if config.cluster.workers not in (None, 0):
+            raise InputError(
+                "cluster.workers: torchrun has started the workers already; leave this out, or set it to 0"
+            )
+        device = pick_device(config.cluster, int(os.environ["LOCAL_RANK"]))
+        if not dist.is_initialized():
+            dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
+        self.team = Team(device, dist.get_rank(), dist.get_world_size(), joined=True)
+        self._name = f"call-{next(_calls)}"
+        self._store = _connect(self._name)
+        self._folder = Location(str(config.dir))
+
+    def _post(self, key: str, value: Any) -> Any:
+        """Returns what is there: this, unless another worker was first."""
+        return pickle.loads(self._store.compare_set(key, "", pickle.dumps(value)))  # type: ignore[arg-type]
+
+    def _read(self, key: str) -> Any:
+        return pickle.loads(self._store.get(key))
+
+    def lead(self, run: OwnedRun, console: Console, signals: Signals) -> Ending:
+        attempt = run.attempt(self.team.size, self.team.size)
+        self._post("attempt", attempt.without_code())
+        with self._sharing_failures():
+            return lead(run, attempt, self.team, console, signals, _connect(self._name))
+
+    def announce(self, ending: Ending) -> None:
+        """Worker 0 says how the run ended, also to those that still wait for it to begin."""
+        self._post("attempt", None)
+        self._post("ending", ending)
+
+    def follow(self, config: Config, signals: Signals) -> Ending:
+        attempt: Attempt | None = self._read("attempt")
+        if attempt:
+            with self._sharing_failures():
+                lease.probe(attempt.folder, attempt.token, f"worker {self.team.rank}")
+                loop = Loop(replace(attempt, config=config), self.team, GuestLink(signals.__bool__, self._store))
+                with signals.caught(patient=True):
+                    loop.run()
+        ending: Ending = self._read("ending")
+        return ending
+
+    @contextlib.contextmanager
+    def _sharing_failures(self) -> Iterator[None]:
+        """The first exception is the cause; the others are only peers noticing it."""
+        try:
+            yield
+        except Exception as error:
+            own = Ending.crash(error, f"worker {self.team.rank}")
+            if is_lost_peer(error):
+                own = Ending.failure(RunFailed(f"lost contact with a worker; run the command again to go on\n{error}"))
+            first = self._post("failure", own)
+            if first == own and not self.team.leads and self._folder.exists():
+                with contextlib.suppress(OSError):  # worker 0 may be ended before it learns of this
+                    (self._folder / layout.ERROR).write(first.message.encode(errors="replace"))
+            raise first.error(first.message) from None

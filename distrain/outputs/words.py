@@ -1,0 +1,46 @@
+"""Numbers, times and history lines in a few words."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+
+def number(value: float | None) -> str:
+    if value is None:
+        return "nan"
+    if value == 0 or (value % 1 == 0 and abs(value) < 1e7):
+        return f"{value:.0f}"
+    return f"{value:#.4g}".rstrip(".") if 1e-3 <= abs(value) < 1e4 else f"{value:.3e}"
+
+
+def duration(seconds: float) -> str:
+    if seconds < 59.95:
+        return f"{seconds:.1f}s"
+    minutes, seconds = divmod(round(seconds), 60)
+    return f"{minutes}min {seconds:02}s" if minutes < 60 else f"{minutes // 60}h {minutes % 60:02}min"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def short_path(path: str) -> str:
+    """Relative to the current folder, if it lies below that."""
+    return path.removeprefix(os.getcwd().rstrip(os.sep) + os.sep)
+
+
+def printable(text: str) -> str:
+    """Names from users reach a terminal, where a control character would be a command."""
+    return "".join(c if c.isprintable() or c in "\n\t" else repr(c)[1:-1] for c in text)
+
+
+def metrics(values: Mapping[str, float | None]) -> str:
+    return "  ".join(f"{name} {number(value)}" for name, value in values.items())
+
+
+def history_line(line: Mapping[str, Any], steps: int) -> str:
+    label = "epoch mean" if line.get("summary") else f"{line['phase']} {line.get('set', '')}".strip()
+    shown = {name: value for name, value in line["metrics"].items() if name != "batch_rows"}
+    speed = line.get("time", {}).get("rows_per_second")
+    where = f"epoch {line['epoch']:<3} step {line['step']:>{len(str(steps))}}/{steps}"
+    return f"{where}  {label:<10}  {metrics(shown)}" + (f"  {speed:,.0f} rows/s" if speed else "")

@@ -1,0 +1,157 @@
+"""One hub actor and one group of Ray Train workers, as the driver sees them."""
+
+import contextlib
+import tempfile
+import threading
+import time
+import uuid
+from collections.abc import Callable
+from typing import Any
+
+import ray
+from ray.train import FailureConfig, RunConfig, ScalingConfig
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from distrain.hub.hub import News
+from distrain.hub.messages import Decision, Pulse
+from distrain.outputs.words import duration
+from distrain.ray.backend import OwnProcessGroup, train_function
+from distrain.ray.hub_actor import HubActor, Member, Question, View
+from distrain.ray.internals import Trainer
+from distrain.ray.room import Demand
+from distrain.ray.worker import Job
+from distrain.runs.attempt import Attempt, Ending
+
+LOOK_SECONDS = 0.25
+GRACE_SECONDS = 3.0
+
+Steer = Callable[[Question], Decision | None]
+
+
+class Lost(Exception):
+    """A worker, a host or the hub is dead or hangs. Another crew may well succeed."""
+
+
+class Crew:
+    """Any failure is the end of a crew: Train's own retries are off, and the driver decides what follows."""
+
+    def __init__(self, demand: Demand, size: int) -> None:
+        self.size = size
+        self.members: dict[int, Member] = {}
+        self.commits = 0
+        self.sound = True
+        here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+        # Every worker may be waiting in the hub at once, with a heartbeat and some reports besides.
+        options = {"num_cpus": 0, "scheduling_strategy": here, "max_concurrency": 1000 + 8 * size}
+        self._hub: Any = ray.remote(HubActor).options(**options).remote(size)
+        self._error: BaseException | None = None
+        self._fit = threading.Thread(target=self._run_trainer, args=(demand,), name="distrain-fit", daemon=True)
+        self._fit.start()
+
+    def _run_trainer(self, demand: Demand) -> None:
+        gpus = demand.bundle.get("GPU", 0)
+        scaling = ScalingConfig(
+            num_workers=self.size,
+            use_gpu=bool(gpus),
+            resources_per_worker=dict(demand.bundle),
+            placement_strategy=demand.placement.upper(),
+        )
+        never_retry = FailureConfig(max_failures=0, controller_failure_limit=0, max_preemption_failures=0)
+        try:
+            with tempfile.TemporaryDirectory(prefix="distrain-", ignore_cleanup_errors=True) as scratch:
+                Trainer(
+                    train_function,
+                    train_loop_config={"hub": self._hub, "shares_gpu": 0 < gpus <= 0.5, "scratch": scratch},
+                    torch_config=OwnProcessGroup(),  # type: ignore[arg-type]
+                    scaling_config=scaling,
+                    run_config=RunConfig(name=uuid.uuid4().hex, storage_path=scratch, failure_config=never_retry),
+                ).fit()
+        except BaseException as error:
+            self._error = error
+
+    def work(
+        self, attempt: Attempt, tell: Callable[[News], None], halt: Callable[[], bool], steer: Steer | None
+    ) -> Ending:
+        """Runs one attempt to its end, or raises `Lost`. `steer` is asked until it answers a validation."""
+        self.commits, halted, patience = 0, False, attempt.config.cluster.hang_timeout
+        self._call("begin", None, attempt.without_code(), Job.pack(attempt), steer is not None)
+        crashed_at = None
+        while True:
+            view = self._look(tell, patience)
+            if view.question and steer and (decision := steer(view.question)):
+                self._call("answer", patience, view.question.index, decision)
+            if not halted and halt():
+                halted = True
+                self._call("halt", patience)
+            crash = next((result for result in view.results.values() if result.pulse), None)
+            if crash and not crash.lost:
+                # Worker 0 may be writing a checkpoint, unless it waits for the one that raised.
+                crashed_at = crashed_at or time.monotonic()
+                if 0 in view.results or time.monotonic() - crashed_at > GRACE_SECONDS:
+                    self.sound = False
+                    self._finish(tell, patience, crash.pulse)
+                    return crash.ending
+            elif crash or view.culprits or not self._fit.is_alive():
+                raise Lost(self._diagnose(view, patience))
+            elif len(view.results) == self.size:
+                return self._finish(tell, patience, None) or view.results[0].ending
+
+    def _call(self, method: str, patience: float | None, *arguments: Any) -> Any:
+        try:
+            return ray.get(getattr(self._hub, method).remote(*arguments), timeout=patience and max(patience, 30))
+        except ray.exceptions.RayActorError:
+            raise Lost("the hub died") from None
+        except ray.exceptions.GetTimeoutError:
+            raise Lost("the hub does not answer") from None
+
+    def _look(self, tell: Callable[[News], None], patience: float, seconds: float = LOOK_SECONDS) -> View:
+        view: View = self._call("watch", patience, seconds)
+        self.members |= view.members
+        self.commits = max(self.commits, view.commits)
+        for news in view.news:
+            tell(news)
+        return view
+
+    def _finish(self, tell: Callable[[News], None], patience: float, crashed: Pulse | None) -> Ending | None:
+        failure: Ending | None = self._call("finish", patience, crashed)
+        self._look(tell, patience, 0)
+        return failure
+
+    def _name(self, rank: int) -> str:
+        member = self.members.get(rank)
+        return f"worker {rank}" + (f" (process {member.pid} on {member.host})" if member else "")
+
+    def _diagnose(self, view: View, patience: float) -> str:
+        if view.culprits:
+            named = [f"{self._name(rank)} {what}" for rank, what in list(view.culprits.items())[:4]]
+            return f"no progress for {duration(patience)}: {'; '.join(named)}"
+        # A dead actor's call fails, and one on a dead host hangs.
+        calls = {member.actor.__ray_ready__.remote(): rank for rank, member in self.members.items()}
+        answered, _ = ray.wait(list(calls), num_returns=len(calls), timeout=0.5) if calls else ([], [])
+        dead = [rank for call, rank in calls.items() if call not in answered or _failed(call)]
+        blamed = getattr(self._error, "worker_failures", None)
+        if dead := sorted(blamed) if blamed else dead:
+            return f"{', '.join(map(self._name, dead[:4]))} died"
+        cause = next((result.ending.reason for result in view.results.values()), self._error)
+        return f"the workers were lost: {str(cause).strip()[:500]}"
+
+    def dismiss(self) -> None:
+        """Sound workers are asked to return; others are killed. Either way Train then frees what it reserved."""
+        with contextlib.suppress(Lost):
+            if self.sound:
+                self._call("dismiss", 30)
+                self._fit.join(10 if len(self.members) == self.size else 0)
+        ray.kill(self._hub)  # so that it writes no more; a worker that is still starting fails on that
+        for member in self.members.values():
+            ray.kill(member.actor)
+
+    def wait(self, seconds: float) -> None:
+        self._fit.join(seconds)
+
+
+def _failed(call: Any) -> bool:
+    try:
+        ray.get(call)
+    except ray.exceptions.RayError:
+        return True
+    return False

@@ -1,0 +1,64 @@
+"""What distrain needs of Ray 2.61 and its public API does not offer. Check each of these before allowing a new Ray."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from ray._private import ray_constants, ray_logging, state
+from ray._raylet import AuthenticationTokenLoader
+from ray.train.torch import TorchTrainer
+from ray.train.v2._internal.callbacks.placement_group_callback import PlacementGroupCleanerCallback
+
+
+class Trainer(TorchTrainer):
+    """Without the placement group cleaner: a detached actor that, with no dashboard, outlives a killed driver for ever.
+
+    It is not needed, since Train's controller ends only with the driver, and the driver's reservations end with it.
+    """
+
+    def _create_default_callbacks(self) -> list[Any]:
+        callbacks = super()._create_default_callbacks()
+        return [callback for callback in callbacks if not isinstance(callback, PlacementGroupCleanerCallback)]
+
+
+def draining_nodes() -> set[str]:
+    """Nodes that have had notice to go, as a spot instance gets."""
+    return set(state.state.get_draining_nodes())
+
+
+def free_resources() -> dict[str, dict[str, float]]:
+    return dict(state.available_resources_per_node())
+
+
+def node_types() -> list[tuple[dict[str, float], int]]:
+    """What an autoscaler could start: each type's resources, and how many of it (-1 for no limit)."""
+    config = state.state.get_cluster_config()
+    return [(dict(group.resources), group.max_count) for group in config.node_group_configs] if config else []
+
+
+@contextlib.contextmanager
+def on_loopback() -> Iterator[None]:
+    """Otherwise Ray finds its address by routing towards a public one. It reads the variable for this at import."""
+    before, ray_constants.ENABLE_RAY_CLUSTER = ray_constants.ENABLE_RAY_CLUSTER, False
+    try:
+        yield
+    finally:
+        ray_constants.ENABLE_RAY_CLUSTER = before
+
+
+def divert_worker_logs(write: Callable[[str], None]) -> None:
+    """Replace the handler that prints other processes' output on the driver's console."""
+
+    def handle(batch: dict[str, Any]) -> None:
+        if batch.get("pid") == "autoscaler":
+            return  # its whole status, every few seconds
+        who = f"{batch.get('actor_name') or 'process'} {batch.get('pid')} on {batch.get('ip')}"
+        write("".join(f"({who}) {line}\n" for line in batch["lines"]))
+
+    ray_logging.global_worker_stdstream_dispatcher.remove_handler("ray_print_logs")
+    ray_logging.global_worker_stdstream_dispatcher.add_handler("ray_print_logs", handle)
+
+
+def forget_auth_token() -> None:
+    """Ray keeps the first token that it loads, but each embedded Ray has its own."""
+    AuthenticationTokenLoader.instance().reset_cache()

@@ -1,0 +1,103 @@
+"""A worker's line to the hub actor: its reports, its heartbeat, and what the user's code prints."""
+
+import codecs
+import contextlib
+import os
+import select
+import sys
+import threading
+import time
+from collections import deque
+from typing import Any
+
+import ray
+
+from distrain.hub.messages import Decision, Pulse, Report, Saved
+
+BEAT_SECONDS = 0.5
+
+
+class _Tap:
+    """Stands in for sys.stdout or sys.stderr. It is a pipe, so that forked loaders can print through it too."""
+
+    def __init__(self, stream: str) -> None:
+        self.stream, self._original = stream, getattr(sys, stream)
+        self.pipe, inlet = os.pipe()
+        os.set_blocking(self.pipe, False)
+        self._decoder, self._rest = codecs.getincrementaldecoder("utf-8")("replace"), ""
+        self._inlet = open(inlet, "w", buffering=1, encoding="utf-8", errors="replace")  # noqa: SIM115
+        setattr(sys, stream, self._inlet)
+
+    def flush(self) -> None:
+        with contextlib.suppress(ValueError):  # the user has closed it
+            self._inlet.flush()
+
+    def lines(self, unfinished_too: bool) -> list[str]:
+        with contextlib.suppress(BlockingIOError):
+            self._rest += self._decoder.decode(os.read(self.pipe, 1 << 20))
+        *lines, rest = self._rest.split("\n")
+        self._rest = rest[rest.rfind("\r", 0, -1) + 1 :]  # of a line that redraws itself, only the last state
+        if unfinished_too and self._rest:
+            lines, self._rest = [*lines, self._rest], ""
+        return [line.rstrip("\r").rpartition("\r")[2] for line in lines]
+
+    def close(self) -> None:
+        setattr(sys, self.stream, self._original)
+
+
+class ActorLink:
+    """Lasts as long as the worker. `begin` and `end` bracket each job."""
+
+    def __init__(self, hub: Any, rank: int) -> None:
+        self._hub, self._rank = hub, rank
+        self.pulse = Pulse()
+        self._job = self._halted_job = 0
+        self._unacknowledged: deque[ray.ObjectRef[Any]] = deque()
+        self._lock = threading.Lock()
+        self._taps = [_Tap("stdout"), _Tap("stderr")]
+        self._closed = False
+        threading.Thread(target=self._keep_beating, name="distrain-heartbeat", daemon=True).start()
+
+    @property
+    def halt(self) -> bool:
+        return self._halted_job == self._job
+
+    def send(self, report: Report) -> None:
+        self._unacknowledged.append(self._hub.receive.remote(report))
+
+    def ask(self, report: Report) -> Decision:
+        return ray.get(self._hub.ask.remote(report))  # type: ignore[no-any-return]
+
+    def saved(self, saved: Saved) -> None:
+        with contextlib.suppress(ray.exceptions.RayActorError):  # the driver will start the run again
+            ray.get(self._hub.saved.remote(saved))
+
+    def begin(self, job: int) -> None:
+        with self._lock:
+            self.pulse, self._job = Pulse(), job
+
+    def end(self) -> None:
+        """Waits until the hub has all that was sent and printed."""
+        for tap in self._taps:
+            tap.flush()
+        self._beat(last=True)
+
+    def close(self) -> None:
+        self._closed = True
+        for tap in self._taps:
+            tap.close()
+
+    def _keep_beating(self) -> None:
+        with contextlib.suppress(ray.exceptions.RayError):  # the driver notices a dead hub too
+            while not self._closed:
+                if select.select([tap.pipe for tap in self._taps], [], [], BEAT_SECONDS)[0]:
+                    time.sleep(0.02)  # a burst of lines goes as one message
+                self._beat()
+
+    def _beat(self, last: bool = False) -> None:
+        with self._lock:
+            output = [(tap.stream, line) for tap in self._taps for line in tap.lines(last)]
+            sent = [self._unacknowledged.popleft() for _ in range(len(self._unacknowledged))]
+            halt, *_ = ray.get([self._hub.beat.remote(self._job, self._rank, self.pulse, output), *sent])
+            if halt:
+                self._halted_job = self._job

@@ -1,0 +1,112 @@
+"""Warm workers that see a run through to its end, whatever dies on the way."""
+
+import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Protocol
+
+from distrain.errors import RunFailed
+from distrain.hub.hub import News
+from distrain.outputs.words import counted
+from distrain.ray import internals
+from distrain.ray.crew import Crew, Lost, Steer
+from distrain.ray.room import Demand
+from distrain.runs import layout
+from distrain.runs.attempt import Attempt, Ending
+from distrain.runs.owner import OwnedRun
+
+SURVEY_SECONDS = 2.0
+SETTLE_SECONDS = 5.0  # new room must last this long before a run restarts to grow into it
+
+
+class Watcher(Protocol):
+    def tell(self, news: News) -> None: ...
+
+    def warn(self, message: str) -> None: ...
+
+    def showing(self, attempt: Attempt, device: str) -> AbstractContextManager[None]: ...
+
+
+class Pool:
+    def __init__(self, demand: Demand) -> None:
+        self._demand = demand
+        self._crew: Crew | None = None
+        self._dismissed: list[Crew] = []
+        self._surveyed = 0.0
+        self._roomy_since: float | None = None
+        self._reason = ""
+
+    def train(self, run: OwnedRun, watcher: Watcher, halt: Callable[[], bool], steer: Steer | None = None) -> Ending:
+        """Once `halt` is true, the run saves and ends as interrupted."""
+        failures, self._reason = 0, ""
+        while crew := self._muster(watcher, halt):
+            attempt = run.attempt(crew.size, self._demand.most, self._reason)
+            self._reason, self._roomy_since = "", None
+            try:
+                with watcher.showing(attempt, "cuda" if "GPU" in self._demand.bundle else "cpu"):
+                    ending = crew.work(attempt, watcher.tell, lambda: self._should_halt(crew, halt), steer)
+            except Lost as lost:
+                crew.sound, self._reason = False, str(lost)
+                self.rest()
+                failures = 1 if crew.commits else failures + 1
+                if failures > (allowed := run.config.cluster.max_failures):
+                    return Ending.failure(RunFailed(_giving_up(lost, failures)))
+                watcher.warn(f"{lost}; restarting from the last checkpoint (failure {failures} of {allowed} allowed)")
+                continue
+            except BaseException:
+                crew.sound = False
+                raise
+            if not crew.sound or self._reason:
+                self.rest()
+            if ending.status != "interrupted" or not self._reason:
+                return ending
+            failures = 0
+            watcher.warn(f"{self._reason}; saved, and restarting")
+        return Ending("interrupted")
+
+    def warm_up(self, watcher: Watcher, halt: Callable[[], bool]) -> None:
+        self._muster(watcher, halt)
+
+    def rest(self) -> None:
+        """Let the workers go. The next run gets fresh ones."""
+        if crew := self._crew:
+            self._crew = None
+            self._dismissed.append(crew)
+            crew.dismiss()
+
+    def close(self) -> None:
+        self.rest()
+        for crew in self._dismissed:
+            crew.wait(30)
+
+    def _muster(self, watcher: Watcher, halt: Callable[[], bool]) -> Crew | None:
+        if not self._crew and not halt():
+            if self._dismissed and self._demand.least < self._demand.most:
+                self._dismissed[-1].wait(15)  # or its places would not count as room
+            if size := self._demand.wait_for_room(watcher.warn, halt):
+                self._crew = Crew(self._demand, size)
+        return None if halt() else self._crew
+
+    def _should_halt(self, crew: Crew, halt: Callable[[], bool]) -> bool:
+        if not halt() and time.monotonic() - self._surveyed >= SURVEY_SECONDS:
+            self._surveyed = time.monotonic()
+            self._reason = self._reason_to_move(crew)
+        return halt() or bool(self._reason)
+
+    def _reason_to_move(self, crew: Crew) -> str:
+        leaving = internals.draining_nodes()
+        if hosts := sorted({member.host for member in crew.members.values() if member.node in leaving}):
+            return f"{', '.join(hosts)} had notice to drain"
+        if not len(crew.members) == crew.size < self._demand.most:
+            return ""
+        room = min(self._demand.room(member.node for member in crew.members.values()), self._demand.most)
+        self._roomy_since = (self._roomy_since or time.monotonic()) if room > crew.size else None
+        lasted = self._roomy_since and time.monotonic() - self._roomy_since >= SETTLE_SECONDS
+        return f"there is now room for {counted(room, 'worker')}" if lasted else ""
+
+
+def _giving_up(lost: Lost, failures: int) -> str:
+    return (
+        f"{lost}\nThat makes {counted(failures, 'failure')} in a row with no new checkpoint, more than "
+        f"cluster.max_failures. If a worker ran out of memory, lower micro_batch_size. See also {layout.RAY_LOG}."
+    )

@@ -1,0 +1,127 @@
+"""How many workers a cluster has room for, and waiting until it has."""
+
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+
+import ray
+from ray.util.placement_group import PlacementGroup
+
+from distrain.config.cluster import Cluster
+from distrain.errors import InputError, RunFailed
+from distrain.outputs.words import counted, duration
+from distrain.ray import internals
+
+Resources = Mapping[str, float]
+USUAL_WAIT = 900.0
+
+
+def fits(bundle: Resources, nodes: Iterable[Resources], placement: str = "pack") -> int:
+    """How many workers these nodes hold."""
+
+    def per_node(node: Resources) -> int:
+        held = []
+        for name, amount in bundle.items():
+            have = node.get(name, 0) + 1e-6
+            whole = name == "GPU" and amount < 1  # a share cannot span two GPUs
+            held.append(int(have) * int(1 / amount + 1e-6) + int(have % 1 / amount) if whole else int(have / amount))
+        return min(held)
+
+    counts = [per_node(node) for node in nodes]
+    if placement == "strict_pack":
+        return max(counts, default=0)
+    return sum(min(count, 1) if placement == "strict_spread" else count for count in counts)
+
+
+def _nodes() -> dict[str, Resources]:
+    leaving = internals.draining_nodes()
+    return {n["NodeID"]: n["Resources"] for n in ray.nodes() if n["Alive"] and n["NodeID"] not in leaving}
+
+
+@dataclass(frozen=True)
+class Demand:
+    """From `least` to `most` workers, each reserving `bundle`."""
+
+    least: int
+    most: int
+    bundle: dict[str, float]
+    placement: str
+    wait: float | None
+
+    @classmethod
+    def of(cls, cluster: Cluster) -> "Demand":
+        nodes = list(_nodes().values())
+        has_gpus = any(node.get("GPU") for node in [*nodes, *(kind for kind, _ in internals.node_types())])
+        gpus = float(has_gpus or bool(cluster.accelerator)) if cluster.gpus is None else cluster.gpus
+        bundle = {"CPU": cluster.cpus, "GPU": gpus, **cluster.resources}
+        bundle |= {f"accelerator_type:{cluster.accelerator}": 0.001} if cluster.accelerator else {}
+        bundle = {name: amount for name, amount in bundle.items() if amount}
+        usual = max(min(fits({"GPU": 1}, nodes), fits(bundle, nodes, cluster.placement)), 1) if gpus else 1
+        return cls(*(cluster.bounds or (usual, usual)), bundle, cluster.placement, cluster.wait)
+
+    def capacity(self) -> int:
+        """Workers that the cluster could ever hold, with all that its autoscaler may add."""
+        present = fits(self.bundle, _nodes().values(), self.placement)
+        kinds = [(kind, 1024 if most < 0 else min(most, 1024)) for kind, most in internals.node_types()]
+        return max(present, fits(self.bundle, [kind for kind, most in kinds for _ in range(most)], self.placement))
+
+    def room(self, own: Iterable[str] = ()) -> int:
+        """Workers that fit now. `own` has the node of each worker that would give up its place."""
+        free, held = internals.free_resources(), Counter(own)
+        nodes = [
+            {name: free.get(node, {}).get(name, 0) + held[node] * amount for name, amount in self.bundle.items()}
+            for node in _nodes()
+        ]
+        return fits(self.bundle, nodes, self.placement)
+
+    def describe(self) -> str:
+        def amounts(of: Callable[[str], float]) -> str:
+            return ", ".join(f"{of(name):g} {name}" for name in self.bundle)
+
+        nodes, free = _nodes(), internals.free_resources()
+        total = amounts(lambda name: sum(node.get(name, 0) for node in nodes.values()))
+        unused = amounts(lambda name: sum(free.get(node, {}).get(name, 0) for node in nodes))
+        strict = f", placed {self.placement}" if self.placement.startswith("strict") else ""
+        need = f"{counted(self.least, 'worker')}{strict}: {amounts(lambda name: self.least * self.bundle[name])} in all"
+        return f"room for {need}; the cluster has {total} on {counted(len(nodes), 'host')}, with {unused} free"
+
+    def check(self) -> None:
+        """At a first start. Later on, a host that has gone may come back."""
+        if self.wait is None and self.capacity() < self.least:
+            fix = "ask for less, or set cluster.wait if more hosts are on their way"
+            raise InputError(f"cluster.workers: there can never be {self.describe()}; {fix}")
+
+    def wait_for_room(self, say: Callable[[str], None], give_up: Callable[[], bool]) -> int | None:
+        """The most workers that can start now; None if told to give up.
+
+        Reserving the room for a moment proves that its hosts still answer, and a reservation that has to wait is
+        what makes an autoscaler add hosts.
+        """
+        began = time.monotonic()
+        limit, next_word = self.wait or USUAL_WAIT, began + 5
+        size, group = 0, None
+        try:
+            while not give_up():
+                if group is None or size != self._size():
+                    _release(group)
+                    size = self._size()
+                    group = ray.util.placement_group([self.bundle] * size, self.placement.upper())
+                if group.wait(0.5):
+                    return size
+                if time.monotonic() - began > limit:
+                    raise RunFailed(f"gave up after {duration(limit)} (cluster.wait) of waiting for {self.describe()}")
+                if time.monotonic() > next_word:
+                    next_word += 60
+                    say(f"waiting up to {duration(limit)} for {self.describe()}")
+        finally:
+            _release(group)
+        return None
+
+    def _size(self) -> int:
+        return max(min(self.room(), self.most), self.least)
+
+
+def _release(group: PlacementGroup | None) -> None:
+    if group is not None:
+        ray.util.remove_placement_group(group)

@@ -1,0 +1,68 @@
+"""Puts a warm worker back as it was, so that nothing leaks from one trial into the next."""
+
+import gc
+import os
+import site
+import sys
+import sysconfig
+
+import torch
+
+import distrain
+
+
+class Slate:
+    """Remembers the process as it is now. The global generators need no reset: every use of them is seeded."""
+
+    def __init__(self) -> None:
+        self._modules, self._path, self._environment = set(sys.modules), list(sys.path), dict(os.environ)
+        installed = [sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib")]
+        self._libraries = (*installed, site.getusersitepackages(), os.path.dirname(distrain.__file__) + os.sep)
+        self._dtype, self._threads = torch.get_default_dtype(), torch.get_num_threads()
+        self._matmul = torch.get_float32_matmul_precision()
+        cudnn = torch.backends.cudnn
+        self._cudnn = {name: getattr(cudnn, name) for name in ("enabled", "benchmark", "deterministic", "allow_tf32")}
+        self._frozen = False
+
+    def wipe(self, device: torch.device) -> None:
+        self._forget_users_modules()
+        sys.path[:] = self._path
+        for name in os.environ.keys() - self._environment.keys():
+            del os.environ[name]
+        os.environ.update(self._environment)
+        self._reset_torch()
+        gc.collect()
+        if not self._frozen:
+            # What is left is libraries, which stay for good. Later collections need not walk through them.
+            gc.freeze()
+            self._frozen = True
+        if device.type == "cuda":
+            torch.cuda.empty_cache()
+            torch.cuda.reset_peak_memory_stats(device)
+
+    def _forget_users_modules(self) -> None:
+        """The next trial imports them anew, with their globals as written. Installed libraries stay."""
+        for name in sys.modules.keys() - self._modules:
+            file = getattr(sys.modules[name], "__dict__", {}).get("__file__") or ""
+            if (
+                os.path.isabs(file)
+                and file.endswith(".py")
+                and not file.startswith(self._libraries)
+                and "-packages" not in file
+            ):
+                del sys.modules[name]
+        self._modules = set(sys.modules)
+
+    def _reset_torch(self) -> None:
+        torch.set_default_dtype(self._dtype)
+        torch.set_default_device(None)
+        torch.set_num_threads(self._threads)
+        torch.set_grad_enabled(True)
+        torch.set_anomaly_enabled(False)
+        if torch.are_deterministic_algorithms_enabled():
+            torch.use_deterministic_algorithms(False)
+        torch.set_float32_matmul_precision(self._matmul)
+        for name, value in self._cudnn.items():
+            setattr(torch.backends.cudnn, name, value)
+        if "torch._inductor.compile_fx" in sys.modules:  # something has been compiled
+            torch.compiler.reset()

@@ -1,0 +1,75 @@
+"""What a Ray Train worker runs: it joins its group, then takes job after job from the hub."""
+
+import contextlib
+import os
+import socket
+import sys
+from dataclasses import dataclass, field
+from typing import Any
+
+import ray
+import ray.train
+from ray import cloudpickle
+
+from distrain.engine.loop import Loop
+from distrain.engine.team import Team, is_lost_peer
+from distrain.hub.messages import WAITING, Pulse
+from distrain.ray import group
+from distrain.ray.hub_actor import Member, Result
+from distrain.ray.link import ActorLink
+from distrain.ray.slate import Slate
+from distrain.runs import lease
+from distrain.runs.attempt import Attempt, Ending
+
+
+@dataclass(frozen=True)
+class Job:
+    """An attempt, pickled apart because it may hold the user's classes, and where the driver found those."""
+
+    attempt: bytes
+    import_paths: list[str] = field(default_factory=lambda: [os.path.abspath(path) for path in sys.path])
+    folder: str = field(default_factory=os.getcwd)
+
+    @classmethod
+    def pack(cls, attempt: Attempt) -> bytes:
+        return bytes(cloudpickle.dumps(cls(cloudpickle.dumps(attempt))))
+
+    def enter(self) -> Attempt:
+        sys.path += [path for path in self.import_paths if path not in sys.path and os.path.exists(path)]
+        with contextlib.suppress(OSError):
+            os.chdir(self.folder)
+        attempt: Attempt = cloudpickle.loads(self.attempt)
+        return attempt
+
+
+def serve(hub: Any, shares_gpu: bool, scratch: str) -> None:
+    rank, runtime = ray.train.get_context().get_world_rank(), ray.get_runtime_context()
+    member = Member(socket.gethostname(), runtime.get_node_id(), os.getpid(), runtime.current_actor)
+    where, link = f"worker {rank} on {member.host}", None
+    try:
+        team = group.form(lambda address: ray.get(hub.join.remote(rank, member, address)), shares_gpu, scratch)
+        link, slate, number = ActorLink(hub, rank), Slate(), 0
+        while team and (job := ray.get(hub.next_job.remote(number))):
+            number = job[0]
+            link.begin(number)
+            ending = _work(cloudpickle.loads(job[1]).enter(), team, link)
+            link.pulse.doing = WAITING
+            link.end()
+            ray.get(hub.done.remote(rank, Result(ending)))
+            slate.wipe(team.device)
+    except ray.exceptions.RayActorError:
+        raise
+    except BaseException as error:  # also a sys.exit in the user's code
+        # As text: Train would retry an exception, and one that cannot be unpickled would look like a dead worker.
+        result = Result(Ending.crash(error, where), link.pulse if link else Pulse(), is_lost_peer(error))
+        if link:
+            link.end()
+        ray.get(hub.done.remote(rank, result))
+    finally:
+        if link:
+            link.close()
+
+
+def _work(attempt: Attempt, team: Team, link: ActorLink) -> Ending:
+    lease.probe(attempt.folder, attempt.token, f"worker {team.rank}")
+    return Loop(attempt, team, link).run()

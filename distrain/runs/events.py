@@ -1,0 +1,39 @@
+"""Puts a stored event into words, for the console and for `show`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+_FOLLOWED = {
+    "warn": "updated anyway",
+    "clip": "a lone alarm, so updated with the gradient held to its limit",
+    "skip": "skipped",
+    "probe": "skipped",
+    "raise": "skipped, and the run ends",
+    "stop": "skipped, and the run ends",
+    "level": "this is the new level, and training goes on",
+}
+
+
+def name_rows(rows: Sequence[int], most: int = 6) -> str:
+    if len(rows) > 2 and list(rows) == list(range(rows[0], rows[0] + len(rows))):
+        return f"rows {rows[0]} to {rows[-1]}"
+    more = f" and {len(rows) - most} more" if len(rows) > most else ""
+    return f"row{'s' * (len(rows) != 1)} {', '.join(map(str, rows[:most]))}{more}"
+
+
+def describe(event: dict[str, Any]) -> str:
+    turn = f" ({event['optimizer']})" if event.get("optimizer") else ""
+    return f"step {event['step']}{turn}: {_what(event)}"
+
+
+def _what(event: dict[str, Any]) -> str:
+    if "message" in event:
+        return str(event["message"])
+    signal = event["signal"].replace("grad_norm", "gradient norm")
+    if event["limit"] is None:
+        found = f"{signal} is not finite"
+    else:
+        found = f"{signal} {event['value']:.4g} is past its limit of {event['limit']:.4g}"
+    if event["kind"] == "drift":
+        return f"training may be diverging slowly: over the last 32 steps, the median {found}"
+    return f"{found} (worst loss on worker {event['worker']}; {name_rows(event['rows'])}): {_FOLLOWED[event['action']]}"

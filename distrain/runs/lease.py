@@ -1,0 +1,174 @@
+"""One writer for a folder.
+
+A holder is a numbered file that is renewed every few seconds. Taking over means creating the next number, which
+on a file system only one process can do. An object store has no such guarantee, so there this is best effort.
+"""
+
+import contextlib
+import json
+import os
+import socket
+import threading
+import time
+import uuid
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from distrain.errors import InputError
+from distrain.runs import layout
+from distrain.storage import Location
+
+RENEW_SECONDS = 3.0
+EXPIRY_SECONDS = 30.0
+
+
+def _process_table() -> str:
+    """Processes that agree on this can look each other up by id."""
+    try:
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        return f"{socket.gethostname()} {boot} {os.readlink('/proc/self/ns/pid')}"
+    except OSError:
+        return socket.gethostname()
+
+
+def _birth(pid: int) -> str | None:
+    """Tells a living process from a later one with the same id. None if it is dead."""
+    if os.path.exists("/proc/self/stat"):
+        try:
+            fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+        except OSError:
+            return None
+        return None if fields[0] in "ZX" else fields[19]
+    try:
+        os.kill(pid, 0)
+    except OSError as error:
+        return "" if isinstance(error, PermissionError) else None
+    return ""
+
+
+def _newest(folder: Location) -> tuple[int, dict[str, Any] | None]:
+    number = max((int(name) for name in (folder / layout.LEASE).names() if name.isdecimal()), default=0)
+    try:
+        return number, (folder / layout.LEASE / str(number)).read_json() if number else None
+    except ValueError:  # torn by a power cut
+        return number, None
+
+
+def _alive(holder: dict[str, Any] | None) -> bool | None:
+    """None if only watching for a renewal can tell."""
+    if not holder or holder.get("released"):
+        return False
+    return _birth(holder["pid"]) == holder["birth"] if holder["table"] == _process_table() else None
+
+
+def is_held(folder: Location) -> bool:
+    _, holder = _newest(folder)
+    alive = _alive(holder)
+    return bool(holder and time.time() - holder["renewed"] < EXPIRY_SECONDS) if alive is None else alive
+
+
+def holds(folder: Location, token: str) -> bool:
+    return (_newest(folder)[1] or {}).get("token") == token
+
+
+def probe(folder: Location, token: str, who: str) -> None:
+    """Check from a worker that it sees the very folder whose lease is `token`, and can write there."""
+    who = f"{who} on {socket.gethostname()}"
+    deadline = time.monotonic() + 5  # a network file system may remember for a while that a file was not there
+    try:
+        while not holds(folder, token):
+            if time.monotonic() > deadline:
+                fix = "put it on a file system that every host mounts at the same path, or give a URL such as s3://"
+                raise InputError(f"dir: {who} does not see the driver's {folder}; {fix}")
+            time.sleep(0.25)
+        trial = folder / layout.LEASE / f"probe-{uuid.uuid4().hex}"
+        trial.write(b"", durable=False)
+        trial.remove()
+    except OSError as error:
+        raise InputError(f"dir: {who} cannot use {folder}: {error}") from None
+
+
+class Lease:
+    """`lost` becomes true if another process takes over, as it may after this one was cut off from the storage."""
+
+    def __init__(self, folder: Location, say: Callable[[str], None]) -> None:
+        self._folder, self._say = folder, say
+        self.token = uuid.uuid4().hex
+        self._holder = {"host": socket.gethostname(), "pid": os.getpid(), "birth": _birth(os.getpid())}
+        self._holder |= {"table": _process_table(), "token": self.token}
+        self._number = 0
+        self._done = threading.Event()
+        self._renewer = threading.Thread(target=self._renew, name="distrain-lease", daemon=True)
+        self.lost = False
+
+    def acquire(self) -> None:
+        number, holder = _newest(self._folder)
+        alive = _alive(holder)
+        if holder and (self._is_renewed(number, holder) if alive is None else alive):
+            self._refuse(f"process {holder['pid']} on {holder['host']}")
+        self._number = number + 1
+        if not self._create():
+            self._refuse("a process that has just started")
+        for name in (self._folder / layout.LEASE).names():
+            if name.isdecimal() and int(name) < self._number:
+                (self._folder / layout.LEASE / name).remove()
+        self._renewer.start()
+
+    def release(self) -> None:
+        self._done.set()
+        self._renewer.join()
+        with contextlib.suppress(OSError):
+            if not self.lost:
+                self._file.write_json({"released": True}, durable=False)
+
+    @property
+    def _file(self) -> Location:
+        return self._folder / layout.LEASE / str(self._number)
+
+    def _content(self) -> bytes:
+        return json.dumps(self._holder | {"renewed": time.time()}).encode()
+
+    def _refuse(self, who: str) -> None:
+        raise InputError(f"{self._folder} is in use by {who}; wait for it, stop it, or choose another dir")
+
+    def _is_renewed(self, number: int, holder: dict[str, Any]) -> bool:
+        """Watches for a change rather than trusting the other host's clock, unless it is out by an hour."""
+        age = time.time() - holder["renewed"]
+        wait = 0 if age > 3600 else min(max(EXPIRY_SECONDS - age, 3 * RENEW_SECONDS), EXPIRY_SECONDS)
+        if wait:
+            self._say(f"{self._folder} was last held on {holder['host']}; waiting up to {wait:.0f}s for a sign of life")
+        deadline = time.monotonic() + wait
+        while time.monotonic() < deadline:
+            time.sleep(RENEW_SECONDS / 6)
+            if (now := _newest(self._folder)) != (number, holder):
+                return _alive(now[1]) is not False
+        return False
+
+    def _create(self) -> bool:
+        if not self._folder.local:
+            self._file.write(self._content())
+            return self._is_mine()
+        draft = self._folder / layout.LEASE / f"draft-{self.token}"
+        draft.write(self._content(), durable=False)
+        try:
+            os.link(draft.path, self._file.path)  # fails if it exists, and is never seen half written
+        except FileExistsError:
+            return False
+        except OSError:  # a file system without hard links
+            self._file.write(self._content(), durable=False)
+        finally:
+            draft.remove()
+        return self._is_mine()
+
+    def _is_mine(self) -> bool:
+        number, holder = _newest(self._folder)
+        return number <= self._number and (not holder or holder.get("token") == self.token)
+
+    def _renew(self) -> None:
+        while not self._done.wait(RENEW_SECONDS):
+            with contextlib.suppress(OSError):  # the storage may come back
+                if not self._is_mine():
+                    self.lost = True
+                    return
+                self._file.write(self._content(), durable=False)

@@ -1,0 +1,171 @@
+"""A run, read back from its folder."""
+
+import os
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+import pyarrow as pa
+
+from distrain.config import text
+from distrain.config.changes import moved
+from distrain.config.loading import Overrides, decode
+from distrain.config.schema import Place
+from distrain.config.settings import Config
+from distrain.errors import InputError
+from distrain.metrics.ranking import ranked
+from distrain.runs import checkpoints, journal, layout, lease
+from distrain.runs.checkpoints import Checkpoint
+from distrain.storage import Location
+
+if TYPE_CHECKING:
+    import torch
+
+Which = Literal["best", "latest"] | None
+
+
+def stored_values(folder: Location, facts: dict[str, Any]) -> tuple[Any, str]:
+    """A folder's config.yaml, and the folder that its paths start from. If both were moved together, they follow."""
+    try:
+        values = text.parse(text.decode((folder / layout.CONFIG).read()), str(folder / layout.CONFIG))
+    except FileNotFoundError:
+        raise InputError(f"{folder / layout.CONFIG} is missing; give `distrain train` the config again") from None
+    base = facts["base"]
+    if folder.local and "://" not in facts["dir"] and not os.path.exists(base):
+        base = os.path.normpath(os.path.join(folder.path, os.path.relpath(base, facts["dir"])))
+    return moved(values, facts["base"], base), base
+
+
+def stored_config(folder: Location, facts: dict[str, Any], overrides: Overrides = ()) -> tuple[Config, str]:
+    values, base = stored_values(folder, facts)
+    config = decode(values, Place(file=str(folder / layout.CONFIG), base=Path(base)), overrides)
+    return replace(config, dir=str(folder)), base
+
+
+class Run:
+    """What a run's folder held when it was opened.
+
+    `status` is running, finished, stopped_early, interrupted or failed. `step` counts the steps taken, and `epoch`
+    is that of the last one, from 0. `best` and `latest` are checkpoints, with `step`, `value` and `path`.
+    """
+
+    def __init__(self, folder: Location, facts: dict[str, Any]) -> None:
+        self._folder, self._facts = folder, facts
+        held = lease.is_held(folder)  # first: a run that ends now has written its status before it lets go
+        status = layout.read_status(folder)
+        self.dir = str(folder)
+        self.error = text.decode((folder / layout.ERROR).read()) if (folder / layout.ERROR).exists() else None
+        self.status: str = status.get("status", "running")
+        if self.status == "running" and not held:
+            self.status = "failed" if self.error else "interrupted"
+        self.reason: str = status.get("reason", "")
+        self.steps: int | None = status.get("steps")
+        self.step: int = status.get("step", 0)
+        self.epoch: int = status.get("epoch", 0)
+        self.updates: int = status.get("updates", 0)
+        self.skipped: int = status.get("skipped", 0)
+        self.rollbacks: int = status.get("rollbacks", 0)
+        self.seconds: float = status.get("seconds", 0.0)
+        self.progress: dict[str, Any] = status.get("progress", {})
+        self.changes: list[dict[str, Any]] = facts["changes"]
+        self.attempts: list[dict[str, Any]] = facts["attempts"]
+        self.metric: str = facts["metric"]
+        self.checkpoints = checkpoints.committed(folder)
+        self.latest = self.checkpoints[-1] if self.checkpoints else None
+        self.best = next(iter(checkpoints.best(self.checkpoints, facts["mode"])), None)
+
+    def __repr__(self) -> str:
+        return f"Run({self.dir!r}, status={self.status!r}, step={self.step}, best={self.best})"
+
+    @cached_property
+    def config(self) -> Config:
+        return stored_config(self._folder, self._facts)[0]
+
+    @cached_property
+    def records(self) -> list[dict[str, Any]]:
+        """The lines of metrics.jsonl."""
+        return list(journal.read(self._folder, layout.METRICS))
+
+    @cached_property
+    def history(self) -> pa.Table:
+        """One row for each record: phase, set, summary, step and epoch, then a column for each metric and timing."""
+        kinds = {"phase": pa.string(), "set": pa.string(), "summary": pa.bool_(), "step": pa.int64()}
+        kinds["epoch"] = pa.int64()
+        records = [{"summary": False} | record for record in self.records]
+        columns = {name: pa.array([record.get(name) for record in records], kind) for name, kind in kinds.items()}
+        for part in ("metrics", "time"):
+            for name in dict.fromkeys(name for record in records for name in record.get(part, ())):
+                values = pa.array([record.get(part, {}).get(name) for record in records], pa.float64())
+                columns[f"{part}/{name}" if name in columns else name] = values
+        return pa.table(columns)
+
+    @cached_property
+    def events(self) -> list[dict[str, Any]]:
+        """Alarms, rollbacks and warnings, in order."""
+        return list(journal.read(self._folder, layout.EVENTS))
+
+    def ranking(self) -> list[dict[str, Any]]:
+        """The watched set's validations as {step, epoch, value}, best first: item n - 1 is the nth best."""
+        lines = [record for record in self.records if record["phase"] == "valid"]
+        watched = [line for line in lines if line.get("set") == lines[0].get("set")]
+        scores = [{"step": x["step"], "epoch": x["epoch"], "value": x["metrics"].get(self.metric)} for x in watched]
+        return ranked(scores, lambda score: score["value"], self._facts["mode"])
+
+    def checkpoint(self, which: Which = None) -> Checkpoint:
+        """By default the best, or the latest if no validation has given a score."""
+        if which not in ("best", "latest", None):
+            raise InputError(f"which: it is {which!r}; the choices are best and latest")
+        if not self.latest:
+            raise InputError(f"{self.dir} has no checkpoint yet")
+        if which == "best" and not self.best:
+            raise InputError(f"{self.dir} has no best checkpoint, as no validation has given a score; ask for latest")
+        return self.best if self.best and which != "latest" else self.latest
+
+    def weights(self, which: Which = None) -> "dict[str, torch.Tensor]":
+        """The task's `state_dict`."""
+        return dict(self.checkpoint(which).load(checkpoints.WEIGHTS))
+
+    def task(self, which: Which = None, *, use: Callable[..., Any] | None = None) -> Any:
+        """The task in eval mode, with its weights. This imports its code; pass `use` if the class is in no file."""
+        from distrain.runs.weights import load_into
+
+        reference = self.config.task if use is None else replace(self.config.task, use=use)
+        if isinstance(reference.use, str) and (reference.use.startswith("__main__:") or "<" in reference.use):
+            raise InputError(f"{reference.name} was given as a class, not in a file; pass it again: task(use=...)")
+        built = reference.build()
+        load_into(built, self.weights(which), self.checkpoint(which).path)
+        return built.eval()
+
+    def export(self, out: str | os.PathLike[str], which: Which = None) -> Checkpoint:
+        """Write the task's `state_dict` as safetensors. Returns the checkpoint that it came from."""
+        from distrain.runs.weights import write_safetensors
+
+        chosen = self.checkpoint(which)
+        write_safetensors(chosen.load(checkpoints.WEIGHTS), Location(os.fspath(out)), {"step": str(chosen.step)})
+        return chosen
+
+    def summary(self) -> dict[str, Any]:
+        """What `show --json` prints. Paths are relative to the run's folder."""
+
+        def path(checkpoint: Checkpoint) -> str:
+            return f"{layout.CHECKPOINTS}/{checkpoint.folder.name}"
+
+        counts = ("status", "reason", "step", "steps", "epoch", "updates", "skipped", "rollbacks", "metric")
+        return {name: getattr(self, name) for name in counts} | {
+            "best": self.best and {"step": self.best.step, "value": self.best.value, "path": path(self.best)},
+            "latest": self.latest and {"step": self.latest.step, "path": path(self.latest)},
+            "progress": self.progress,
+            "changes": self.changes,
+            "attempts": self.attempts,
+            "error": self.error,
+        }
+
+
+def open_run(folder: Location) -> Run:
+    facts = layout.read_facts(folder)
+    if facts is None:
+        problem = f"it has no {layout.FACTS}" if folder.exists() else "there is no such folder"
+        raise InputError(f"{folder} is not a run: {problem}")
+    return Run(folder, facts)

@@ -1,0 +1,80 @@
+"""A task's weights under their plain names: in from a run or a file, and out as safetensors."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import safetensors
+import safetensors.torch
+import torch
+from pyarrow import fs
+
+from distrain.errors import InputError
+from distrain.runs import checkpoints
+from distrain.runs.run import open_run
+from distrain.storage import Location
+
+
+def plain_name(name: str) -> str:
+    """torch.compile wraps a module, and puts `_orig_mod` into the names of all within it."""
+    return ".".join(part for part in name.split(".") if part != "_orig_mod")
+
+
+def weights_of(task: torch.nn.Module) -> dict[str, Any]:
+    return {plain_name(name): value for name, value in task.state_dict().items()}
+
+
+def load_into(task: torch.nn.Module, weights: Mapping[str, Any], source: str) -> None:
+    """Strictly, except that a tied tensor may be stored under only one of its names."""
+    own = task.state_dict(keep_vars=True)
+    given = {id(value): weights[plain_name(name)] for name, value in own.items() if plain_name(name) in weights}
+    problems = [f"it lacks {plain_name(name)}" for name, value in own.items() if id(value) not in given]
+    known = set(map(plain_name, own))
+    problems += [f"the task has no {name}" for name in weights if name not in known]
+    for name, value in own.items():
+        found = given.get(id(value))
+        if isinstance(value, torch.Tensor) and isinstance(found, torch.Tensor) and found.shape != value.shape:
+            problems.append(f"{plain_name(name)} is {list(found.shape)} there and {list(value.shape)} in the task")
+    if problems:
+        more = f"; and {len(problems) - 5} more" if len(problems) > 5 else ""
+        raise InputError(f"the weights in {source} do not fit the task: {'; '.join(problems[:5])}{more}")
+    state = task.state_dict()  # for the version notes that it carries
+    state.update({name: weights.get(plain_name(name), given[id(value)]) for name, value in own.items()})
+    task.load_state_dict(state)
+
+
+def find_weights(source: Location) -> checkpoints.Checkpoint | None:
+    """The checkpoint that `init_from` names; None if it names a safetensors file."""
+    if not source.exists():
+        raise InputError(f"init_from: there is no {source}")
+    if source.info().type == fs.FileType.File:
+        with source.open() as file:
+            if file.read(9)[8:] != b"{":
+                raise InputError(f"init_from: {source} is not a safetensors file, and pickled weights are not read")
+        return None
+    try:
+        return checkpoints.read(source) or open_run(source).checkpoint()
+    except (ValueError, InputError) as error:
+        raise InputError(f"init_from: {error}") from None
+
+
+def read_weights(source: Location) -> Mapping[str, Any]:
+    if checkpoint := find_weights(source):
+        return dict(checkpoint.load(checkpoints.WEIGHTS))
+    try:
+        return safetensors.torch.load_file(source.path) if source.local else safetensors.torch.load(source.read())
+    except safetensors.SafetensorError as error:
+        raise InputError(f"init_from: {source} is damaged: {error}") from None
+
+
+def write_safetensors(weights: Mapping[str, Any], out: Location, notes: dict[str, str]) -> None:
+    """safetensors refuses tensors that share memory, so each name of a tied one gets a copy."""
+    tensors, seen = {}, set()
+    for name, value in weights.items():
+        if isinstance(value, torch.Tensor):  # a module's extra state may be anything
+            address = value.untyped_storage().data_ptr()
+            tensors[name] = (value.clone() if address in seen else value).contiguous()
+            seen.add(address)
+    try:
+        out.write(safetensors.torch.save(tensors, {"format": "pt", **notes}))
+    except OSError as error:
+        raise InputError(f"cannot write {out}: {error.strerror or error}") from None
