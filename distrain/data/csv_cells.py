@@ -41,6 +41,10 @@ def is_number(cell: str) -> bool:
     return bool(re.fullmatch(_NUMBER, cell, re.IGNORECASE))
 
 
+def is_missing(cell: str) -> bool:
+    return bool(re.fullmatch(_MISSING, cell, re.IGNORECASE))
+
+
 def _match(cells: pa.Array, pattern: str) -> pa.Array:
     return pc.match_substring_regex(cells, f"^(?:{pattern})$", ignore_case=True)
 

@@ -146,7 +146,9 @@ class CsvFile:
             table = csv.read_csv(
                 pa.py_buffer(piece.text),
                 csv.ReadOptions(column_names=names, use_threads=False, block_size=len(piece.text) + 1),
-                csv.ParseOptions(layout.separator, quote, newlines_in_values=True, invalid_row_handler=judge),
+                csv.ParseOptions(
+                    delimiter=layout.separator, quote_char=quote, newlines_in_values=True, invalid_row_handler=judge
+                ),
                 csv.ConvertOptions(
                     column_types=dict.fromkeys(names, pa.large_string()),
                     null_values=[""],

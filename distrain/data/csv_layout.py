@@ -9,12 +9,13 @@ from itertools import islice
 from typing import NamedTuple
 
 from distrain.config.data import Csv
-from distrain.data.csv_cells import is_number
+from distrain.data.csv_cells import is_missing, is_number
 from distrain.data.files import File
 from distrain.errors import InputError
 
 _SEPARATORS = "\t;|,"  # the comma comes last, as it also stands in numbers and in prose
 _ROWS = 200
+_TITLE_LINES = 10
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,7 @@ def find_layout(text: str, file: File, options: Csv) -> Layout | None:
     separator = max(fits, key=lambda mark: fits[mark])
     if not fits[separator][0] and len(separators) > 1:
         separator = _for_one_column(readings["\t"], file)
-        headers[separator] = 0 if fixed else _lone_header(readings[separator])
+        headers[separator] = 0 if fixed else _below_title(readings[separator], 1)
     header = readings[separator][headers[separator] or 0]
     if options.header_line == 0:
         return Layout(separator, [f"column_{index + 1}" for index in range(len(header.cells))], header.first)
@@ -92,6 +93,8 @@ def _header(rows: list[_Row]) -> int | None:
     usual = max(widths, key=lambda width: (widths[width], width))
     if usual == 1 and widths[widest := max(widths)] > 1:  # a long title over few rows
         usual = widest
+    if titled := _below_title(rows, usual):
+        return titled
     at = next(index for index, row in enumerate(rows) if row.width >= usual)
     if at == 0:
         return 0
@@ -117,7 +120,13 @@ def _for_one_column(rows: list[_Row], file: File) -> str:
     return "\t" if file.suffix in (".tsv", ".tab") or numbers or any(len(row.cells) > 1 for row in rows) else ","
 
 
-def _lone_header(rows: list[_Row]) -> int:
-    """With one column, a title is what a blank line sets apart from a name that has numbers below it."""
-    at = next((index for index, row in enumerate(rows) if row.numeric), 0) - 1
-    return at if at > 0 and rows[at - 1].end < rows[at].first else 0
+def _below_title(rows: list[_Row], width: int) -> int:
+    """A title may be as wide as the table. It shows by a blank line, then names, and then numbers in every row."""
+    for at in range(1, min(len(rows) - 1, _TITLE_LINES)):
+        above, row, below = rows[at - 1], rows[at], rows[at + 1 :]
+        if at > 1 and above.numeric and above.width == width > 1:
+            break
+        apart = above.end < row.first and row.end == below[0].first
+        if apart and row.width >= width and not row.numeric and all(other.numeric for other in below):
+            return 0 if any(map(is_missing, row.cells[1 : row.width] or row.cells[:1])) else at
+    return 0

@@ -1,6 +1,7 @@
 """Finds the files of a table: one file, a folder as some tool left it, or a glob."""
 
 import fnmatch
+import os
 import posixpath
 import re
 from collections.abc import Sequence
@@ -91,18 +92,22 @@ def _split_glob(path: str) -> tuple[Location, list[str]]:
 
 def _list(top: Location, pattern: list[str]) -> list[File]:
     infos = retrying(top, lambda: top.filesystem.get_file_info(fs.FileSelector(top.path, recursive=True)))
-    files, skip = [], len(top.path.rstrip("/")) + 1
-    for info in infos:
-        name = info.path[skip:]
+    skip = len(top.path.rstrip("/")) + 1
+    found = {info.path[skip:]: info for info in infos}
+
+    def wanted(name: str) -> bool:
         parts = name.split("/")
-        if parts[0] == "_delta_log" and not pattern:
-            raise InputError(f"{top} is a Delta table, whose folder also keeps deleted rows; export it as Parquet")
         hidden = any(part[:1] == "." or (part[:1] == "_" and "=" not in part) for part in parts)
-        if info.type == fs.FileType.NotFound and not hidden and _matches(parts, pattern):
-            raise InputError(f"{top / name} is a link to a file that is not there")
-        if info.type == fs.FileType.File and info.size and not hidden and _matches(parts, pattern):
-            files.append(File(top / name, name, info.size, info.mtime_ns))
-    return files
+        return not hidden and _matches(parts, pattern)
+
+    if not pattern and any(name.partition("/")[0] == "_delta_log" for name in found):
+        raise InputError(f"{top} is a Delta table, whose folder also keeps deleted rows; export it as Parquet")
+    for folder, _, names in os.walk(top.path) if top.local else ():  # pyarrow 27 leaves broken links out of a listing
+        for path in (posixpath.join(folder, name) for name in names):
+            if path[skip:] not in found and wanted(path[skip:]) and os.path.islink(path):
+                raise InputError(f"{path} is a link to a file that is not there")
+    files = {name: info for name, info in found.items() if info.type == fs.FileType.File and info.size and wanted(name)}
+    return [File(top / name, name, info.size, info.mtime_ns) for name, info in files.items()]
 
 
 def _matches(parts: Sequence[str], pattern: Sequence[str]) -> bool:

@@ -73,7 +73,7 @@ class JsonFile:
 
     def _infer(self, piece: Piece) -> pa.Schema:
         schema = self._parse(piece, None).schema
-        return pa.schema((field.name, _undated(field.type)) for field in schema if self._wants(field.name))
+        return pa.schema((f.name, _undated(f.type) if self._wants(f.name) else pa.null()) for f in schema)
 
     def _wants(self, name: str) -> bool:
         if self._columns is None:
@@ -93,7 +93,7 @@ class JsonFile:
                     row = json.loads(line, object_pairs_hook=_unique)
                 except (ValueError, RecursionError) as error:
                     self._refuse(number, f"is not valid JSON ({getattr(error, 'msg', error)})")
-                kept.append(json.dumps({name: value for name, value in row.items() if self._wants(name)}))
+                kept.append(json.dumps({name: value if self._wants(name) else None for name, value in row.items()}))
                 numbers.append(number)
         try:
             return _read("\n".join(kept).encode(), schema)

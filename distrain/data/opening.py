@@ -30,7 +30,7 @@ from distrain.storage import Location
 if TYPE_CHECKING:
     from distrain.config.settings import Config
 
-_READ_WHOLE = 16 << 20  # `inspect` reads every row of a table up to this size
+_FEW_BYTES, _FEW_BLOCKS = 16 << 20, 256  # up to these, `inspect` reads every row of a table
 _preparing = threading.Lock()  # a sweep's trials may ask at the same time
 
 
@@ -119,7 +119,8 @@ class _Opener:
                 return "table"
             recipe = self._recipe(item, table.rows)
             _check_order_columns(table, recipe, item.origin)
-            if table.sizes.sum() <= min(_READ_WHOLE, max(self.config.data.memory, 1 << 20)):
+            small = min(_FEW_BYTES, max(self.config.data.memory, 1 << 20))
+            if table.sizes.sum() <= small and len(table.sizes) <= _FEW_BLOCKS:
                 HeldSource(table, recipe, table.schema.names, self.shelf.budget, False).check()
         return "table"
 

@@ -57,13 +57,14 @@ class TextFiles:
         return schema
 
     def scan(self) -> Iterator[pa.RecordBatch]:
+        schema = self.schema
         for index, (file, reader) in enumerate(zip(self._files, self._readers, strict=True)):
             row = 0
             for batch in reader.batches() if reader.schema is not None else ():
                 for key, values in self._partitions.items():
                     if key not in batch.schema.names:
                         batch = batch.append_column(key, pa.repeat(values[index], len(batch)))
-                yield conform(batch, self.schema, file, row)
+                yield conform(batch, schema, file, row)
                 row += len(batch)
 
     def digest(self) -> str:

@@ -1,0 +1,211 @@
+import gzip
+import os
+import resource
+import shutil
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from tablekit import cache_of, column, epoch_of, opened, opened_with_valid, plain, prepared, refusal, whole, write
+
+from distrain import data
+from distrain.errors import InputError
+
+
+@pytest.fixture
+def few_open_files():
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (256, limits[1]))
+    yield
+    resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+
+
+def test_thousands_of_parts_are_read_once_each_with_few_files_open(tmp_path, few_open_files, monkeypatch):
+    parts = tmp_path / "parts"
+    for part in range(2000):
+        write(parts / f"part-{part}.snappy.parquet", id=range(5 * part, 5 * part + 5))
+    write(parts / "empty.parquet", other=pa.array([], pa.string()))
+    write(parts / "_temporary" / "part-0.parquet", id=[-1])
+    for name, content in {"_SUCCESS": "", "zero.parquet": "", ".part-0.crc": "c", "a.md5": "5", "b.json": "{}"}.items():
+        (parts / name).write_text(content)
+    parsed, reader = [], pq.ParquetFile
+    monkeypatch.setattr(pq, "ParquetFile", lambda *a, **k: parsed.append(k.get("metadata")) or reader(*a, **k))
+    config = prepared(tmp_path, parts, shuffle=False)
+    assert parsed.count(None) == 2001
+    parsed.clear()
+    source = data.open_train(config, cache_of(config))
+    assert source.rows == 10_000 and not parsed
+    assert column(epoch_of(source, 4)) == column(epoch_of(source, 4, epoch=1)) == list(range(10_000))
+    assert parsed.count(None) == 2000
+
+
+@pytest.mark.parametrize("suffix", ["parquet", "csv", "jsonl"])
+def test_hive_partitions_are_columns(tmp_path, suffix):
+    for folder, row in (("year=2024/city=S%C3%A3o%20Paulo", 1), ("year=2025/city=Oslo", 2)):
+        path = write(tmp_path / "t" / folder / f"part.{suffix}", id=[row])
+        if suffix != "parquet":
+            path.write_text(f"id\n{row}\n" if suffix == "csv" else f'{{"id": {row}}}\n')
+    everything = {"id": [1, 2], "year": [2024, 2025], "city": ["São Paulo", "Oslo"]}
+    assert plain(whole(tmp_path, tmp_path / "t")) == everything
+    assert plain(whole(tmp_path, tmp_path / "t", columns=["year"])) == {"year": [2024, 2025]}
+    assert plain(whole(tmp_path, tmp_path / "t", columns=["id"])) == {"id": [1, 2]}
+
+
+def test_a_null_partition_is_refused(tmp_path):
+    write(tmp_path / "t/year=__HIVE_DEFAULT_PARTITION__/part.parquet", id=[1])
+    assert "column year has a null" in refusal(tmp_path, tmp_path / "t")
+
+
+@pytest.mark.parametrize(
+    "pattern, ids",
+    [
+        ("*.parquet", [1, 2]),
+        ("**/train-*.parquet", [1, 3]),
+        ("de?p", [3]),
+        ("[tv]*-0.parquet", [1, 2]),
+        ("a[1]", [4]),
+        ("hive", [5]),
+    ],
+)
+def test_globs_pick_files_and_folders(tmp_path, pattern, ids):
+    names = ["train-0.parquet", "valid-0.parquet", "deep/train-1.parquet", "a[1]/x.parquet", "hive/000000_0"]
+    for row, name in enumerate(names, 1):
+        write(tmp_path / "t" / name, id=[row])
+    assert sorted(whole(tmp_path, f"{tmp_path}/t/{pattern}")["id"].tolist()) == ids
+
+
+def test_parts_may_differ_in_width_and_in_the_order_of_their_columns(tmp_path):
+    write(tmp_path / "t/1.parquet", id=pa.array([1], pa.int8()), x=pa.array([[0.5]], pa.list_(pa.float32(), 1)), y=[[]])
+    write(tmp_path / "t/2.parquet", y=[[7]], x=[[1.5, 2.5]], id=[2**40])
+    batch = plain(whole(tmp_path, tmp_path / "t"))
+    assert (batch["id"], batch["x"], batch["y"]) == ([1, 2**40], [[0.5, 0], [1.5, 2.5]], [[0], [7]])
+
+
+@pytest.mark.parametrize("other", [{"v": ["x"]}, {"v": [1.5]}, {"v": [[1]]}, {"w": [1]}])
+def test_conflicting_parts_are_named_with_the_column(tmp_path, other):
+    write(tmp_path / "t/a.parquet", id=[1], v=[1])
+    write(tmp_path / "t/b.parquet", id=[2], **other)
+    message = refusal(tmp_path, tmp_path / "t")
+    assert "a.parquet" in message and "b.parquet" in message and "column v" in message
+    assert plain(whole(tmp_path, tmp_path / "t", columns=["id"])) == {"id": [1, 2]}
+
+
+def _spoil(path, start, stop):
+    content = bytearray(path.read_bytes())
+    content[start:stop] = b"\xff" * (stop - start)
+    path.write_bytes(content)
+
+
+@pytest.mark.parametrize(
+    "damage", [lambda path: path.write_bytes(path.read_bytes()[:-20]), lambda path: _spoil(path, 4, 60)]
+)
+def test_a_corrupt_part_is_named(tmp_path, damage):
+    write(tmp_path / "t/a.parquet", id=range(100))
+    damage(write(tmp_path / "t/b.parquet", id=range(100)))
+    assert "b.parquet cannot be read" in refusal(tmp_path, tmp_path / "t")
+
+
+@pytest.mark.parametrize(
+    "files, train, words",
+    [
+        ({"train.parquet": b"x"}, "trian.parquet", "did you mean train.parquet?"),
+        ({"t.parquet": b""}, "t.parquet", "is empty"),
+        ({"t/_SUCCESS": b""}, "t", "holds no Parquet"),
+        ({"t/a.csv": b"v\n1"}, "t/*.parquet", "holds no Parquet"),
+        ({"t.xlsx": b"PK\x03\x04"}, "t.xlsx", "is not Parquet, CSV"),
+        ({"t.csv": b"PK\x03\x04\x14"}, "t.csv", "spreadsheet"),
+        ({"t.csv": gzip.compress(b"v\n1")}, "t.csv", "must end with .gz"),
+        ({"t/a.csv": b"v\n1", "t/b.parquet": b"PAR1"}, "t", "mixes formats"),
+        ({"t/_delta_log/0.json": b"{}", "t/a.parquet": b"PAR1"}, "t", "Delta table"),
+    ],
+)
+def test_what_is_no_table_is_refused_with_the_reason(tmp_path, files, train, words):
+    for name, content in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_bytes(content)
+    message = refusal(tmp_path, tmp_path / train)
+    assert message.startswith("data.train: ") and words in message
+
+
+def test_a_table_without_rows_is_refused(tmp_path):
+    assert "has no rows" in refusal(tmp_path, write(tmp_path / "t.parquet", v=pa.array([], pa.int64())))
+
+
+def test_a_broken_link_is_not_passed_over(tmp_path):
+    write(tmp_path / "t/a.parquet", id=[1])
+    (tmp_path / "t/b.parquet").symlink_to(tmp_path / "gone")
+    assert "b.parquet" in refusal(tmp_path, tmp_path / "t")
+
+
+def test_named_validation_sets_are_checked_and_kept_in_stored_order(tmp_path):
+    train, a = write(tmp_path / "t.parquet", id=range(9)), write(tmp_path / "a.parquet", id=range(20))
+    assert refusal(tmp_path, train, valid={"near": a, "far": tmp_path / "gone.csv"}).startswith("data.valid.far: ")
+    _, sets = opened_with_valid(tmp_path, train, valid={"near": a, "far": train})
+    assert {name: column(epoch_of(source, epoch=-1)) for name, source in sets.items()} == {
+        "near": list(range(20)),
+        "far": list(range(9)),
+    }
+    assert list(opened_with_valid(tmp_path, train, valid=a)[1]) == [None]
+    assert opened_with_valid(tmp_path, train)[1] == {}
+
+
+def test_small_data_leaves_nothing_in_the_cache(tmp_path):
+    (tmp_path / "v.csv").write_text("id\n1\n")
+    assert not cache_of(prepared(tmp_path, write(tmp_path / "t.parquet", id=[1]), valid=tmp_path / "v.csv")).exists()
+
+
+@pytest.mark.parametrize("memory", ["2GB", "20kB"])
+@pytest.mark.parametrize("suffix", ["parquet", "csv"])
+def test_the_fingerprint_follows_the_content_and_not_the_place(tmp_path, suffix, memory):
+    def fingerprint(folder, ids):
+        path = write(tmp_path / folder / f"t.{suffix}", id=ids)
+        if suffix == "csv":
+            path.write_text("\n".join(map(str, ["id", *ids])))
+        return opened(tmp_path, path, memory=memory).fingerprint
+
+    ids = list(range(3000))
+    original = fingerprint("a", ids)
+    assert fingerprint("elsewhere", ids) == original
+    assert fingerprint("a", [*ids[:5], 6, 5, *ids[7:]]) != original
+
+
+def test_a_file_that_changes_under_a_run_is_named(tmp_path):
+    source = opened(tmp_path, write(tmp_path / "t.parquet", id=range(10)))
+    write(tmp_path / "t.parquet", id=range(20))
+    with pytest.raises(InputError, match=r"t\.parquet has changed"):
+        epoch_of(source)
+
+
+def _stamps(folder):
+    return {path: path.stat().st_mtime_ns for path in folder.rglob("*") if path.is_file()}
+
+
+def test_a_huge_row_group_is_converted_once_and_again_if_that_was_cut_short(tmp_path):
+    path, cache = write(tmp_path / "t.parquet", id=np.arange(50_000)), tmp_path / "run/prepared"
+    order = column(epoch_of(opened(tmp_path, path, memory="200kB"), 500))
+    assert sorted(order) == list(range(50_000))
+    first = _stamps(cache)
+    prepared(tmp_path, path, memory="200kB", seed=1, batch_size=3)
+    assert _stamps(cache) == first != {}
+
+    [manifest], [part] = cache.glob("*/table.json"), cache.glob("*/*.blocks")
+    manifest.unlink()
+    os.truncate(part, 100)
+    assert column(epoch_of(opened(tmp_path, path, memory="200kB"), 500)) == order
+
+
+def test_a_damaged_or_missing_copy_is_reported(tmp_path):
+    config = prepared(tmp_path, write(tmp_path / "t.parquet", id=np.arange(50_000)), memory="200kB")
+    _spoil(next(tmp_path.glob("run/prepared/*/*.blocks")), 5000, 5004)
+    with pytest.raises(InputError, match="is damaged; delete"):
+        epoch_of(data.open_train(config, cache_of(config)), 500)
+    shutil.rmtree(tmp_path / "run/prepared")
+    with pytest.raises(InputError, match="converted copy is not in"):
+        data.open_train(config, cache_of(config))
+
+
+def test_a_row_too_large_to_stream_is_refused_with_the_memory_it_needs(tmp_path):
+    path = write(tmp_path / "t.parquet", blob=[b"x" * 1_500_000, b"y"])
+    with pytest.raises(InputError, match=r"raise data\.memory to at least 61MB"):
+        opened(tmp_path, path, memory="1MB")

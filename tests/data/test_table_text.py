@@ -1,0 +1,195 @@
+import bz2
+import csv
+import gzip
+import json
+import lzma
+
+import pyarrow as pa
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from tablekit import column, config_for, epoch_of, opened, plain, refusal, whole
+
+from distrain.errors import InputError
+
+TABLE = {"id": [1, 2, 3], "v": [1.5, 2.0, 1005.5]}
+PLAIN = "id,v\n1,1.5\n2,2\n3,1005.5\n"
+
+
+def saved(folder, content, name="t.csv"):
+    (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
+    return folder / name
+
+
+@pytest.mark.parametrize(
+    "name, content",
+    [
+        ("t.csv", PLAIN),
+        ("t.csv", PLAIN.strip()),
+        ("t.csv", PLAIN.replace("\n", "\r")),
+        ("t.csv", PLAIN.replace("\n", ",\n")),
+        ("t.csv", PLAIN.replace(",", " , ")),
+        ("t.csv", PLAIN.replace(",", "|")),
+        ("t.csv", PLAIN.replace("\n", "\n  \n,\n")),
+        ("t.csv", PLAIN.encode("utf-16")),
+        ("t.csv", PLAIN.encode("utf-16-be")),
+        ("t.csv", '"id","v"\n"1","1.5"\n"2","2"\n"3","1,005.5"\n'),
+        ("t.csv", 'id,v\n1,"1,5"\n2,2\n3,"1005,5"\n'),
+        ("T.CSV", "\ufeffid;v\r\n1;1,5\r\n\r\n+2;2\r\n3;1.005,5\r\n;\r\n"),
+        ("t.csv", "sep=;\nid;v\n1;1,5\n2;2\n3;1\u00a0005,5\n"),
+        ("t.csv", "Sales,\nBy day,\n,\n" + PLAIN),
+        ("t.csv", "# made by a script\n" + PLAIN),
+        ("t.csv", "Export of May 3, 2024, 10:00\n\n" + PLAIN),
+        ("t.csv", "Sales, all of them\n\n" + PLAIN),
+        ("t.tsv", "Export of 3 May\n\n" + PLAIN.replace(",", "\t")),
+        ("t.csv.gz", gzip.compress(PLAIN[:9].encode()) + gzip.compress(PLAIN[9:].encode())),
+        ("t.csv.bz2", bz2.compress(PLAIN.encode())),
+        ("t.csv.xz", lzma.compress(PLAIN.encode())),
+        ("t.csv.zst", pa.compress(PLAIN.encode(), "zstd", asbytes=True)),
+        ("t.jsonl", '\ufeff{"id": 1, "v": 1.5}\r\n\r\n{"v": 2, "id": 2}\r\n{"id": 3, "v": 1005.5}'),
+        ("t.json.gz", gzip.compress(b'{"id":1,"v":1.5}\n{"id":2,"v":2}\n{"id":3,"v":1005.5}\n\n')),
+    ],
+    ids=lambda value: ascii(value)[:30],
+)
+def test_one_table_reads_the_same_however_it_was_saved(tmp_path, name, content):
+    batch = whole(tmp_path, saved(tmp_path, content, name))
+    assert plain(batch) == TABLE
+    assert (batch["id"].dtype, batch["v"].dtype) == (torch.int64, torch.float32)
+
+
+@pytest.mark.parametrize(
+    "content, options, table",
+    [
+        ("v\n1,5\n2\n", {}, {"v": [1.5, 2]}),
+        ("Title\n\nv\n1\n2\n", {}, {"v": [1, 2]}),
+        ("text\nhello there\n42\nbye\n", {}, {"text": ["hello there", "42", "bye"]}),
+        ("ok,day\nTRUE,2024-01-02\nfalse,2024-01-03\n", {}, {"ok": [True, False], "day": ["2024-01-02", "2024-01-03"]}),
+        (",v\n0,9007199254740993\n", {}, {"column_1": [0], "v": [9007199254740993]}),
+        ("0,1\n5,6\n", {}, {"0": [5], "1": [6]}),
+        ('a,b\n"x,\n""y""",5" disk\n"",z\n', {}, {"a": ['x,\n"y"', ""], "b": ['5" disk', "z"]}),
+        ("a;b\n1.250;0,5\n", {}, {"a": [1250], "b": [0.5]}),
+        ("a,b\n1.250,2\n", {}, {"a": [1.25], "b": [2]}),
+        ("a;b\n1,250;2\n", {"decimal": ","}, {"a": [1.25], "b": [2]}),
+        ("a;b\n1,250;2\n", {"decimal": "."}, {"a": [1250], "b": [2]}),
+        ("zip,v\n007,1\n,2\n", {"text": ["zip"]}, {"zip": ["007", ""], "v": [1, 2]}),
+        ("1,2\n3,4\n", {"header_line": 0}, {"column_1": [1, 3], "column_2": [2, 4]}),
+        ("x,y\na,b\nc,d\n", {"header_line": 2}, {"a": ["c"], "b": ["d"]}),
+        ("a:b\n1:2\n", {"separator": ":"}, {"a": [1], "b": [2]}),
+        ('a\tb\n"Hi" he said\t1\n', {"quotes": False}, {"a": ['"Hi" he said'], "b": [1]}),
+        ("a,b\ncafé,1\n".encode("cp1252"), {"encoding": "cp1252"}, {"a": ["café"], "b": [1]}),
+    ],
+    ids=lambda value: ascii(value)[:30],
+)
+def test_cells_and_options_mean_what_the_docs_say(tmp_path, content, options, table):
+    assert plain(whole(tmp_path, saved(tmp_path, content), csv=options)) == table
+
+
+@pytest.mark.parametrize(
+    "name, content, words",
+    [
+        ("t.csv", "a,b\n1,2\n\n3\n4,5\n", "line 4 has 1 cells where the header has 2 (none for column b)"),
+        ("t.csv", "a,b\n1,2\n3,4,5\n6,7\n", "line 3 has 3 cells"),
+        ("t.csv", "a,b\n1,2,3\n4,5,6\n", "line 2 has 3 cells"),
+        ("t.csv", "a,b\nu,v,w\nx,y,z\n", "line 2 has 3 cells"),
+        ("t.csv", "text\nhello, you\nbye, you\n", "line 2 has 2 cells"),
+        ("t.csv", "a,b\n1,2\n3,\n", "column b has a null (a missing value) in row 2"),
+        ("t.csv", "a,b\n1,2\n3,NA\n5,NA\n", "column b has 'NA' in row 2, which is a null"),
+        ("t.csv", "a,b\n1,2\n3,4\n5,six\n", "column b has 'six' in row 3"),
+        ("t.csv", "a;b\n1;1,5\n2;2.5\n", "column b mixes"),
+        ("t.csv", "a;b\n1;1,234\n", "data.csv.decimal"),
+        ("t.csv", "a;b\n1;1.234\n", "data.csv.decimal"),
+        ("t.csv", "a,b\n1,99999999999999999999\n", "column b does not fit int64"),
+        ("t.csv", 'a,b\n1,"x\n2,y\n3,z\n', "line 2 has a quote"),
+        ("t.csv", 'a,b\n1,"x\n2,"y"\n3,z\n', "line 2 has a quote"),
+        ("t.csv", "1,2\n3,4\n", "holds numbers, not column names"),
+        ("t.csv", "a,a\n1,2\n", "two columns called a"),
+        ("t.csv", "a,b\n", "has no rows"),
+        ("t.csv", "\n\n", "has no rows"),
+        ("t.csv", "a,b\n1,x\ncafé,1\n".encode("cp1252"), "line 3 is not utf-8"),
+        ("t.csv.gz", gzip.compress(PLAIN.encode())[:-12], "is damaged"),
+        ("t.jsonl", '{"a": 1}\n{"a": null}\n', "column a has a null (a missing value) in row 2"),
+        ("t.jsonl", '{"a": 1, "b": 1}\n{"a": 2}\n', "column b has a null"),
+        ("t.jsonl", '{"a": 1}\n\n{"a": "x"}\n', "line 3: Column(/a) changed from number to string"),
+        ("t.jsonl", '{"a": 1}\n{"a": 2\n', "line 2 is not valid JSON"),
+        ("t.jsonl", '{"a": 1, "a": 2}\n', "has a twice"),
+        ("t.jsonl", 'null\n{"a": 1}\n', "line 1 does not begin with {"),
+        ("t.jsonl", '{"a": ' + "[" * 100_000 + "]" * 100_000 + "}\n", "line 1 is not valid JSON"),
+        ("t.json", '[{"a": 1}]', "one whole object on each line"),
+    ],
+    ids=lambda value: ascii(value)[:30],
+)
+def test_bad_text_is_refused_with_its_place(tmp_path, name, content, words):
+    message = refusal(tmp_path, saved(tmp_path, content, name))
+    assert name in message and words in message
+
+
+def test_json_keeps_lists_structs_and_dates_and_passes_over_unwanted_keys(tmp_path):
+    rows = [
+        {"x": [], "s": {"a": 1}, "day": "2024-01-02", "junk": 1},
+        {"x": [1, 2.5], "s": {"a": 2}, "day": "2024-01-03"},
+    ]
+    path = saved(tmp_path, "\n".join(map(json.dumps, [rows[0], rows[1] | {"junk": "x"}])), "t.jsonl")
+    assert plain(whole(tmp_path, path, columns=["x", "s", "day"])) == {
+        "x": [[0, 0], [1, 2.5]],
+        "x_length": [0, 2],
+        "s": {"a": [1, 2]},
+        "day": ["2024-01-02", "2024-01-03"],
+    }
+
+
+@pytest.mark.parametrize("name, content", [("t.csv", "id,label\n1,2\n"), ("t.jsonl", '{"id": 1, "label": 2}\n')])
+def test_an_unknown_column_gets_the_nearest_name(tmp_path, name, content):
+    assert "did you mean label?" in refusal(tmp_path, saved(tmp_path, content, name), columns=["lable"])
+
+
+def test_text_parts_may_write_whole_numbers_but_must_not_conflict(tmp_path):
+    (tmp_path / "t").mkdir()
+    for name, content in {"1.csv": "v\n1\n", "2.csv": "v\n", "3.csv": "v\n2.5\n"}.items():
+        saved(tmp_path / "t", content, name)
+    assert plain(whole(tmp_path, tmp_path / "t")) == {"v": [1, 2.5]}
+    saved(tmp_path / "t", "v\nword\n", "4.csv")
+    assert "4.csv" in refusal(tmp_path / "t", tmp_path / "t")
+
+
+def _long(path, rows):
+    with gzip.open(path, "wt", compresslevel=1, newline="") as file:
+        if "csv" in path.name:
+            csv.writer(file).writerows([("id", "v", "note"), *rows])
+        else:
+            file.writelines(json.dumps({"id": row, "v": v, "note": note}) + "\n" for row, v, note in rows)
+    return path
+
+
+@pytest.mark.parametrize("name", ["t.csv.gz", "t.jsonl.gz"])
+def test_long_text_is_converted_whole_and_a_late_float_widens_its_column(tmp_path, name):
+    rows = [(row, row % 7 if row < 39_999 else 0.5, f'é "{row}",\r\nand so on') for row in range(40_000)]
+    batches = epoch_of(opened(tmp_path, _long(tmp_path / name, rows), memory="1MB", shuffle=False), 5000)
+    assert list(zip(*(column(batches, key) for key in ("id", "v", "note")), strict=True)) == rows
+    assert batches[0]["v"].dtype == torch.float32
+    assert list(tmp_path.glob("run/prepared/*/table.json"))
+
+
+def test_a_ragged_row_far_into_a_file_is_named_by_its_line(tmp_path):
+    rows = [(row, 1, "some words to fill it up")[: 2 if row == 39_000 else 3] for row in range(40_000)]
+    with pytest.raises(InputError, match="line 39002 has 2 cells"):
+        opened(tmp_path, _long(tmp_path / "t.csv.gz", rows), memory="1MB")
+
+
+CELL = st.text(st.sampled_from('ab ,;\t"\n\ré1'), max_size=5).map(lambda text: f"w{text}")
+
+
+@settings(max_examples=60, deadline=None)
+@given(st.lists(st.tuples(st.integers(-(2**63), 2**63 - 1), CELL), min_size=1, max_size=6), st.sampled_from(",;\t|"))
+def test_what_pythons_csv_module_writes_is_read_back(tmp_path_factory, rows, separator):
+    folder = tmp_path_factory.mktemp("csv")
+    with open(folder / "t.csv", "w", newline="", encoding="utf-8") as file:
+        csv.writer(file, delimiter=separator).writerows([("id", "text"), *rows])
+    batch = plain(whole(folder, folder / "t.csv"))
+    assert list(zip(batch["id"], batch["text"], strict=True)) == rows
+
+
+@pytest.mark.parametrize("options", [{"separator": "ab"}, {"encoding": "klingon"}, {"decimal": ";"}])
+def test_a_bad_option_is_named(tmp_path, options):
+    with pytest.raises(InputError, match=f"data.csv.{next(iter(options))}"):
+        config_for(tmp_path, "t.csv", csv=options)
