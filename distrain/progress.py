@@ -1,6 +1,6 @@
 """Where a run stands, and the progress counters that follow from that."""
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from distrain.plan import MicroBatch, Plan, ceil_div
@@ -45,10 +45,10 @@ class Position:
 
     @classmethod
     def restore(cls, state: dict[str, Any]) -> "Position":
-        return cls(**state | {"turns": {name: Counts(**counts) for name, counts in state["turns"].items()}})
+        return replace(cls(**state), turns={name: Counts(**counts) for name, counts in state["turns"].items()})
 
     def copy(self) -> "Position":
-        return Position(**vars(self) | {"turns": {name: Counts(**vars(each)) for name, each in self.turns.items()}})
+        return replace(self, turns={name: replace(counts) for name, counts in self.turns.items()})
 
 
 def counters(plan: Plan, position: Position, underway: MicroBatch | None = None) -> Counters:

@@ -78,8 +78,13 @@ def setting(
     return field(default=default, metadata=metadata)
 
 
+def settings_of(section: Any) -> dict[str, tuple[dataclasses.Field[Any], Any, Declared]]:
+    """By name: the field, its annotation, and what was declared."""
+    return _settings_of(section)
+
+
 @cache
-def settings_of(section: type) -> dict[str, tuple[dataclasses.Field[Any], Any, Declared]]:
+def _settings_of(section: Any) -> dict[str, tuple[dataclasses.Field[Any], Any, Declared]]:
     hints = typing.get_type_hints(section)
     fields = [item for item in dataclasses.fields(section) if "setting" in item.metadata]
     return {item.name: (item, hints[item.name], item.metadata["setting"]) for item in fields}
@@ -112,7 +117,7 @@ def describe(value: Any) -> str:
 def read_section(section: type[T], value: Any, place: Place) -> T:
     """Build a section from a mapping, then run its `check(place)` if it has one."""
     value = read_mapping({} if value is None else value, place)
-    known = settings_of(section)  # type: ignore[arg-type]
+    known = settings_of(section)
     for name in value:
         if name not in known:
             (place / name).fail(f"there is no such setting; {suggest(name, known)}")
@@ -150,8 +155,8 @@ def read_value(hint: Any, value: Any, place: Place) -> Any:
         items = value if isinstance(value, list | tuple) else [value]
         return [read_value(arguments[0], item, place / index) for index, item in enumerate(items)]
     if origin is dict:
-        items = read_mapping(value, place).items()
-        return {str(name): read_value(arguments[1], item, place / name) for name, item in items}
+        pairs = read_mapping(value, place).items()
+        return {str(name): read_value(arguments[1], item, place / name) for name, item in pairs}
     if hasattr(hint, "read"):
         return hint.read(value, place)
     if is_section(hint):

@@ -5,6 +5,7 @@ from typing import Literal
 
 from distrain.config.cluster import Cluster
 from distrain.config.data import Data
+from distrain.config.log import Log
 from distrain.config.optimizers import Optimizer, Scheduler
 from distrain.config.references import Use
 from distrain.config.schedules import read_accumulate, read_params
@@ -38,11 +39,6 @@ class Checkpointing:
     )
     keep: int = setting(3, at_least=1, doc="How many of the newest checkpoints stay.")
     keep_best: int = setting(1, at_least=1, doc="How many of the best checkpoints stay as well.")
-
-
-@dataclass(frozen=True, kw_only=True)
-class Log:
-    every: int = setting(50, at_least=1, doc="Steps in each logged window of training means.")
 
 
 @dataclass(frozen=True, kw_only=True)

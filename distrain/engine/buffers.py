@@ -19,7 +19,7 @@ class Buffers:
 
     def current(self) -> list[torch.Tensor]:
         """Looked up each time, as a task may assign a new tensor to a buffer."""
-        return [module._buffers[name] for module, name in self._places]  # type: ignore[misc]
+        return [module._buffers[name] for module, name in self._places]
 
     def remember(self) -> None:
         if not self._places:

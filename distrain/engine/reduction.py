@@ -158,7 +158,7 @@ class Reduction:
     def _read(self, tally: torch.Tensor) -> Reduced:
         gradients = [parameter.grad for parameter in self._parameters if parameter.grad is not None]
         norms = torch._foreach_norm(gradients, 2, torch.float32 if self._narrow else None) if gradients else []
-        numbers = (torch.cat([tally, torch.stack(norms)]) if norms else tally).tolist()  # the step's one wait
+        numbers = (torch.cat([tally, torch.stack(list(norms))]) if norms else tally).tolist()  # the step's one wait
         size = self._team.size  # DDP has divided by it
         shares = [number * size for number in numbers[: 2 * size]]
         count = sum(shares[size:])

@@ -62,8 +62,8 @@ class Results:
         if self._entries >= MOST_WAITING:
             self._fetch()
         objective = loss.sum if isinstance(loss, Mean) else loss
-        trainable = isinstance(objective, torch.Tensor) and objective.requires_grad
-        return Loss(objective if trainable else None, int(weight), scalar, count)
+        trainable = objective if isinstance(objective, torch.Tensor) and objective.requires_grad else None
+        return Loss(trainable, int(weight), scalar, count)
 
     def _list(self, prefix: str, name: Any) -> list[Scalar]:
         try:

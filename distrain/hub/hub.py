@@ -129,7 +129,8 @@ class Hub:
             )
             self.failure = Ending.failure(InputError(problem))
             return Decision({}, None, halt=True)
-        value, metrics = watched[rule.metric], {}
+        value = watched[rule.metric]
+        metrics: dict[str, float] = {}
         improved = self._standing.record(position.step, value, rule.mode)
         self._score = (position.step, value if usable(value) else None)
         for name, totals in sets.items():

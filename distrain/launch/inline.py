@@ -11,6 +11,7 @@ from distrain.hub.hub import Hub
 from distrain.launch.link import HostLink
 from distrain.launch.signals import Signals
 from distrain.outputs.console import Console
+from distrain.outputs.trackers import tracked
 from distrain.runs.attempt import Attempt, Ending
 from distrain.runs.owner import OwnedRun
 
@@ -29,14 +30,15 @@ def lead(
     run: OwnedRun, attempt: Attempt, team: Team, console: Console, signals: Signals, store: dist.Store | None = None
 ) -> Ending:
     """Be worker 0 and the hub. An exception of the user's passes through as it is, for a debugger to catch."""
-    hub = Hub(attempt, console.tell)
+    watcher = tracked(console)
+    hub = Hub(attempt, watcher.tell)
 
     def halted() -> bool:
         return signals.received is not None or run.lease.lost
 
     link, crashed = HostLink(hub, halted, team.size, store), True
     try:
-        with console.showing(attempt, team.device.type):
+        with watcher.showing(attempt, team.device.type):
             loop = Loop(attempt, team, link)
             with signals.caught(patient=True):
                 ending = loop.run()

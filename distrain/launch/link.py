@@ -67,7 +67,11 @@ class HostLink:
             if item is None:
                 return
             message, reply = item
-            answer = self._merge(message) if isinstance(message, Report) else self._hub.saved(message)
+            answer = None
+            if isinstance(message, Report):
+                answer = self._merge(message)
+            else:
+                self._hub.saved(message)
             if reply:
                 reply.put(answer)
 

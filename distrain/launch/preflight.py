@@ -4,6 +4,7 @@ from distrain import data
 from distrain.config.loading import map_uses
 from distrain.config.references import Use
 from distrain.config.settings import Config
+from distrain.outputs import trackers
 from distrain.runs import checkpoints
 from distrain.runs.attempt import Ending
 from distrain.runs.owner import OwnedRun
@@ -39,6 +40,7 @@ def _check_class(use: Use, base: type) -> None:
 
 def check(config: Config) -> Config:
     config = check_code(config)
+    trackers.check(config)
     data.inspect(config)
     if config.init_from and not checkpoints.folders(Location(str(config.dir))):
         find_weights(Location(config.init_from))

@@ -116,7 +116,7 @@ class HubActor:
         hub, self._hub = self._hub, None
         if hub:
             hub.close(crashed)
-        return hub and hub.failure
+        return hub.failure if hub else None
 
     async def dismiss(self) -> None:
         self._dismissed = True

@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from ray._private import ray_constants, ray_logging, state
-from ray._raylet import AuthenticationTokenLoader
-from ray.train.torch import TorchTrainer
+from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 from ray.train.v2._internal.callbacks.placement_group_callback import PlacementGroupCleanerCallback
+from ray.train.v2.torch.torch_trainer import TorchTrainer
 
 
 class Trainer(TorchTrainer):

@@ -66,7 +66,7 @@ class ActorLink:
         self._unacknowledged.append(self._hub.receive.remote(report))
 
     def ask(self, report: Report) -> Decision:
-        return ray.get(self._hub.ask.remote(report))  # type: ignore[no-any-return]
+        return ray.get(self._hub.ask.remote(report))
 
     def saved(self, saved: Saved) -> None:
         with contextlib.suppress(ray.exceptions.RayActorError):  # the driver will start the run again

@@ -2,29 +2,20 @@
 
 import time
 from collections.abc import Callable
-from contextlib import AbstractContextManager
-from typing import Protocol
 
 from distrain.errors import RunFailed
-from distrain.hub.hub import News
+from distrain.outputs.trackers import tracked
+from distrain.outputs.watcher import Watcher
 from distrain.outputs.words import counted
 from distrain.ray import internals
 from distrain.ray.crew import Crew, Lost, Steer
 from distrain.ray.room import Demand
 from distrain.runs import layout
-from distrain.runs.attempt import Attempt, Ending
+from distrain.runs.attempt import Ending
 from distrain.runs.owner import OwnedRun
 
 SURVEY_SECONDS = 2.0
 SETTLE_SECONDS = 5.0  # new room must last this long before a run restarts to grow into it
-
-
-class Watcher(Protocol):
-    def tell(self, news: News) -> None: ...
-
-    def warn(self, message: str) -> None: ...
-
-    def showing(self, attempt: Attempt, device: str) -> AbstractContextManager[None]: ...
 
 
 class Pool:
@@ -38,7 +29,7 @@ class Pool:
 
     def train(self, run: OwnedRun, watcher: Watcher, halt: Callable[[], bool], steer: Steer | None = None) -> Ending:
         """Once `halt` is true, the run saves and ends as interrupted."""
-        failures, self._reason = 0, ""
+        failures, self._reason, watcher = 0, "", tracked(watcher)
         while crew := self._muster(watcher, halt):
             attempt = run.attempt(crew.size, self._demand.most, self._reason)
             self._reason, self._roomy_since = "", None

@@ -93,7 +93,7 @@ class Run:
         """One row for each record: phase, set, summary, step and epoch, then a column for each metric and timing."""
         kinds = {"phase": pa.string(), "set": pa.string(), "summary": pa.bool_(), "step": pa.int64()}
         kinds["epoch"] = pa.int64()
-        records = [{"summary": False} | record for record in self.records]
+        records: list[dict[str, Any]] = [{"summary": False} | record for record in self.records]
         columns = {name: pa.array([record.get(name) for record in records], kind) for name, kind in kinds.items()}
         for part in ("metrics", "time"):
             for name in dict.fromkeys(name for record in records for name in record.get(part, ())):

@@ -1,0 +1,57 @@
+"""The `distrain` command. Its modules import torch and Ray only inside the commands that need them."""
+
+import functools
+import os
+import sys
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import typer
+
+from distrain.cli import report, results, runs, submit
+from distrain.errors import DistrainError, Interrupted
+
+COMMANDS: list[Any] = [runs.train, runs.resume, results.show, results.export, *report.COMMANDS, *submit.COMMANDS]
+
+
+def _with_statuses(command: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(command)
+    def run(**arguments: Any) -> None:
+        try:
+            command(**arguments)
+        except Interrupted as signal:  # typer would give 130 for a SIGTERM too
+            sys.exit(signal.status)
+        except DistrainError as error:
+            _fail(f"error: {error}", error.status)
+        except (typer.Exit, BrokenPipeError):
+            raise
+        except Exception as error:
+            from distrain.runs.attempt import Ending
+
+            _fail(Ending.crash(error).message, 1)
+
+    return run
+
+
+def _fail(message: str, status: int) -> NoReturn:
+    from distrain.outputs.words import printable
+
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        from distrain.launch import torchrun
+
+        message = message if torchrun.speaks_first() else ""
+    if message:
+        print(printable(message.rstrip()), file=sys.stderr, flush=True)
+    sys.exit(status)
+
+
+def main() -> None:
+    app = typer.Typer(
+        help="Train PyTorch models on Ray, with results that depend only on the config and the seed.",
+        no_args_is_help=True,
+        add_completion=False,
+        pretty_exceptions_enable=False,
+    )
+    for command in COMMANDS:
+        app.command()(_with_statuses(command))
+    app(prog_name="distrain")

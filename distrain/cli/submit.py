@@ -1,0 +1,3 @@
+"""The command that sends work to a cluster."""
+
+COMMANDS: list[object] = []

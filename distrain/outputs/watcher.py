@@ -1,0 +1,16 @@
+"""Whatever follows a run as it goes."""
+
+from contextlib import AbstractContextManager
+from typing import Protocol
+
+from distrain.hub.hub import News
+from distrain.runs.attempt import Attempt
+
+
+class Watcher(Protocol):
+    def showing(self, attempt: Attempt, device: str) -> AbstractContextManager[None]:
+        """Brackets one attempt. History after the attempt's checkpoint is about to be told again."""
+
+    def tell(self, news: News) -> None: ...
+
+    def warn(self, message: str) -> None: ...
