@@ -35,7 +35,7 @@ class Pool:
             self._reason, self._roomy_since = "", None
             try:
                 with watcher.showing(attempt, "cuda" if "GPU" in self._demand.bundle else "cpu"):
-                    ending = crew.work(attempt, watcher.tell, lambda: self._should_halt(crew, halt), steer)
+                    ending = crew.work(attempt, watcher.tell, lambda: self._should_halt(crew, watcher, halt), steer)
             except Lost as lost:
                 crew.sound, self._reason = False, str(lost)
                 self.rest()
@@ -52,7 +52,6 @@ class Pool:
             if ending.status != "interrupted" or not self._reason:
                 return ending
             failures = 0
-            watcher.warn(f"{self._reason}; saved, and restarting")
         return Ending("interrupted")
 
     def warm_up(self, watcher: Watcher, halt: Callable[[], bool]) -> None:
@@ -78,10 +77,12 @@ class Pool:
                 self._crew = Crew(self._demand, size)
         return None if halt() else self._crew
 
-    def _should_halt(self, crew: Crew, halt: Callable[[], bool]) -> bool:
+    def _should_halt(self, crew: Crew, watcher: Watcher, halt: Callable[[], bool]) -> bool:
         if not halt() and time.monotonic() - self._surveyed >= SURVEY_SECONDS:
             self._surveyed = time.monotonic()
             self._reason = self._reason_to_move(crew)
+            if self._reason:
+                watcher.warn(f"{self._reason}; finishing this step, saving and restarting")
         return halt() or bool(self._reason)
 
     def _reason_to_move(self, crew: Crew) -> str:
