@@ -168,7 +168,8 @@ class CsvFile:
                 f"{self._file}: line {line} has {row.actual_columns} cells where the header has {row.expected_columns}"
                 f" ({which}): {row.text[:80]!r}; mend it, or set data.csv.separator or data.csv.header_line"
             ) from None
-        return pa.RecordBatch.from_arrays([column.combine_chunks() for column in table.columns], names)
+        columns = [column.combine_chunks() for column in table.columns]
+        return pa.RecordBatch.from_arrays([pc.utf8_trim(c, " ") for c in columns] if layout.spaced else columns, names)
 
 
 def _without_blank_rows(cells: pa.RecordBatch) -> pa.RecordBatch:

@@ -20,17 +20,22 @@ _TITLE_LINES = 10
 
 @dataclass(frozen=True)
 class Layout:
-    """The rows begin after `skip` lines. A column with no name has the empty one."""
+    """The rows begin after `skip` lines. A column with no name has the empty one.
+
+    Where the header is `spaced` out, the spaces around every cell are layout and not text.
+    """
 
     separator: str
     names: list[str]
     skip: int
+    spaced: bool = False
 
 
 class _Row(NamedTuple):
     first: int  # lines before it
     end: int
     cells: list[str]
+    spaced: bool
 
     @property
     def width(self) -> int:
@@ -70,7 +75,7 @@ def find_layout(text: str, file: File, options: Csv) -> Layout | None:
             f"{file}: line {header.first + 1} holds numbers, not column names; "
             "add a header, or set data.csv.header_line to 0 for none or to the header's line"
         )
-    return Layout(separator, header.cells, header.end)
+    return Layout(separator, header.cells, header.end, header.spaced)
 
 
 def _rows(text: str, separator: str, quotes: bool, start: int) -> list[_Row]:
@@ -79,12 +84,16 @@ def _rows(text: str, separator: str, quotes: bool, start: int) -> list[_Row]:
     rows, first = [], start
     try:
         for cells in islice(reader, _ROWS):
-            row = _Row(first, start + reader.line_num, [cell.strip() for cell in cells])
+            row = _Row(first, start + reader.line_num, [cell.strip() for cell in cells], _spaced(cells))
             rows += [row] if row.width else []
             first = row.end
     except csv.Error:  # a cell longer than this module takes: the rows so far must do
         pass
     return rows
+
+
+def _spaced(cells: list[str]) -> bool:
+    return len(cells) > 1 and all(cell.startswith(" ") for cell in cells[1:] if cell) and any(cells[1:])
 
 
 def _header(rows: list[_Row]) -> int | None:

@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Iterator, Sequence
 from functools import cached_property
+from typing import Any, NoReturn
 
 import pyarrow as pa
 import pyarrow.json
@@ -15,6 +16,7 @@ from distrain.data.streams import Piece, decoded, whole_records
 from distrain.data.table import Budget
 from distrain.errors import InputError
 
+_FIX = "mend it, or leave the column out with data.columns"
 _NOT_AN_OBJECT = re.compile(rb"\n[ \t]*+[^{ \t\r\n]")
 
 
@@ -68,7 +70,7 @@ class JsonFile:
         yield first
         yield from texts
 
-    def _refuse(self, line: int, problem: str) -> None:
+    def _refuse(self, line: int, problem: str) -> NoReturn:
         raise InputError(f"{self._file}: line {line} {problem}; JSON Lines has one whole object on each line")
 
     def _infer(self, piece: Piece) -> pa.Schema:
@@ -85,22 +87,39 @@ class JsonFile:
             return _read(piece.text, schema)
         except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
             pass
-        # Line by line is slow, but it finds the broken line, or gets past a column of mixed types that is not wanted.
-        kept, numbers = [], []
+        # Line by line is slow, but it finds the broken line, gets past a column of mixed types that is not wanted,
+        # and takes the NaN and Infinity that Python writes and pyarrow 27 refuses.
+        rows, numbers, constants = [], [], []
+
+        def constant(word: str) -> float:
+            constants.append(word)
+            return float(word)
+
         for number, line in enumerate(piece.text.split(b"\n"), piece.line):
             if line.strip():
                 try:
-                    row = json.loads(line, object_pairs_hook=_unique)
+                    row = json.loads(line, object_pairs_hook=_unique, parse_constant=constant)
                 except (ValueError, RecursionError) as error:
                     self._refuse(number, f"is not valid JSON ({getattr(error, 'msg', error)})")
-                kept.append(json.dumps({name: value if self._wants(name) else None for name, value in row.items()}))
+                rows.append({name: value if self._wants(name) else None for name, value in row.items()})
                 numbers.append(number)
+        if constants:
+            return self._from_rows(rows, schema, piece.line)
         try:
-            return _read("\n".join(kept).encode(), schema)
+            return _read("\n".join(map(json.dumps, rows)).encode(), schema)
         except (pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:
             problem, _, at = str(error).removeprefix("JSON parse error: ").rpartition(" in row ")
             where = f"line {numbers[int(at)]}: {problem}" if problem and at.isdecimal() else str(error)
-            raise InputError(f"{self._file}: {where}; mend it, or leave the column out with data.columns") from None
+            raise InputError(f"{self._file}: {where}; {_FIX}") from None
+
+    def _from_rows(self, rows: list[dict[str, Any]], schema: pa.Schema | None, line: int) -> pa.Table:
+        columns = {}
+        for name in dict.fromkeys(name for row in rows for name in row) if schema is None else schema.names:
+            try:
+                columns[name] = pa.array([row.get(name) for row in rows], schema and schema.field(name).type)
+            except (pa.ArrowException, OverflowError, ValueError) as error:
+                raise InputError(f"{self._file}: column {name}, from line {line} on: {error}; {_FIX}") from None
+        return pa.table(columns)
 
 
 def _read(text: bytes, schema: pa.Schema | None) -> pa.Table:

@@ -146,7 +146,7 @@ class Endless(torch.utils.data.IterableDataset):
         (lambda: iter([1]), "IterableDataset or iterator"),
         (lambda: torch.utils.data.DataLoader([1]), "return its Dataset"),
         (lambda: {"train": [1], "test": [2]}, "a mapping of train, test"),
-        (lambda: [], "empty data set"),
+        (list, "empty data set"),
         (lambda: None, "gives a NoneType"),
         (lambda: Path("/no/such/file").read_text(), "raised FileNotFoundError"),
     ],

@@ -57,8 +57,8 @@ def test_resuming_late_reads_no_more_than_starting(tmp_path, table, reads):
         assert len(column(source.read([MicroBatch(0, 0, epoch, place, place + 64)]))) == 64
         return len([reads.pop() for _ in list(reads)])
 
-    assert fetched(0, 0) == 32  # a row group for each lane
-    assert fetched(1000, 36_032) == 32
+    assert fetched(0, 0) == 16  # a row group for each lane
+    assert fetched(1000, 36_032) == 16
 
 
 def test_a_pass_holds_no_more_than_the_budget(tmp_path, table):

@@ -66,6 +66,8 @@ def test_one_table_reads_the_same_however_it_was_saved(tmp_path, name, content):
         ("text\nhello there\n42\nbye\n", {}, {"text": ["hello there", "42", "bye"]}),
         ("ok,day\nTRUE,2024-01-02\nfalse,2024-01-03\n", {}, {"ok": [True, False], "day": ["2024-01-02", "2024-01-03"]}),
         (",v\n0,9007199254740993\n", {}, {"column_1": [0], "v": [9007199254740993]}),
+        ("a, b\n1, x y\n", {}, {"a": [1], "b": ["x y"]}),
+        ("a,b\n1, x y\n", {}, {"a": [1], "b": [" x y"]}),
         ("0,1\n5,6\n", {}, {"0": [5], "1": [6]}),
         ('a,b\n"x,\n""y""",5" disk\n"",z\n', {}, {"a": ['x,\n"y"', ""], "b": ['5" disk', "z"]}),
         ("a;b\n1.250;0,5\n", {}, {"a": [1250], "b": [0.5]}),
@@ -122,6 +124,14 @@ def test_cells_and_options_mean_what_the_docs_say(tmp_path, content, options, ta
 def test_bad_text_is_refused_with_its_place(tmp_path, name, content, words):
     message = refusal(tmp_path, saved(tmp_path, content, name))
     assert name in message and words in message
+
+
+@pytest.mark.parametrize(
+    "name, content", [("t.csv", "v\n1\nNaN\n-inf"), ("t.jsonl", '{"v":1}\n{"v":NaN}\n{"v":-Infinity}')]
+)
+def test_nan_and_infinity_are_numbers_as_in_parquet(tmp_path, name, content):
+    expected = torch.tensor([1, torch.nan, -torch.inf])
+    torch.testing.assert_close(whole(tmp_path, saved(tmp_path, content, name))["v"], expected, equal_nan=True)
 
 
 def test_json_keeps_lists_structs_and_dates_and_passes_over_unwanted_keys(tmp_path):
