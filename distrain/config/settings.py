@@ -118,6 +118,8 @@ class Config:
             (place / "ema").fail(f"it is {self.ema:g}; a decay is between 0 and 1, such as 0.999")
         for name in set(self.params) & {"loss", *ENGINE_METRICS}:
             (place / "params" / name).fail("distrain logs a value of its own under this name; choose another")
+        if self.data.exclude and self.data.exclude == self.spike.skips_copy:
+            (place / "data" / "exclude").fail("spike.exclude_batches_path would overwrite this file; give it a copy")
         if not self.data.valid:
             if self.validate != Validate():
                 (place / "validate").fail("there is nothing to validate on; add data.valid")

@@ -27,6 +27,11 @@ class Spike:
         None, read=read_path, kind="path", doc="A `.json` file, or a folder, that gets a copy of `skip_batches.json`."
     )
 
+    @property
+    def skips_copy(self) -> str | None:
+        path = self.exclude_batches_path
+        return path if path is None or path.endswith(".json") else f"{path.rstrip('/')}/skip_batches.json"
+
     def check(self, place: Place) -> None:
         for name in ("mode", "atol", "rtol", "finite_only"):
             if self.rule != "running_mean" and getattr(self, name) != getattr(Spike, name):

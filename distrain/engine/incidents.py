@@ -15,6 +15,12 @@ from distrain.runs import events, layout
 from distrain.spikes.guard import MOST_NON_FINITE, MOST_ROLLBACKS, PROBE_AT, ROLLBACK_STEPS, Verdict
 from distrain.task import Context
 
+_FOUND = {
+    None: "there is no snapshot yet to tell bad data from damaged weights",
+    False: "a known batch still passes: the data is bad",
+    True: "a known batch fails too: the weights are damaged",
+}
+
 
 class Incidents:
     """Every worker comes here at the same steps, and does the same."""
@@ -27,13 +33,8 @@ class Incidents:
         recovery: Recovery,
         ctx_at: Callable[[Step, Turn], Context],
     ) -> None:
-        self._plan, self._source, self._reporter, self._recovery, self._ctx_at = (
-            plan,
-            source,
-            reporter,
-            recovery,
-            ctx_at,
-        )
+        self._plan, self._source, self._reporter = plan, source, reporter
+        self._recovery, self._ctx_at = recovery, ctx_at
         self._recent: deque[dict[str, Any]] = deque(maxlen=MOST_NON_FINITE)
         self.error: SpikeError | None = None
 
@@ -50,12 +51,16 @@ class Incidents:
             self.note(step, turn, "drift", **alarm._asdict())
             return
         rows = self._source.row_ids(step.epoch, step.start, step.stop)
-        self._recent.append(self.note(step, turn, "alarm", action=verdict.action, **alarm._asdict(), rows=rows))
+        kind = "non_finite" if verdict.action == "pass" else "alarm"
+        self._recent.append(self.note(step, turn, kind, action=verdict.action, **alarm._asdict(), rows=rows))
+        self._recovery.note_alarm(step)
         if verdict.action == "raise" and step.index:
             self._record_skip(self._plan.step(step.index - 1), "the step before a spike")
         if not verdict.applies:
             self._record_skip(step, f"{'non-finite' if alarm.limit is None else 'a spike in'} {alarm.signal}")
-        if verdict.action == "probe":
+        # A run that ends in the middle of a streak must not hand over damaged weights as its result.
+        last_chance = step.index + 1 == self._plan.length and verdict.action == "skip" and self._recovery.rolls_back
+        if verdict.action == "probe" or (last_chance and 0 < turn.guard.streak < PROBE_AT):
             self._probe(step, turn, counts)
         elif verdict.action == "raise":
             self._end("a spike ended the run, as spike.action is raise", 1)
@@ -67,15 +72,17 @@ class Incidents:
         self._reporter.skips.append({"step": step.index + 1, "epoch": step.epoch, "reason": reason, "rows": rows})
 
     def _probe(self, step: Step, turn: Turn, counts: Counts) -> None:
+        streak = turn.guard.streak
+        relapse = turn.guard.on_probation(step.index - streak + 1)
         damaged = self._recovery.is_damaged(turn, self._ctx_at)
-        back_to = self._recovery.roll_back(turn.guard.relapsed(step.index)) if damaged else None
+        back_to = self._recovery.roll_back(relapse) if damaged else None
+        found = f"{streak} alarm{'s' * (streak > 1)} in a row, and {_FOUND[damaged]}"
         if back_to is None:
-            found = "a known batch still passes: the data is bad" if damaged is False else "nothing to roll back to"
-            self.note(step, turn, "probe", message=f"{PROBE_AT} alarms in a row, and {found}; skipping goes on")
+            lack = ", but no earlier state is left to roll back to" if damaged else ""
+            self.note(step, turn, "probe", damaged=damaged, message=f"{found}{lack}; skipping goes on")
             return
         counts.rollbacks += 1
-        message = f"a known batch now fails too: the weights are damaged; rolled back to those of step {back_to}"
-        self.note(step, turn, "rollback", to=back_to, message=message)
+        self.note(step, turn, "rollback", to=back_to, message=f"{found}; rolled back to those of step {back_to}")
         if turn.guard.count_rollback(step.index):
             self._end(
                 f"the run diverged: {MOST_ROLLBACKS} rollbacks in {ROLLBACK_STEPS:,} steps did not help", PROBE_AT
@@ -85,6 +92,8 @@ class Incidents:
         lines = [events.describe(event) for event in list(self._recent)[-alarms:]]
         lines = lines if len(lines) <= 5 else [*lines[:2], "...", *lines[-2:]]
         good = self._recovery.good_checkpoint
-        saved = "No checkpoint is known to be good" if good is None else f"The last good checkpoint is of step {good}"
+        saved = "No checkpoint is known to be good"
+        if good is not None:
+            saved = f"The last good checkpoint is of step {good}, and init_from can start another run from it"
         advice = f"{saved}. The rows are in {layout.SKIPS}. The same command goes on after this step."
         self.error = SpikeError("\n  ".join([f"{headline}:", *lines]) + f"\n{advice}")

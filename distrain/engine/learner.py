@@ -109,6 +109,7 @@ class Learner:
             state = unpack(training["turns"][turn.name])
             turn.stepper.rewind(state["stepper"])
             turn.guard.rewind(state["guard"])
+            turn.scale = state["scale"] and LossScale(**state["scale"])  # damaged weights drive it down
 
     def _load_weights(self, weights: dict[str, Any], training: dict[str, Any], source: str) -> None:
         load_into(self.task, unpack(weights), source)

@@ -1,8 +1,9 @@
 """Rung 3 of `recover`: states known to be sound, a probe of the present weights, and the way back."""
 
+import contextlib
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from distrain.engine.results import Results, to_host
 from distrain.engine.team import Team
 from distrain.engine.trees import HostCopy
 from distrain.errors import InputError
-from distrain.plan import Step, deal
+from distrain.plan import MicroBatch, Step, deal
 from distrain.runs import checkpoints
 from distrain.runs.attempt import Attempt
 from distrain.task import Context
@@ -24,24 +25,30 @@ from distrain.task import Context
 class Point:
     """Weights after `step` steps that went on to take the next with no alarm, each turn's loss within its limit.
 
-    Worker 0 holds a snapshot's state in `tree`. Without one, the checkpoint of that step stands in.
+    A snapshot has `memory` on every worker, and worker 0 alone fills it with `tree`. A restart loses both.
     """
 
     step: int
     limits: dict[str, float]
-    memory: HostCopy = field(default_factory=HostCopy)
+    memory: HostCopy | None = None
     tree: Any = None
 
 
 class Recovery:
+    """Keeps the last two snapshots, and knows the last two checkpoints that proved sound."""
+
     def __init__(self, attempt: Attempt, team: Team, learner: Learner, source: Source) -> None:
         self._attempt, self._team, self._learner, self._source = attempt, team, learner, source
         spike = attempt.config.spike
         self._every = spike.snapshot_every if spike.action == "recover" else 0
+        self._first = learner.turns[0].guard.rule.warmup
         self._snapshots: list[Point] = []
         self._proven: list[Point] = []
-        self._last_snapshot: int | None = None
         self._just_saved: int | None = None
+
+    @property
+    def rolls_back(self) -> bool:
+        return self._every > 0
 
     @property
     def good_checkpoint(self) -> int | None:
@@ -52,58 +59,69 @@ class Recovery:
 
     def note_calm(self, step: Step) -> None:
         """The first turn raised no alarm, and has not yet updated: the weights are still those that were judged."""
-        due = self._every and (self._last_snapshot is None or step.index >= self._last_snapshot + self._every)
+        due = self._every and step.index >= (self._snapshots[-1].step + self._every if self._snapshots else self._first)
         if not due and self._just_saved != step.index:
             return
         turns = self._learner.turns
-        if any(turn.guard.streak for turn in turns):
+        # Weights on probation must not push out the older point, which is what a relapse goes back to.
+        if any(turn.guard.streak or turn.guard.on_probation(step.index) for turn in turns):
             return
         limits = {turn.name: turn.guard.rule.loss_limit(step.rows) for turn in turns}
         if self._just_saved == step.index:
             self._proven = [*self._proven[-1:], Point(step.index, limits)]
-        if due and min(limits.values()) < math.inf:
-            memory = self._snapshots.pop(0).memory if len(self._snapshots) == 2 else HostCopy()
+        if due:
+            memory = (self._snapshots.pop(0).memory if len(self._snapshots) == 2 else None) or HostCopy()
             tree = memory.take(self._learner.state()) if self._team.leads else None
             self._snapshots.append(Point(step.index, limits, memory, tree))
-            self._last_snapshot = step.index
 
-    def _points(self) -> list[Point]:
-        """Oldest first. Checkpoints make up for the snapshots that a restart lost."""
-        oldest = self._snapshots[0].step if self._snapshots else math.inf
-        return [*(point for point in self._proven if point.step < oldest), *self._snapshots][-2:]
+    def note_alarm(self, step: Step) -> None:
+        """A later turn may find fault with weights that the first turn of the same step vouched for."""
+        self._snapshots = [point for point in self._snapshots if point.step != step.index]
+        self._proven = [point for point in self._proven if point.step != step.index]
 
     def is_damaged(self, turn: Turn, ctx_at: Callable[[Step, Turn], Context]) -> bool | None:
-        """Runs a batch that sound weights took calmly through the present ones. None if there is no such batch."""
-        if not (points := self._points()):
+        """Runs a batch that sound weights took calmly through the present ones. None if there is no such batch.
+
+        A snapshot that a restart lost still gives its batch and limit, so the answer is the unbroken run's.
+        """
+        if not (points := self._snapshots or self._proven):
             return None
-        step, size = self._attempt.plan.step(points[-1].step), self._attempt.micro_batch_size
-        ctx = ctx_at(step, turn)
-        share, results = deal(step, size, self._team.rank, self._team.size), Results(type(self._learner.task).__name__)
-        totals = torch.zeros(2, dtype=torch.float64)
-        for where, batch in zip(share, self._source.read(share), strict=True):
-            loss = results.take(self._learner.forward(batch, where, ctx, turn.number), where.rows)
-            value, count = to_host([loss.value, loss.count])
-            totals += torch.tensor([value * loss.weight, count], dtype=torch.float64)
+        step = self._attempt.plan.step(points[-1].step)
+        share = deal(step, self._attempt.micro_batch_size, self._team.rank, self._team.size)
+        ctx, totals = ctx_at(step, turn), torch.zeros(2, dtype=torch.float64)
+        with contextlib.closing(self._source.read(share)) as batches:
+            for where, batch in zip(share, batches, strict=True):
+                totals += self._measure(turn, batch, where, ctx)
         self._learner.buffers.restore()
         totals = totals.to(self._team.device)
         if self._team.size > 1:
             dist.all_reduce(totals)
         mean = float(totals[0] / totals[1])
-        return not math.isfinite(mean) or mean > points[-1].limits[turn.name]
+        return not (math.isfinite(mean) and turn.guard.rule.within(mean, points[-1].limits[turn.name]))
+
+    def _measure(self, turn: Turn, batch: Any, where: MicroBatch, ctx: Context) -> torch.Tensor:
+        """A loss sum and count. Gradients stay on, as a loss may use them, and the graph goes with this call."""
+        returned = self._learner.forward(batch, where, ctx, turn.number)
+        loss = Results(self._attempt.config.task.name).take(returned, where.rows)
+        value, count = to_host([loss.value, loss.count])
+        return torch.tensor([value * loss.weight, count], dtype=torch.float64)
 
     def roll_back(self, further: bool) -> int | None:
         """To the newest point or, if `further`, the one before. Returns its step; None if nothing could be loaded."""
-        points = self._points()
+        held = [point for point in self._snapshots if point.memory]
+        stand_ins = [point for point in self._proven if not held or point.step < held[0].step]
+        points = [*stand_ins, *held][-2:]
         for point in points if further else reversed(points):
             if state := self._team.share(self._load(point) if self._team.leads else None):
                 self._learner.rewind(*state)
                 self._snapshots = [each for each in self._snapshots if each.step <= point.step]
-                self._proven = [each for each in self._proven if each.step <= point.step]
+                if not point.memory:  # otherwise a later checkpoint may be the only good one on storage
+                    self._proven = [each for each in self._proven if each.step <= point.step]
                 return point.step
         return None
 
     def _load(self, point: Point) -> Any:
-        if point.tree is not None:
+        if point.memory:
             return point.tree
         for checkpoint in reversed(checkpoints.committed(self._attempt.folder)):
             if checkpoint.step == point.step:
@@ -114,8 +132,9 @@ class Recovery:
         return None
 
     def state(self) -> dict[str, Any]:
-        return {"last_snapshot": self._last_snapshot, "proven": [[point.step, point.limits] for point in self._proven]}
+        lists = {"snapshots": self._snapshots, "proven": self._proven}
+        return {name: [[point.step, point.limits] for point in points] for name, points in lists.items()}
 
     def restore(self, state: dict[str, Any], step: int) -> None:
-        self._last_snapshot, self._just_saved = state["last_snapshot"], step
-        self._proven = [Point(*point) for point in state["proven"]]
+        self._snapshots, self._proven = ([Point(*point) for point in state[name]] for name in ("snapshots", "proven"))
+        self._just_saved = step

@@ -51,8 +51,8 @@ class Records:
             return
         content = ("[" + ",".join(f"\n {json.dumps(skip)}" for skip in self._skips) + "\n]\n").encode()
         (self._folder / layout.SKIPS).write(content, durable=bool(self._skips))
-        if copy := self._attempt.config.spike.exclude_batches_path:
-            (Location(copy) if copy.endswith(".json") else Location(copy) / layout.SKIPS).write(content)
+        if copy := self._attempt.config.spike.skips_copy:
+            Location(copy).write(content)
         self._skips_stored = len(self._skips)
 
     def refresh(self, position: Position, underway: MicroBatch | None = None, force: bool = False) -> None:

@@ -6,11 +6,12 @@ from typing import Any
 _FOLLOWED = {
     "warn": "updated anyway",
     "clip": "a lone alarm, so updated with the gradient held to its limit",
+    "pass": "skipped, with no alarm",
     "skip": "skipped",
     "probe": "skipped",
     "raise": "skipped, and the run ends",
     "stop": "skipped, and the run ends",
-    "level": "this is the new level, and training goes on",
+    "level": "the alarms have lasted, so this is the new level, and training goes on",
 }
 
 

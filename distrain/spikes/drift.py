@@ -9,6 +9,15 @@ RECENT = 32
 EARLIER = 128
 
 
+def _loss_limit(ordered: list[float]) -> float:
+    q50, q97 = quantile(ordered, 0.5), quantile(ordered, 0.975)
+    if q50 == 0:
+        return math.inf
+    if ordered[0] < 0:  # ratios mean nothing around zero
+        return q50 + max(0.25 * abs(q50), 1.5 * (q97 - q50))
+    return q50 * max(1.25, math.pow(min(q97 / q50, 1e80), 1.5))
+
+
 class Drift:
     """Every 32 steps, compares their median with the best earlier window of 128."""
 
@@ -25,10 +34,8 @@ class Drift:
         if len(self._losses) < EARLIER + RECENT:
             return None
         losses, norms = sorted(self._losses[:EARLIER]), sorted(self._norms[:EARLIER])
-        q50, q97 = quantile(losses, 0.5), quantile(losses, 0.975)
-        if q50 < self._best[0]:
-            loss_limit = q50 * max(1.25, math.pow(min(q97 / q50, 1e80), 1.5)) if q50 > 0 else math.inf
-            self._best = [q50, loss_limit, 10 * quantile(norms, 0.5) or math.inf]
+        if (q50 := quantile(losses, 0.5)) < self._best[0]:
+            self._best = [q50, _loss_limit(losses), 10 * quantile(norms, 0.5) or math.inf]
         found = None
         for name, values, limit in (("grad_norm", self._norms, self._best[2]), ("loss", self._losses, self._best[1])):
             if (median := quantile(sorted(values[EARLIER:]), 0.5)) > limit:

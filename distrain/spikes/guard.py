@@ -16,11 +16,14 @@ RELAPSE_STEPS = 50
 MOST_ROLLBACKS = 3
 ROLLBACK_STEPS = 1000
 
-Action = Literal["update", "drift", "warn", "clip", "level", "skip", "probe", "raise", "stop"]
+Action = Literal["update", "drift", "warn", "clip", "level", "pass", "skip", "probe", "raise", "stop"]
 
 
 class Verdict(NamedTuple):
-    """The first five actions apply the update, `clip` after clipping the gradient's norm to `clip_to`."""
+    """The first five actions apply the update, `clip` after clipping the gradient's norm to `clip_to`.
+
+    `pass` skips a non-finite step that is not to count as an alarm.
+    """
 
     action: Action
     alarm: Alarm | None = None
@@ -38,7 +41,7 @@ class Guard:
     def __init__(self, options: Spike, workers: int = 1) -> None:
         self._options = options
         self.rule: QuantileRule | RunningMeanRule = (
-            QuantileRule(options.window or 128, 32 if options.warmup is None else options.warmup)
+            QuantileRule(options.window, options.warmup)
             if options.rule == "quantile"
             else RunningMeanRule(options, workers)
         )
@@ -50,11 +53,12 @@ class Guard:
 
     def judge(self, step: int, reading: Reading) -> Verdict:
         if not (math.isfinite(reading.loss) and math.isfinite(reading.norm)):
-            return self._judge_non_finite(reading)
+            return self._judge_non_finite(step, reading)
         self._non_finite = 0
-        alarm = self.rule.alarm(step, reading)
+        alarm = self.rule.alarm(reading) if step >= self.rule.warmup else None
         if alarm is None:
-            self._end_streak()
+            if self.streak:
+                self._end_streak()
             self.rule.accept(reading)
             drift = self._drift.observe(reading)
             return Verdict("drift", drift) if drift else CALM
@@ -74,15 +78,16 @@ class Guard:
             return Verdict("clip", alarm, norm_limit)  # skipping lone alarms would drop the rare examples
         return self._skip(alarm)
 
-    def _judge_non_finite(self, reading: Reading) -> Verdict:
+    def _judge_non_finite(self, step: int, reading: Reading) -> Verdict:
         signal, value = ("grad_norm", reading.norm) if math.isfinite(reading.loss) else ("loss", reading.loss)
         alarm = Alarm(signal, value, None, reading.worst_worker())
         self._non_finite += 1
         if self._non_finite == MOST_NON_FINITE:
             self._end_streak()  # a resumed run gets as many tries again
             return Verdict("stop", alarm)
-        if not self._options.finite_only:
-            return Verdict("skip", alarm)
+        # Without `finite_only`, an infinite loss is still a spike in the ordinary way: it is far worse than the mean.
+        if not (self._options.finite_only or (step >= self.rule.warmup and self.rule.alarm(reading))):
+            return Verdict("pass", alarm)
         self.streak += 1
         return Verdict("raise", alarm) if self._options.action == "raise" else self._skip(alarm)
 
@@ -94,8 +99,8 @@ class Guard:
         self.streak = self._non_finite = 0
         self._finite_alarms.clear()
 
-    def relapsed(self, step: int) -> bool:
-        """Whether damage found now came so soon after a rollback that the newest snapshot is in doubt."""
+    def on_probation(self, step: int) -> bool:
+        """Whether damage that shows at this step came so soon after a rollback that its snapshot is in doubt."""
         return bool(self._rollbacks) and step - self._rollbacks[-1] <= RELAPSE_STEPS
 
     def count_rollback(self, step: int) -> bool:

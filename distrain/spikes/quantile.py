@@ -8,12 +8,17 @@ from typing import Any
 
 from distrain.spikes.readings import Alarm, Reading, quantile
 
+WINDOW = 128
+WARMUP = 32
+LOSS_MARGIN = 1.15
+NORM_MARGIN = 2.0
+
 
 class Signal:
     """The last `window` values of one signal. Its limit is at least `margin` times their 97.5th percentile."""
 
-    def __init__(self, margin: float, window: int, warmup: int) -> None:
-        self._margin, self._window, self._warmup = margin, window, min(max(warmup, 1), window)
+    def __init__(self, margin: float, window: int = WINDOW, least: int = WARMUP) -> None:
+        self._margin, self._window, self._least = margin, window, min(max(least, 1), window, WARMUP)
         self.values: deque[float] = deque()
         self._ordered: list[float] = []
 
@@ -36,7 +41,7 @@ class Signal:
 
     def limit(self) -> float:
         """Infinite while there is too little to go on."""
-        if len(self._ordered) < self._warmup:
+        if len(self._ordered) < self._least:
             return math.inf
         q50, q90, q97 = (quantile(self._ordered, share) for share in (0.5, 0.9, 0.975))
         if q50 == 0:
@@ -49,9 +54,10 @@ class Signal:
 class QuantileRule:
     """Judges only all-reduced numbers, so its verdict does not depend on the number of workers."""
 
-    def __init__(self, window: int = 128, warmup: int = 32) -> None:
-        self._window = window
-        self._loss, self._norm = Signal(1.15, window, warmup), Signal(2.0, window, warmup)
+    def __init__(self, window: int | None = None, warmup: int | None = None) -> None:
+        self._window, self.warmup = window or WINDOW, WARMUP if warmup is None else warmup
+        self._loss = Signal(LOSS_MARGIN, self._window, self.warmup)
+        self._norm = Signal(NORM_MARGIN, self._window, self.warmup)
         self._most_rows, self._remembered_for = 0, 0
 
     def _noise(self, rows: int) -> float:
@@ -62,10 +68,13 @@ class QuantileRule:
         limit = self._loss.limit()
         return limit if limit == math.inf else limit + (limit - self._loss.median()) * (self._noise(rows) - 1)
 
+    def within(self, loss: float, limit: float) -> bool:
+        return loss <= limit
+
     def norm_limit(self, rows: int) -> float:
         return self._norm.limit() * self._noise(rows)
 
-    def alarm(self, step: int, reading: Reading) -> Alarm | None:
+    def alarm(self, reading: Reading) -> Alarm | None:
         if not self._loss.surely_calm(reading.loss) and reading.loss > (limit := self.loss_limit(reading.rows)):
             return Alarm("loss", reading.loss, limit, reading.worst_worker())
         if not self._norm.surely_calm(reading.norm) and reading.norm > (limit := self.norm_limit(reading.rows)):

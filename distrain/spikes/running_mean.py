@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from distrain.config.spike import Spike
-from distrain.spikes.quantile import Signal
+from distrain.spikes.quantile import NORM_MARGIN, Signal
 from distrain.spikes.readings import Alarm, Reading
 
 
@@ -16,16 +16,16 @@ class RunningMeanRule:
     def __init__(self, options: Spike, workers: int) -> None:
         self._options = options
         self._sign = 1 if options.mode == "min" else -1
-        self._warmup = 1 if options.warmup is None else options.warmup
+        self.warmup = 1 if options.warmup is None else options.warmup
         self._histories: list[deque[float]] = [deque(maxlen=options.window or 10) for _ in range(workers)]
-        self._norm = Signal(2.0, 128, 32)  # raises no alarm: it is what `recover` clips a lone alarm to
+        self._norm = Signal(NORM_MARGIN)  # raises no alarm: it is what `recover` clips a lone alarm to
 
     def _tolerance(self, mean: float) -> float:
         return max(abs(self._options.atol or 0), abs((self._options.rtol or 0) * mean))
 
     def _crossed(self, history: Sequence[float], value: float) -> float | None:
         """The limit that a value has crossed, if it is a spike."""
-        if not history or self._sign * (value - history[-1]) <= 0:
+        if not (history and self._sign * (value - history[-1]) > 0):
             return None
         mean = math.fsum(history) / len(history)
         worse_by, tolerance = self._sign * (value - mean), self._tolerance(mean)
@@ -33,19 +33,21 @@ class RunningMeanRule:
 
     def loss_limit(self, rows: int) -> float:
         values = [value for history in self._histories for value in history]
-        if not values or self._sign < 0:
-            return math.inf
+        if not values:
+            return self._sign * math.inf
         mean = math.fsum(values) / len(values)
-        return mean + self._tolerance(mean)
+        return mean + self._sign * self._tolerance(mean)
+
+    def within(self, loss: float, limit: float) -> bool:
+        return self._sign * loss <= self._sign * limit
 
     def norm_limit(self, rows: int) -> float:
         return self._norm.limit()
 
-    def alarm(self, step: int, reading: Reading) -> Alarm | None:
-        if step >= self._warmup:
-            for rank, loss in reading.worker_losses().items():
-                if (limit := self._crossed(self._histories[rank], loss)) is not None:
-                    return Alarm("loss", loss, limit, rank)
+    def alarm(self, reading: Reading) -> Alarm | None:
+        for rank, loss in reading.worker_losses().items():
+            if (limit := self._crossed(self._histories[rank], loss)) is not None:
+                return Alarm("loss", loss, limit, rank)
         return None
 
     def accept(self, reading: Reading) -> None:
