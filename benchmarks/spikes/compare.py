@@ -1,0 +1,96 @@
+"""The final test loss after each upset, under distrain's guard and three others.
+
+    python benchmarks/spikes/compare.py [--problem regression] [--seeds 10] [--jobs 16]
+
+Each run takes one CPU thread. The exit status is 1 if a target is missed.
+"""
+
+import argparse
+import contextlib
+import io
+import itertools
+import math
+import multiprocessing
+import os
+import sys
+import tempfile
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+from unittest import mock
+
+import numpy as np
+import torch
+from peers import GUARDS
+from problems import PROBLEMS, UPSETS, write_texts
+
+import distrain
+from distrain.runs.run import Run
+
+SEEDS = {"regression": 10, "language": 5}
+UNITS = {"regression": ("test error x 1,000", 1000, 2), "language": ("test loss, nats a character", 1, 3)}
+
+
+class Case(NamedTuple):
+    problem: str
+    upset: str
+    guard: str
+    seed: int
+
+
+def train(case: Case, folder: Path) -> Run:
+    torch.set_num_threads(1)
+    config = PROBLEMS[case.problem](folder, case.upset, case.seed)
+    with mock.patch("distrain.engine.learner.Guard", GUARDS[case.guard]), contextlib.redirect_stdout(io.StringIO()):
+        return distrain.train(config)
+
+
+def score(case: Case, top: str) -> tuple[float, int, int]:
+    with tempfile.TemporaryDirectory(dir=top) as folder:
+        run = train(case, Path(folder))
+        loss = run.ranking()[0]["value"]
+        return math.nan if loss is None else loss, run.skipped, run.rollbacks
+
+
+def report(problem: str, results: np.ndarray) -> bool:
+    """`results` is indexed by upset, guard, seed and figure. Returns whether the targets are met."""
+    unit, scale, digits = UNITS[problem]
+    losses, means = results[..., 0] * scale, results.mean(2)
+    print(f"\n{problem}: {unit}, mean of {results.shape[2]} seeds (steps skipped)\n")
+    print(f"| Upset | {' | '.join(GUARDS)} | Rollbacks | Ratio | Worst seed's | Target |\n{'|---' * 9}|")
+    met = True
+    for row, upset in enumerate(UPSETS):
+        # A level shift changes the problem, so the yardstick is clipping alone on the same data.
+        ours, (yardstick, target) = (
+            losses[row, -1],
+            (losses[row, 0], 1.05) if upset == "level shift" else (losses[0, 0], 1.15),
+        )
+        ratio, judged = ours.mean() / yardstick.mean(), problem == "regression"
+        met &= not judged or ratio <= target
+        cells = [f"{loss * scale:.{digits}f} ({skipped:.0f})" for loss, skipped, _ in means[row]]
+        cells += [f"{means[row, -1, 2]:g}", f"{ratio:.3f}", f"{(ours / yardstick).max():.3f}"]
+        print(f"| {upset} | {' | '.join(cells)} | {target if judged else 'none'} |", flush=True)
+    return bool(met)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("--problem", choices=PROBLEMS, help="default: both")
+    parser.add_argument("--seeds", type=int, help=f"default: {SEEDS}")
+    parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="runs at a time")
+    options = parser.parse_args()
+    print(f"Python {sys.version.split()[0]}, torch {torch.__version__}")
+    met, spawn = True, multiprocessing.get_context("spawn")
+    with tempfile.TemporaryDirectory() as top, ProcessPoolExecutor(options.jobs, spawn) as pool:
+        write_texts(Path(top))
+        print(", ".join(f"{text.stat().st_size:,} characters of {text.name}" for text in sorted(Path(top).iterdir())))
+        for problem in [options.problem] if options.problem else PROBLEMS:
+            seeds = range(options.seeds or SEEDS[problem])
+            cases = [Case(problem, *rest) for rest in itertools.product(UPSETS, GUARDS, seeds)]
+            results = np.array(list(pool.map(score, cases, itertools.repeat(top))))
+            met &= report(problem, results.reshape(len(UPSETS), len(GUARDS), len(seeds), -1))
+    return 0 if met else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
