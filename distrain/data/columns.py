@@ -201,3 +201,23 @@ def lengths(array: pa.Array) -> np.ndarray:
 def measure(array: pa.Array) -> np.ndarray:
     """One number for each row: the value itself, or else its length."""
     return lengths(array) if is_list(array.type) or is_bytes(array.type) else array.to_numpy(zero_copy_only=False)
+
+
+def joined(batches: list[pa.RecordBatch], schema: pa.Schema) -> pa.RecordBatch:
+    """One batch, in which lists that all have one length declare it. `schema` is what the batches had at first.
+
+    Arrow gathers such lists row by row and others item by item, several times slower. They are cut alike.
+    """
+    try:
+        rows = batches[0] if len(batches) == 1 else pa.concat_batches(batches)
+    except pa.ArrowInvalid:  # some declare a length that others do not have
+        rows = pa.concat_batches([batch.cast(schema) for batch in batches])
+    if not any(map(types.is_large_list, rows.schema.types)):
+        return rows
+    return pa.RecordBatch.from_arrays(list(map(_squared, rows.columns)), rows.schema.names)
+
+
+def _squared(array: pa.Array) -> pa.Array:
+    if types.is_large_list(array.type) and (sizes := lengths(array))[0] and np.all(sizes == sizes[0]):
+        return pa.FixedSizeListArray.from_arrays(array.flatten(), int(sizes[0]))
+    return array

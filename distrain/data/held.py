@@ -4,12 +4,11 @@ from collections.abc import Generator, Iterable
 from functools import cached_property
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 
 from distrain.data.batches import cut
 from distrain.data.chunks import chunks
-from distrain.data.columns import is_list, lengths, measure
+from distrain.data.columns import joined, measure
 from distrain.data.orders import Order, Recipe
 from distrain.data.table import Budget, Table
 from distrain.plan import MicroBatch
@@ -46,12 +45,4 @@ class _Held:
 
     @cached_property
     def rows(self) -> pa.RecordBatch:
-        rows = pa.concat_batches(list(self._table.scan(self._budget.window(16))))
-        return pa.RecordBatch.from_arrays([_squared(array) for array in rows.columns], rows.schema.names)
-
-
-def _squared(array: pa.Array) -> pa.Array:
-    """Arrow gathers lists of a declared size row by row, and others item by item. The batches are the same."""
-    if is_list(array.type) and (sizes := lengths(array))[0] and np.all(sizes == sizes[0]):
-        return pa.FixedSizeListArray.from_arrays(array.flatten(), int(sizes[0]))
-    return array
+        return joined(list(self._table.scan(self._budget.window(16))), self._table.schema)

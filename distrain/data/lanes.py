@@ -6,10 +6,9 @@ from lane 0, the next few from lane 1, and so on. So a batch spans the whole tab
 worker, whose micro-batch is the same slice of every batch, needs only the lanes under that slice.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -23,6 +22,15 @@ class Window(NamedTuple):
     epoch: int
     lane: int
     number: int
+
+
+class Located(NamedTuple):
+    """Some places, sorted by window: those from `bounds[k]` to `bounds[k + 1]` lie in `windows[k]`."""
+
+    windows: list[Window]
+    bounds: list[int]
+    rows: np.ndarray  # each one's row in its window
+    order: np.ndarray  # where each one was before the sorting
 
 
 @dataclass(frozen=True)
@@ -74,20 +82,17 @@ class Epoch:
         self._edges, self._widths = lanes.edges, lanes.widths
         self._lanes: dict[int, _Lane] = {}
 
-    def locate(self, places: np.ndarray) -> Iterator[tuple[Window, np.ndarray, np.ndarray]]:
-        """Each window that `places` touch, which of them lie in it, and at which of its rows."""
+    def locate(self, places: np.ndarray) -> Located:
         rounds, offsets = np.divmod(places, self._period)
         owners = np.searchsorted(self._edges, offsets, side="right") - 1
-        ranks = rounds * self._widths[owners] + offsets - self._edges[owners]
-        by_lane = np.lexsort((ranks, owners))
-        ranks, bounds = ranks[by_lane], np.searchsorted(owners[by_lane], np.arange(self._count + 1)).tolist()
-        for lane, (low, high) in enumerate(pairwise(bounds)):
-            while low < high:
-                starts = self._lane(lane).starts
-                number = int(starts.searchsorted(ranks[low], side="right")) - 1
-                end = low + int(ranks[low:high].searchsorted(starts[number + 1]))
-                yield Window(self._number, lane, number), by_lane[low:end], ranks[low:end] - starts[number]
-                low = end
+        # Numbering the rows lane after lane lets one search place them all.
+        numbers = self._stretches[owners, 0] + rounds * self._widths[owners] + offsets - self._edges[owners]
+        order = np.argsort(numbers, kind="stable")
+        numbers, (starts, names) = numbers[order], self._index
+        found = np.searchsorted(starts, numbers, side="right") - 1
+        firsts = np.flatnonzero(np.diff(found, prepend=-1))
+        windows = [Window(self._number, lane, number) for lane, number in names[found[firsts]].tolist()]
+        return Located(windows, [*firsts.tolist(), len(places)], numbers - starts[found], order)
 
     def windows(self, lane: int) -> int:
         return len(self._lane(lane).cuts) - 1
@@ -149,6 +154,13 @@ class Epoch:
         ranks = reverse ^ self._recipe.generator(self._number, 4).randint(self._count)
         ends = np.cumsum(quotas[np.argsort(ranks)])[ranks]
         return np.column_stack([ends - quotas, ends])
+
+    @cached_property
+    def _index(self) -> tuple[np.ndarray, np.ndarray]:
+        """The number of each window's first row, in ascending order, and that window's lane and number."""
+        lanes = np.argsort(self._stretches[:, 0], kind="stable").tolist()
+        starts = np.concatenate([self._stretches[lane, 0] + self._lane(lane).starts[:-1] for lane in lanes])
+        return starts, np.array([(lane, number) for lane in lanes for number in range(self.windows(lane))])
 
     def _lane(self, lane: int) -> _Lane:
         if lane not in self._lanes:

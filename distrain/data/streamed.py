@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
-from itertools import islice
+from itertools import islice, pairwise
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ import torch
 
 from distrain.data.batches import cut
 from distrain.data.chunks import Chunk, chunks
-from distrain.data.columns import measure
+from distrain.data.columns import joined, measure
 from distrain.data.lanes import Lanes, Window
 from distrain.data.orders import Recipe, check_weights, require_weight
 from distrain.data.table import Budget, Table
@@ -50,7 +50,9 @@ class StreamedSource:
 
     def row_ids(self, epoch: int, start: int, stop: int) -> list[int]:
         order, starts, ids = self._lanes.epoch(epoch), self._table.starts, np.empty(stop - start, np.int64)
-        for window, where, rows in order.locate(np.arange(start, stop)):
+        found = order.locate(np.arange(start, stop))
+        for window, (low, high) in zip(found.windows, pairwise(found.bounds), strict=True):
+            where, rows = found.order[low:high], found.rows[low:high]
             blocks = order.blocks(window)
             stored = np.concatenate([np.arange(starts[block], starts[block + 1]) for block in blocks])
             ids[where] = stored[order.arrange(window, partial(self._measure, blocks))[rows]]
@@ -85,26 +87,28 @@ class _Reading:
     def __init__(self, lanes: Lanes, shown: list[str], readers: ThreadPoolExecutor, pin: bool) -> None:
         self._lanes, self._shown, self._readers, self._pin = lanes, shown, readers, pin
         self._held: dict[int, dict[Window, Future[pa.RecordBatch]]] = {}
+        self._schema = pa.schema(map(lanes.table.schema.field, shown))
         self._ahead = _WINDOWS_AHEAD if lanes.count == 1 else 1
 
     def batches(self, chunk: Chunk) -> list[dict[str, Any]]:
         places, sizes = chunk.places()
-        found = list(self._lanes.epoch(chunk.epoch).locate(places))
-        for window in {window.lane: window for window, _, _ in reversed(found)}.values():
+        windows, bounds, rows, order = self._lanes.epoch(chunk.epoch).locate(places)
+        more, stored = chunk.following is not None, self._lanes.count == 1
+        for window in {window.lane: window for window in reversed(windows)}.values():
             self._hold(window, ahead=False)  # asks for every lane before waiting for any
+        gaps = np.cumsum(np.diff(rows, prepend=0) != 1)
+        unbroken = (gaps[bounds[:-1]] == gaps[np.subtract(bounds[1:], 1)]).tolist()
         pieces = []
-        for window, _, rows in found:
-            held = self._hold(window, ahead=self._lanes.count == 1 and chunk.following is not None).result()
-            whole = rows[-1] - rows[0] + 1 == len(rows) and bool(np.diff(rows).all())
-            pieces.append(held.slice(rows[0], len(rows)) if whole else held.take(rows))
-        order = np.empty(len(places), np.int64)
-        order[np.concatenate([where for _, where, _ in found])] = np.arange(len(places))
-        gathered = pa.concat_batches(pieces)
+        for window, (low, high), whole in zip(windows, pairwise(bounds), unbroken, strict=True):
+            held = self._hold(window, ahead=stored and more).result()
+            pieces.append(held.slice(rows[low], high - low) if whole else held.take(rows[low:high]))
+        gathered = joined(pieces, self._schema)
         del pieces, held  # slices would keep spent windows alive beside those asked for next
-        if chunk.following is not None:
-            for window in {window.lane: window for window, _, _ in found}.values():
-                self._hold(window, ahead=True)
-        return cut(gathered.take(order), sizes, self._pin)
+        for window in {window.lane: window for window in windows}.values() if more else ():
+            self._hold(window, ahead=True)
+        back = np.empty_like(order)
+        back[order] = np.arange(len(order))
+        return cut(gathered.take(back), sizes, self._pin)
 
     def _hold(self, window: Window, ahead: bool) -> Future[pa.RecordBatch]:
         """Make `window` its lane's current one."""
@@ -130,9 +134,8 @@ class _Reading:
 
     def _load(self, window: Window) -> pa.RecordBatch:
         order = self._lanes.epoch(window.epoch)
-        blocks = [self._lanes.table.read(block) for block in order.blocks(window)]
-        rows = blocks.pop() if len(blocks) == 1 else pa.concat_batches(blocks)
-        del blocks
+        table = self._lanes.table
+        rows = joined([table.read(block) for block in order.blocks(window)], table.schema)
         picks = order.arrange(window, lambda name: measure(rows.column(name)))
         in_place = not self._lanes.recipe.shuffle and len(picks) == len(rows)
         return rows.select(self._shown) if in_place else rows.select(self._shown).take(picks)

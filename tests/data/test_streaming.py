@@ -73,6 +73,14 @@ def test_a_footer_too_large_for_the_budget_is_not_held_by_workers(tmp_path, read
     assert sorted(column(epoch_of(source, 1000))) == list(range(160_000)) and not reads
 
 
+def test_lists_whose_length_changes_from_block_to_block_are_padded_like_any_others(tmp_path):
+    lists = [[row] * (1 + row // 500 if row < 3000 else row % 3) for row in range(4000)]
+    source = opened(tmp_path, write(tmp_path / "t.parquet", 50, id=range(4000), x=lists), memory="100kB")
+    batches = epoch_of(source, 32)
+    for row, padded, length in zip(*(column(batches, name) for name in ("id", "x", "x_length")), strict=True):
+        assert padded == lists[row] + [0] * (len(padded) - length)
+
+
 def test_repeated_text_counts_at_its_decoded_size(tmp_path):
     path = write(tmp_path / "t.parquet", 20, text=["a" * 1000, "b" * 1000] * 5000)
     source = opened(tmp_path, path, memory=MEMORY, batch_size=64)
