@@ -16,21 +16,35 @@ def _segments(folder: Location, name: str) -> Location:
 
 def _lines(folder: Location, name: str) -> list[bytes]:
     while True:
-        parts = _segments(folder, name)
-        names = [part for part in parts.names() if part.isdecimal()]
+        segments = _segments(folder, name)
+        names = [part for part in segments.names() if part.isdecimal()]
         lines = (folder / name).read().splitlines(keepends=True) if (folder / name).exists() else []
         try:
             for part in names:
                 if int(part) == len(lines):
-                    lines += (parts / part).read().splitlines(keepends=True)
+                    lines += (segments / part).read().splitlines(keepends=True)
         except FileNotFoundError:
             continue  # the writer has just joined the segments
         return lines
 
 
+def _stream(folder: Location, name: str) -> Iterator[bytes]:
+    if folder.local and not _segments(folder, name).names() and (folder / name).exists():
+        with (folder / name).open() as file:
+            yield from file
+    else:
+        yield from _lines(folder, name)
+
+
+def parts(folder: Location, name: str) -> list[Location]:
+    """The files that hold it, in order. A segment may be gone by the time it is read."""
+    segments = _segments(folder, name)
+    return [folder / name, *(segments / part for part in segments.names() if part.isdecimal())]
+
+
 def read(folder: Location, name: str) -> Iterator[dict[str, Any]]:
     """Passes over a line that is still being written, or that a crash tore."""
-    for line in _lines(folder, name):
+    for line in _stream(folder, name):
         try:
             yield json.loads(line)
         except ValueError:

@@ -1,13 +1,49 @@
-"""Experiment trackers, fed from the hub's merged values."""
+"""Experiment trackers, fed from the hub's merged values.
+
+Each client runs in a process of its own, a feeder. In a thread it could hang the run at exit, take over its output,
+or draw from the global `random` generator between a row's seeding and its augmentation.
+"""
+
+import contextlib
+from collections.abc import Iterator
 
 from distrain.config.settings import Config
+from distrain.hub.hub import News
+from distrain.outputs import extras
+from distrain.outputs.trackers.relay import Relay
 from distrain.outputs.watcher import Watcher
+from distrain.runs.attempt import Attempt
 
 
 def check(config: Config) -> None:
     """Refuses a tracker whose client is not installed."""
+    for name in config.log.to:
+        extras.require(name, f"log.to: {name}")
 
 
 def tracked(watcher: Watcher) -> Watcher:
     """The same watcher, which also feeds each attempt's `log.to`."""
-    return watcher
+    return _Tracked(watcher)
+
+
+class _Tracked:
+    def __init__(self, watcher: Watcher) -> None:
+        self._watcher = watcher
+        self._relay: Relay | None = None
+
+    @contextlib.contextmanager
+    def showing(self, attempt: Attempt, device: str) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            if attempt.config.log.to:
+                self._relay = stack.enter_context(Relay(attempt, self.warn))
+                stack.callback(setattr, self, "_relay", None)
+            with self._watcher.showing(attempt, device):
+                yield
+
+    def tell(self, news: News) -> None:
+        if relay := self._relay:
+            relay.tell(news)
+        self._watcher.tell(news)
+
+    def warn(self, message: str) -> None:
+        self._watcher.warn(message)
