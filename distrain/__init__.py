@@ -4,10 +4,11 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from distrain.api import open, resume, train
+    from distrain.api import open, resume, train, tune
     from distrain.config.settings import Config
     from distrain.errors import DistrainError, InputError, Interrupted, RunFailed, SpikeError
     from distrain.runs.run import Run
+    from distrain.runs.sweep import Sweep
     from distrain.task import Callback, Context, Mean, State, Task
 
 __all__ = [
@@ -22,10 +23,12 @@ __all__ = [
     "RunFailed",
     "SpikeError",
     "State",
+    "Sweep",
     "Task",
     "open",
     "resume",
     "train",
+    "tune",
 ]
 
 # Lightest first, so that `--help` and `show` never import torch.

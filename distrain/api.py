@@ -1,6 +1,7 @@
 """The functions that a program calls. Each imports torch or Ray only when it needs them."""
 
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -8,6 +9,7 @@ from distrain.config.loading import Given, Overrides, load_config
 from distrain.config.settings import Config
 from distrain.runs import layout
 from distrain.runs.run import Run, open_run, stored_config
+from distrain.runs.sweep import Sweep
 from distrain.storage import Location, is_url
 
 if TYPE_CHECKING:
@@ -25,19 +27,28 @@ def train(config: Given, overrides: Overrides = ()) -> Run:
     `config` is a YAML file's path, a mapping or a `Config`. `overrides` are `"KEY=VALUE"` strings, or a mapping from
     dotted keys to values. Raises `InputError`, `RunFailed`, `SpikeError` or, after saving, `Interrupted`.
     """
-    return _train(load_config(config, overrides), _base(config))
+    return _train(replace(load_config(config, overrides), tune=None), _base(config))
 
 
-def resume(dir: Dir, overrides: Overrides = ()) -> Run:
-    """Continue a run under the config stored with it."""
+def tune(config: Given, overrides: Overrides = ()) -> Sweep:
+    """Start the sweep in the config's `dir`, or continue it. It raises `RunFailed` only if every trial fails."""
+    return _tune(load_config(config, overrides), _base(config))
+
+
+def resume(dir: Dir, overrides: Overrides = ()) -> Run | Sweep:
+    """Continue a run or a sweep, failed trials included, under the config stored with it."""
     folder = _location(dir)
+    if facts := layout.read_facts(folder, layout.SWEEP):
+        return _tune(*stored_config(folder, facts, overrides))
     open_run(folder)
     return _train(*stored_config(folder, layout.read_facts(folder) or {}, overrides))
 
 
-def open(dir: Dir) -> Run:
-    """Read a run's folder. It works while the run is going, starts nothing, and runs no stored code."""
-    return open_run(_location(dir))
+def open(dir: Dir) -> Run | Sweep:
+    """Read a run's or a sweep's folder. It works while training goes on, starts nothing, and runs no stored code."""
+    folder = _location(dir)
+    facts = layout.read_facts(folder, layout.SWEEP)
+    return Sweep(folder, facts) if facts else open_run(folder)
 
 
 def _location(dir: Dir) -> Location:
@@ -59,3 +70,13 @@ def _on_ray(run: "OwnedRun", console: "Console", signals: "Signals") -> "Ending"
     from distrain.ray.training import train_on_ray
 
     return train_on_ray(run, console, signals)
+
+
+def _tune(config: Config, base: str) -> Sweep:
+    from distrain.sweeps import trials
+
+    typical = trials.check(config, base)
+
+    from distrain.ray.tune.sweep import run_sweep
+
+    return run_sweep(config, typical, base)

@@ -23,6 +23,7 @@ class Purpose(IntEnum):
     UPDATE = 6
     CALLBACK = 7
     SPLIT = 8
+    SEARCH = 9
 
 
 def derive(seed: int, purpose: Purpose, *place: int) -> int:

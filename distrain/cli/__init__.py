@@ -11,7 +11,15 @@ import typer
 from distrain.cli import report, results, runs, submit
 from distrain.errors import DistrainError, Interrupted
 
-COMMANDS: list[Any] = [runs.train, runs.resume, results.show, results.export, *report.COMMANDS, *submit.COMMANDS]
+COMMANDS: list[Any] = [
+    runs.train,
+    runs.tune,
+    runs.resume,
+    results.show,
+    results.export,
+    *report.COMMANDS,
+    *submit.COMMANDS,
+]
 
 
 def _with_statuses(command: Callable[..., None]) -> Callable[..., None]:

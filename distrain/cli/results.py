@@ -11,11 +11,13 @@ from distrain.cli.arguments import AsJson, Folder, Which
 
 def show(folder: Folder, as_json: AsJson = False) -> None:
     """Print status, progress and the best result. It works while training goes on."""
-    from distrain.outputs import summary, words
+    from distrain.outputs import summary, trials, words
 
     run = distrain.open(folder)
     if as_json:
         print(json.dumps(run.summary(), indent=2))
+    elif isinstance(run, distrain.Sweep):
+        print(words.printable("\n".join(trials.outcome(run)[1:])))
     else:
         print(words.printable("\n".join([*summary.outcome(run), *summary.details(run)])))
 

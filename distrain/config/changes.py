@@ -33,7 +33,7 @@ def may_change(key: str) -> bool:
 
 def differences(old: Any, new: Any, key: str = "") -> Iterator[Change]:
     """Between two stored configs."""
-    if isinstance(old, dict) and isinstance(new, dict) and key != "accumulate":
+    if isinstance(old, dict) and isinstance(new, dict) and key != "accumulate" and not key.startswith("tune.space."):
         if key in ("optimizers", "data.valid") and "use" not in old and list(old) != list(new):
             yield Change(key, list(old), list(new))  # their order has a meaning
             return

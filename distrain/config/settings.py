@@ -11,6 +11,7 @@ from distrain.config.references import Use
 from distrain.config.schedules import read_accumulate, read_params
 from distrain.config.schema import Place, read_path, setting
 from distrain.config.spike import Spike
+from distrain.config.tune import Tune
 from distrain.config.units import Duration, read_steps_or_time
 from distrain.curves import Curve
 
@@ -103,6 +104,7 @@ class Config:
     checkpoint: Checkpointing = setting(Checkpointing, may_change=True, doc="Saving.")
     log: Log = setting(Log, may_change=True, doc="Logging.")
     cluster: Cluster = setting(Cluster, may_change=True, doc="Where the run is trained.")
+    tune: Tune | None = setting(None, doc="Makes the config a sweep for `distrain tune`; `train` ignores it.")
 
     def check(self, place: Place) -> None:
         if self.epochs is None and self.steps is None:

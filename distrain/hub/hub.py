@@ -134,7 +134,7 @@ class Hub:
         improved = self._standing.record(position.step, value, rule.mode)
         self._score = (position.step, value if usable(value) else None)
         for name, totals in sets.items():
-            line = {"phase": "valid", "step": position.step, "epoch": position.epoch}
+            line = {"phase": "valid", "step": position.step, "epoch": position.epoch, "rows": position.rows_seen}
             line |= {} if name is None else {"set": name}
             self._write(line | {"metrics": totals.means(), "counts": totals.counts()}, best=improved and not metrics)
             metrics |= {key if name is None else f"{name}/{key}": mean for key, mean in totals.means().items()}

@@ -24,7 +24,7 @@ class Window:
         speed = (position.rows_seen - self._rows) / seconds if seconds > 0 else None
         time = {"seconds": seconds, "rows_per_second": speed, **self._time.means()}
         time |= {"gpu_memory_gb": self._gpu_memory / 1e9} if self._gpu_memory else {}
-        where = {"phase": "train", "step": position.step, "epoch": position.epoch}
+        where = {"phase": "train", "step": position.step, "epoch": position.epoch, "rows": position.rows_seen}
         return where | {"metrics": self.train.means(), "counts": self.train.counts(), "time": time}
 
     def state(self) -> dict[str, Any]:

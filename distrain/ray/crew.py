@@ -75,11 +75,13 @@ class Crew:
         """Runs one attempt to its end, or raises `Lost`. `steer` is asked until it answers a validation."""
         self.commits, halted, patience = 0, False, attempt.config.cluster.hang_timeout
         self._call("begin", None, attempt.without_code(), Job.pack(attempt), steer is not None)
-        crashed_at = None
+        crashed_at, asking = None, False
         while True:
-            view = self._look(tell, patience)
+            view = self._look(tell, patience, 0 if asking else LOOK_SECONDS)
+            asking = view.question is not None
             if view.question and steer and (decision := steer(view.question)):
                 self._call("answer", patience, view.question.index, decision)
+                asking = False
             if not halted and halt():
                 halted = True
                 self._call("halt", patience)
@@ -104,7 +106,7 @@ class Crew:
         except ray.exceptions.GetTimeoutError:
             raise Lost("the hub does not answer") from None
 
-    def _look(self, tell: Callable[[News], None], patience: float, seconds: float = LOOK_SECONDS) -> View:
+    def _look(self, tell: Callable[[News], None], patience: float, seconds: float) -> View:
         view: View = self._call("watch", patience, seconds)
         self.members |= view.members
         self.commits = max(self.commits, view.commits)
@@ -145,8 +147,10 @@ class Crew:
         for member in self.members.values():
             ray.kill(member.actor)
 
-    def wait(self, seconds: float) -> None:
+    def wait(self, seconds: float) -> bool:
+        """Returns whether Train has finished with it."""
         self._fit.join(seconds)
+        return not self._fit.is_alive()
 
 
 def _failed(call: Any) -> bool:

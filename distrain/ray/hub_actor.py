@@ -38,6 +38,7 @@ class Question:
 
     index: int
     step: int
+    epoch: int
     rows_seen: int
     decision: Decision
 
@@ -145,7 +146,7 @@ class HubActor:
             index, decision = self._hub.decisions.popitem()
             if self._steered and decision.value is not None:
                 position = self._hub.position
-                self._view.question = Question(index, position.step, position.rows_seen, decision)
+                self._view.question = Question(index, position.step, position.epoch, position.rows_seen, decision)
                 self._for_driver.set()
             else:
                 await self.answer(index, replace(decision, halt=decision.halt or self._halt))

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable
 
+from distrain.config.cluster import Cluster
 from distrain.errors import RunFailed
 from distrain.outputs.trackers import tracked
 from distrain.outputs.watcher import Watcher
@@ -19,8 +20,8 @@ SETTLE_SECONDS = 5.0  # new room must last this long before a run restarts to gr
 
 
 class Pool:
-    def __init__(self, demand: Demand) -> None:
-        self._demand = demand
+    def __init__(self, cluster: Cluster, demand: Demand) -> None:
+        self._cluster, self._demand = cluster, demand
         self._crew: Crew | None = None
         self._dismissed: list[Crew] = []
         self._surveyed = 0.0
@@ -54,14 +55,23 @@ class Pool:
             failures = 0
         return Ending("interrupted")
 
-    def warm_up(self, watcher: Watcher, halt: Callable[[], bool]) -> None:
-        self._muster(watcher, halt)
+    def warm_up(self) -> None:
+        """Start the workers ahead of their first run, if there is room for them right now."""
+        if not self._crew and self._demand.room() >= self._demand.most:
+            self._crew = Crew(self._demand, self._demand.most)
+
+    def suit(self, cluster: Cluster) -> None:
+        """The next run may want other workers than the last, when a sweep searches a `cluster` setting."""
+        if cluster != self._cluster:
+            self.rest()
+            self._cluster, self._demand = cluster, Demand.of(cluster)
+            self._demand.check()
 
     def rest(self) -> None:
         """Let the workers go. The next run gets fresh ones."""
         if crew := self._crew:
             self._crew = None
-            self._dismissed.append(crew)
+            self._dismissed = [*(earlier for earlier in self._dismissed if not earlier.wait(0)), crew]
             crew.dismiss()
 
     def close(self) -> None:

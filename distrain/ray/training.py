@@ -30,7 +30,7 @@ def train_on_ray(run: OwnedRun, console: Console, signals: Signals) -> Ending:
         stack.enter_context(signals.caught())  # ray.init has put in a handler of its own
         demand = Demand.of(config.cluster)
         demand.check()
-        pool = stack.enter_context(contextlib.closing(Pool(demand)))
+        pool = stack.enter_context(contextlib.closing(Pool(config.cluster, demand)))
         with signals.caught(patient=True):
             return pool.train(run, console, lambda: bool(signals) or run.lease.lost)
 

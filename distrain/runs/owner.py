@@ -42,6 +42,13 @@ def claim(folder: Location, marker: str, say: Say) -> Lease:
     return lease
 
 
+def plan_of(config: Config, rows: int) -> Plan:
+    plan = Plan(rows, config.batch_size, config.factors, config.data.drop_last, config.epochs, config.steps)
+    if not plan.epoch_rows:
+        raise InputError(f"data.drop_last leaves nothing: there are {rows} rows, and batch_size is more than that")
+    return plan
+
+
 class OwnedRun:
     """Holds a run's lease. `base` is the folder that the config's paths started from.
 
@@ -82,6 +89,11 @@ class OwnedRun:
         if mistaken and not layout.read_status(self.folder).get("step"):
             self.folder.remove()  # this call made it, and no step was taken
 
+    @property
+    def length(self) -> int:
+        assert self._plan
+        return self._plan.length
+
     def _ended(self) -> Ending | None:
         if not self.checkpoint or not self.checkpoint.manifest["ending"] or not self._plan:
             return None
@@ -97,10 +109,7 @@ class OwnedRun:
 
     def meet_data(self, rows: int, fingerprints: Mapping[str, str]) -> None:
         """`fingerprints` are keyed by the setting that names the data."""
-        config = self.config
-        self._plan = Plan(rows, config.batch_size, config.factors, config.data.drop_last, config.epochs, config.steps)
-        if not self._plan.epoch_rows:
-            raise InputError(f"data.drop_last leaves nothing: there are {rows} rows, and batch_size is more than that")
+        self._plan = plan_of(self.config, rows)
         if not self.checkpoint:
             self._facts |= {"curve_steps": self._plan.length, "data": dict(fingerprints)}
         elif changed := [key for key, mark in fingerprints.items() if self._facts["data"].get(key) != mark]:

@@ -1,0 +1,119 @@
+"""The `tune` section."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from distrain.config.schema import Place, describe, read_float, read_int, read_mapping, read_value, setting
+from distrain.config.units import Duration
+from distrain.errors import suggest
+
+LISTS = ("grid", "choice")
+RANGES = ("uniform", "loguniform", "integers")
+
+
+@dataclass(frozen=True)
+class Axis:
+    """The values that one key may take: listed, a range [low, high], or as `tune`, a domain of Ray Tune's own."""
+
+    kind: str
+    values: list[Any]
+
+    @classmethod
+    def read(cls, value: Any, place: Place) -> "Axis":
+        if type(value).__module__.startswith("ray.tune"):
+            return cls("choice", list(value.categories)) if hasattr(value, "categories") else cls("tune", [value])
+        if not isinstance(value, Mapping) or len(value) != 1:
+            example = "{grid: [1, 2]}" if isinstance(value, list) else "{loguniform: [1e-4, 1e-1]}"
+            place.fail(f"expected one of {', '.join(LISTS + RANGES)}, such as {example}; not {describe(value)}")
+        [(kind, values)] = value.items()
+        kind, at = "grid" if kind == "grid_search" else kind, place / kind
+        if kind == "tune":  # as stored with a sweep
+            return cls(kind, list(values))
+        if kind not in LISTS + RANGES:
+            at.fail(f"there is no such kind of range; {suggest(kind, LISTS + RANGES)}")
+        if not isinstance(values, list | tuple | range) or not values or (kind in RANGES and len(values) != 2):
+            at.fail(f"expected {'[low, high]' if kind in RANGES else 'a list of one or more values'}")
+        if kind in LISTS:
+            return cls(kind, list(values))
+        low, high = ((read_int if kind == "integers" else read_float)(end, at) for end in values)
+        if low >= high or (kind == "loguniform" and low <= 0):
+            at.fail(f"it is [{low:g}, {high:g}]; it must have {'0 < ' * (kind == 'loguniform')}low < high")
+        return cls(kind, [low, high])
+
+    def as_plain(self) -> dict[str, Any]:
+        return {self.kind: self.values}
+
+
+def _read_space(value: Any, place: Place) -> dict[str, Axis]:
+    """Nested mappings are taken as dotted keys, so that an override such as tune.space.seed.grid=[1,2] works."""
+    space = {}
+    for key, item in read_mapping(value, place).items():
+        nested = isinstance(item, Mapping) and item and all(_holds_axes(inner) for inner in item.values())
+        if nested:
+            space |= {f"{key}.{rest}": axis for rest, axis in _read_space(item, place / key).items()}
+        elif item is not None:
+            space[str(key)] = Axis.read(item, place / key)
+    return space
+
+
+def _holds_axes(value: Any) -> bool:
+    return isinstance(value, Mapping) or type(value).__module__.startswith("ray.tune")
+
+
+def _name_or_object(*names: str) -> Any:
+    def read(value: Any, place: Place) -> Any:
+        is_object = hasattr(value, "on_trial_complete") or (isinstance(value, str) and ":" in value)
+        return value if is_object else read_value(Literal[names], value, place)
+
+    return read
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tune:
+    space: dict[str, Axis] = setting(
+        dict,
+        read=_read_space,
+        kind="mapping",
+        doc="Dotted keys, each with `grid` or `choice` (a list), or `uniform`, `loguniform` or `integers` (two ends).",
+    )
+    search: Any = setting(
+        "random",
+        read=_name_or_object("random", "optuna"),
+        kind="`random` or `optuna`",
+        doc="`random` is seeded, and walks any grid in order. In Python, also a Tune `Searcher`.",
+    )
+    scheduler: Any = setting(
+        "asha",
+        read=_name_or_object("asha", "median", "pbt", "none"),
+        kind="`asha`, `median`, `pbt` or `none`",
+        doc="What stops or mutates poor trials. In Python, also a Tune `TrialScheduler`.",
+    )
+    trials: int | None = setting(
+        None,
+        at_least=1,
+        may_change=True,
+        doc="How many; default the whole grid. With random keys at least 10, or as many as fit in `budget`.",
+    )
+    budget: Duration | None = setting(None, may_change=True, doc="Time for the whole sweep, summed over restarts.")
+    concurrent: int | None = setting(None, at_least=1, may_change=True, doc="Trials at once; default as many as fit.")
+    fresh_workers: bool = setting(False, may_change=True, doc="Start new processes for each trial, which is slower.")
+    grace: float = setting(
+        0.0625, doc="`asha`, `median`: the share of a whole trial's rows that each sees before it may be stopped."
+    )
+    reduction: float = setting(4.0, doc="`asha`: one trial in this many goes on from each rung.")
+    interval: float = setting(0.125, doc="`pbt`: the share of a whole trial's rows between mutations.")
+
+    def check(self, place: Place) -> None:
+        if not self.space and isinstance(self.search, str) and ":" not in self.search:
+            (place / "space").fail("say what to search, such as {optimizer.lr: {loguniform: [1e-4, 1e-1]}}")
+        for name in ("grace", "interval"):
+            if not 0 < getattr(self, name) <= 1:
+                (place / name).fail(f"it is {getattr(self, name):g}; a share is more than 0 and at most 1")
+        if self.reduction <= 1:
+            (place / "reduction").fail(f"it is {self.reduction:g}; it must be more than 1")
+        for key in self.space:
+            if key.split(".")[0] in ("dir", "tune") or key in ("validate", "validate.metric", "validate.mode"):
+                (place / "space" / key).fail("this must be the same for all trials")
+        if self.scheduler == "pbt" and self.search != "random":
+            (place / "search").fail("pbt is a search of its own, and starts from random values; leave this out")

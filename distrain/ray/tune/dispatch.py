@@ -1,0 +1,184 @@
+"""Runs on the warm pools what Tune asks of its trials."""
+
+import math
+import queue
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from distrain.errors import SpikeError
+from distrain.launch import preflight
+from distrain.metrics.ranking import ranked
+from distrain.outputs.trials import Board
+from distrain.ray.pool import Pool
+from distrain.ray.training import prepare_data
+from distrain.ray.tune import results
+from distrain.ray.tune.results import SCORE, Result
+from distrain.ray.tune.space import Point, Space
+from distrain.ray.tune.stint import Stint
+from distrain.runs import adoption, checkpoints, layout
+from distrain.runs.attempt import SCHEDULER, Ending
+from distrain.runs.owner import OwnedRun
+from distrain.storage import Location
+from distrain.sweeps.ledger import Entry, Ledger, State
+from distrain.sweeps.trials import trial_config
+
+DONORS = "donors"
+PINS_KEPT = 3
+Pointer = dict[str, str]
+
+
+@dataclass
+class _Active:
+    stint: Stint
+    thread: threading.Thread
+
+
+class Dispatcher:
+    """`advance` and `save` are called for Tune's trials, each from a thread of its own; the rest by Tune's loop."""
+
+    def __init__(
+        self, ledger: Ledger, space: Space, pools: list[Pool], board: Board, halted: Callable[[], bool], clones: bool
+    ) -> None:
+        self._ledger, self._space, self._board, self._clones = ledger, space, board, clones
+        self.halted, self.size = halted, len(pools)
+        self.global_state = threading.Lock()  # held while importing the user's code, or using the global generators
+        self._free: queue.SimpleQueue[Pool] = queue.SimpleQueue()
+        for pool in pools:
+            self._free.put(pool)
+        self._entries: dict[str, Entry] = {}
+        self._active: dict[str, _Active] = {}
+
+    def know(self, trial_id: str, entry: Entry) -> None:
+        self._entries[trial_id] = entry
+
+    def history(self, entry: Entry) -> list[Result]:
+        """Its stored validations, less those that an open trial is going to make again."""
+        folder, rule = self._ledger.folder_of(entry), self._ledger.config.validate
+        saved = checkpoints.committed(folder) if entry.state == "open" else None
+        up_to = math.inf if saved is None else saved[-1].manifest["position"]["validated"] if saved else 0
+        return results.stored(folder, rule.metric, rule.mode, up_to)
+
+    def best(self, entry: Entry) -> Result | None:
+        known = self.history(entry) if entry.state in ("finished", "stopped") else []
+        return next(iter(ranked(known, lambda each: each[SCORE], self._ledger.config.validate.mode)), None)
+
+    def advance(self, trial_id: str, point: Point, pointer: Pointer | None) -> Result:
+        """Train up to the next validation, or the end."""
+        entry = self._entries[trial_id]
+        active = self._active.get(entry.name)
+        if active and not active.stint.paused:
+            active.stint.say("go")
+        else:
+            self._wait_for(entry)
+            active = self._start(entry, point, pointer)
+        return active.stint.results.get()
+
+    def save(self, trial_id: str) -> Pointer:
+        """A checkpoint is written after its validation has been answered, so to have one the trial pauses."""
+        entry = self._entries[trial_id]
+        self.pause(entry)
+        self._wait_for(entry)
+        saved = checkpoints.committed(self._ledger.folder_of(entry))
+        if not self._clones or not saved:
+            return {"trial": entry.name}
+        pins = self._ledger.folder / DONORS / entry.name
+        names = sorted(pins.names(), key=int)
+        name = str(int(names[-1]) + 1) if names else "0"
+        adoption.pin(saved[-1], pins / name)
+        for old in names[: 1 - PINS_KEPT]:
+            (pins / old).remove()
+        return {"trial": entry.name, "pin": name}
+
+    def pause(self, entry: Entry) -> None:
+        if (active := self._active.get(entry.name)) and not active.stint.paused:
+            active.stint.say("pause")
+
+    def stop(self, entry: Entry) -> None:
+        self._ledger.update(entry, state="stopped")  # first, so that a kill cannot undo the scheduler's decision
+        if (active := self._active.get(entry.name)) and not active.stint.paused:
+            active.stint.say("stop")
+
+    def finish(self) -> None:
+        """Waits for the trials that are still saving, and settles those that were stopped while not running."""
+        for entry in self._ledger.entries:
+            self.pause(entry)
+            self._wait_for(entry)
+            folder = self._ledger.folder_of(entry)
+            status = layout.read_status(folder)
+            if entry.state == "stopped" and status and status["status"] != "stopped_early":
+                (folder / layout.STATUS).write_json(status | {"status": "stopped_early", "reason": SCHEDULER})
+                self._thin(folder)
+        (self._ledger.folder / DONORS).remove()
+
+    def _wait_for(self, entry: Entry) -> None:
+        if active := self._active.get(entry.name):
+            active.thread.join()
+
+    def _start(self, entry: Entry, point: Point, pointer: Pointer | None) -> _Active:
+        stint = Stint(self._ledger.config.validate.mode)
+        thread = threading.Thread(target=self._serve, args=(entry, point, pointer, stint), daemon=True)
+        active = self._active[entry.name] = _Active(stint, thread)
+        thread.start()
+        return active
+
+    def _serve(self, entry: Entry, point: Point, pointer: Pointer | None, stint: Stint) -> None:
+        pool = self._free.get()
+        try:
+            ending = self._train(entry, point, pointer, stint, pool)
+        except BaseException as error:
+            ending = Ending.crash(error)
+        try:
+            if self._ledger.tune.fresh_workers:
+                pool.rest()
+            self._record(entry, ending)
+        finally:
+            self._free.put(pool)
+            stint.history = []
+            stint.results.put(stint.last | {"done": True})
+
+    def _train(self, entry: Entry, point: Point, pointer: Pointer | None, stint: Stint, pool: Pool) -> Ending:
+        ledger, folder, watcher = self._ledger, self._ledger.folder_of(entry), self._board.watcher(entry)
+        if self.halted():
+            return Ending("interrupted")
+        if pointer and pointer["trial"] != entry.name and "pin" in pointer:
+            self._adopt(entry, folder, pointer)
+        params = self._space.params(point)
+        if point != entry.point:
+            ledger.update(entry, params=params, point=point)
+        with self.global_state:
+            config = trial_config(ledger.config, ledger.base, params, str(folder))
+        with OwnedRun(config, ledger.base, watcher.warn, free=tuple(params) if self._clones else ()) as run:
+            run.cache = ledger.folder / layout.PREPARED
+            with self.global_state:
+                prepare_data(run.config, run.cache)
+                ending = preflight.meet_data(run)
+            if not ending:
+                stint.history, stint.length = self.history(entry), run.length
+                pool.suit(config.cluster)
+                ending = pool.train(run, watcher, self.halted, lambda question: stint.steer(question, self.halted()))
+            run.end(ending)
+        return ending
+
+    def _adopt(self, entry: Entry, folder: Location, pointer: Pointer) -> None:
+        if donor := checkpoints.read(self._ledger.folder / DONORS / pointer["trial"] / pointer["pin"]):
+            adoption.adopt(folder, donor, f"goes on from the checkpoint of trial {pointer['trial']}")
+            self._board.say(f"trial {entry.name} goes on from trial {pointer['trial']}'s step {donor.step}")
+
+    def _record(self, entry: Entry, ending: Ending) -> None:
+        folder = self._ledger.folder_of(entry)
+        if ending.status == "failed":
+            told = (folder / layout.ERROR).exists()
+            state: State = "diverged" if ending.error is SpikeError else "failed"
+            self._ledger.update(entry, state=state, error=None if told else ending.message)
+        elif ending.status != "interrupted":
+            self._ledger.update(entry, state="stopped" if ending.reason == SCHEDULER else "finished")
+            self._thin(folder)
+        self._board.ended(entry, ending)
+
+    def _thin(self, folder: Location) -> None:
+        """A trial that is over keeps its best and its latest checkpoints."""
+        config = self._ledger.config
+        saved = checkpoints.committed(folder)
+        for each in checkpoints.surplus(saved, 1, config.checkpoint.keep_best, config.validate.mode):
+            checkpoints.remove(each.folder)

@@ -1,0 +1,149 @@
+"""Tune's schedulers, counting rows, with the memory of earlier starts."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from ray.tune.experiment import Trial
+from ray.tune.schedulers import (
+    ASHAScheduler,
+    FIFOScheduler,
+    HyperBandScheduler,
+    MedianStoppingRule,
+    PopulationBasedTraining,
+    TrialScheduler,
+)
+
+from distrain.config.tune import LISTS
+from distrain.errors import InputError
+from distrain.plan import Plan
+from distrain.ray.tune.dispatch import Dispatcher
+from distrain.ray.tune.results import ROWS, SCORE, Result
+from distrain.ray.tune.searching import Search, Supply
+from distrain.ray.tune.space import Space
+from distrain.seeding import Purpose, derive, seed_globals
+from distrain.sweeps.ledger import Ledger
+
+
+def build_scheduler(ledger: Ledger, space: Space, plan: Plan) -> TrialScheduler:
+    """`plan` is a typical trial's."""
+    options, rule = ledger.tune, ledger.config.validate
+
+    def rows_after(steps: int) -> int:
+        last = plan.step(steps - 1)
+        return last.epoch * plan.epoch_rows + last.stop
+
+    whole = rows_after(plan.length)
+    first_validation = rows_after(min(plan.length, plan.steps_in(0), rule.every or plan.length))
+    grace = max(round(whole * options.grace), first_validation)
+    scheduler = options.scheduler
+    if scheduler == "none":
+        scheduler = FIFOScheduler()
+    elif scheduler == "asha":
+        rungs = {"max_t": whole, "grace_period": grace, "reduction_factor": options.reduction}
+        scheduler = ASHAScheduler(ROWS, **rungs, stop_last_trials=False)
+    elif scheduler == "median":
+        scheduler = MedianStoppingRule(ROWS, grace_period=grace, min_time_slice=math.inf)  # type: ignore[arg-type]
+    elif scheduler == "pbt":
+        listed = {key: space.listed(key) for key, axis in space.axes.items() if axis.kind in LISTS}
+        scheduler = PopulationBasedTraining(
+            ROWS,
+            perturbation_interval=max(math.floor(whole * options.interval), 1),
+            hyperparam_mutations=space.domains | listed,
+            custom_explore_fn=space.clamp,
+            log_config=False,
+        )
+    if not isinstance(scheduler, TrialScheduler):
+        raise InputError(f"tune.scheduler: {type(scheduler).__name__} is not a Tune TrialScheduler")
+    if not scheduler.metric:
+        scheduler.set_search_properties(SCORE, None if getattr(scheduler, "_mode", None) else rule.mode)
+    return scheduler
+
+
+def is_population(scheduler: TrialScheduler) -> bool:
+    """Such a scheduler compares trials that are all under way, by pausing them."""
+    return isinstance(scheduler, PopulationBasedTraining | HyperBandScheduler)
+
+
+@dataclass(eq=False)
+class _Past:
+    """As much of a Trial as a stopping rule looks at."""
+
+    trial_id: str
+    config: dict[str, Any]
+    status: str = Trial.TERMINATED
+
+
+class Steering(TrialScheduler):
+    """Stands between Tune and the real scheduler. It lets only as many trials run as there are pools, and passes each
+    decision on to the trial's workers."""
+
+    def __init__(
+        self, inner: TrialScheduler, ledger: Ledger, search: Search, supply: Supply, dispatcher: Dispatcher
+    ) -> None:
+        super().__init__()
+        self._inner, self._ledger, self._search, self._supply = inner, ledger, search, supply
+        self._dispatcher = dispatcher
+        self._past = [entry for entry in ledger.entries if entry.state != "open"]
+
+    def on_trial_add(self, tune_controller: Any, trial: Trial) -> None:
+        entry, past, self._past = self._supply.entries[trial.trial_id], self._past, []
+        self._dispatcher.know(trial.trial_id, entry)
+        if is_population(self._inner):  # it learns all it needs from the trials' next results
+            self._inner.on_trial_add(tune_controller, trial)
+            return
+        retold: list[tuple[Any, Any]] = [(_Past(each.name, each.point), each) for each in past]
+        for stand_in, each in [*retold, (trial, entry)]:
+            self._inner.on_trial_add(tune_controller, stand_in)
+            for result in self._dispatcher.history(each):
+                self._inner.on_trial_result(tune_controller, stand_in, result)
+
+    def on_trial_result(self, tune_controller: Any, trial: Trial, result: Result) -> str:
+        entry = self._supply.entries[trial.trial_id]
+        self._search.observe(entry, result)
+        with self._dispatcher.global_state:  # PBT draws from the global generators
+            seed_globals(derive(self._ledger.config.seed, Purpose.SEARCH, int(entry.name), result["step"]))
+            decision: str = self._inner.on_trial_result(tune_controller, trial, result)
+        if decision == self.STOP:
+            self._dispatcher.stop(entry)
+        elif decision == self.PAUSE or trial.status == Trial.PAUSED:
+            self._dispatcher.pause(entry)
+        return decision
+
+    def on_trial_complete(self, tune_controller: Any, trial: Trial, result: Result) -> None:
+        if self._supply.entries[trial.trial_id].state in ("finished", "stopped") and SCORE in result:
+            self._inner.on_trial_complete(tune_controller, trial, result)
+        elif not self._dispatcher.halted():
+            self._inner.on_trial_error(tune_controller, trial)
+        self._conclude(trial)
+
+    def on_trial_remove(self, tune_controller: Any, trial: Trial) -> None:
+        if not self._dispatcher.halted():
+            self._inner.on_trial_remove(tune_controller, trial)
+            self._dispatcher.stop(self._supply.entries[trial.trial_id])
+            self._conclude(trial)
+
+    def on_trial_error(self, tune_controller: Any, trial: Trial) -> None:
+        """Tune's own actor for the trial has died. The trial stays open for the next start."""
+        self._dispatcher.pause(self._supply.entries[trial.trial_id])
+        self._inner.on_trial_error(tune_controller, trial)
+
+    def _conclude(self, trial: Trial) -> None:
+        entry = self._supply.entries[trial.trial_id]
+        if entry.state != "open":
+            self._search.conclude(entry, self._dispatcher.best(entry))
+
+    def choose_trial_to_run(self, tune_controller: Any) -> Trial | None:
+        live = list(tune_controller.get_live_trials())
+        if self._dispatcher.halted():
+            for trial in live:
+                if trial.status == Trial.PAUSED:
+                    tune_controller.stop_trial(trial)
+            return None
+        if sum(trial.status in (Trial.RUNNING, Trial.PENDING) for trial in live) >= self._dispatcher.size:
+            return None
+        chosen: Trial | None = self._inner.choose_trial_to_run(tune_controller)
+        return chosen
+
+    def debug_string(self) -> str:
+        return str(self._inner.debug_string())

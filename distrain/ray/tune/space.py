@@ -1,0 +1,83 @@
+"""The search space as Tune's domains, and the default search."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from ray import tune
+from ray.tune.search import Searcher
+from ray.tune.search.sample import Domain, Function
+
+from distrain.config.tune import LISTS, Axis, Tune
+from distrain.seeding import Purpose, derive
+
+Point = dict[str, Any]
+USUAL_TRIALS = 10
+
+
+class Space:
+    """A point has a value for each key. Where a list holds more than numbers and text, it has the value's index."""
+
+    def __init__(self, axes: Mapping[str, Axis]) -> None:
+        self.axes = axes
+        self._indexed = {
+            key
+            for key, axis in axes.items()
+            if axis.kind in LISTS and not all(isinstance(value, int | float | str) for value in axis.values)
+        }
+        self.domains = {key: self._domain(key) for key in axes}
+        self.grid = {key: self.listed(key) for key, axis in axes.items() if axis.kind == "grid"}
+
+    def listed(self, key: str) -> list[Any]:
+        values = self.axes[key].values
+        return list(range(len(values))) if key in self._indexed else values
+
+    def _domain(self, key: str) -> Domain:
+        kind, values = self.axes[key].kind, self.axes[key].values
+        if kind in LISTS:
+            return tune.choice(self.listed(key))
+        if kind == "integers":
+            return tune.randint(values[0], values[1] + 1)
+        return values[0] if kind == "tune" else getattr(tune, kind)(*values)
+
+    def params(self, point: Point) -> dict[str, Any]:
+        return {key: self.axes[key].values[value] if key in self._indexed else value for key, value in point.items()}
+
+    def clamp(self, point: Point) -> Point:
+        """PBT multiplies a value by 0.8 or 1.2, whatever its range."""
+        ranges = {key: axis.values for key, axis in self.axes.items() if axis.kind not in (*LISTS, "tune")}
+        return point | {key: min(max(point[key], low), high) for key, (low, high) in ranges.items()}
+
+    def most_trials(self, options: Tune) -> float:
+        cells = math.prod(map(len, self.grid.values()))
+        if options.search == "random" and len(self.grid) == len(self.axes) and options.scheduler != "pbt":
+            return min(options.trials or cells, cells)
+        if options.trials:
+            return options.trials
+        if len(self.grid) == len(self.axes) > 0:
+            return cells
+        endless = options.budget and options.scheduler in ("asha", "median", "none")
+        return math.inf if endless else max(cells, USUAL_TRIALS)
+
+
+class SeededSearch(Searcher):
+    """Trial n's point depends on the seed and n alone, so there is nothing to save, and more trials add to the same."""
+
+    def __init__(self, space: Space, seed: int) -> None:
+        super().__init__()
+        self._space, self._seed = space, seed
+
+    def suggest(self, trial_id: str) -> Point:
+        number, point = int(trial_id), {}
+        generator = np.random.default_rng(derive(self._seed, Purpose.SEARCH, number))
+        for key, values in reversed(self._space.grid.items()):
+            number, index = divmod(number, len(values))
+            point[key] = values[index]
+        for key, domain in sorted(self._space.domains.items(), key=lambda item: isinstance(item[1], Function)):
+            if key not in point:
+                point[key] = domain.sample(dict(point), random_state=generator)
+        return {key: point[key] for key in self._space.axes}
+
+    def on_trial_complete(self, trial_id: str, result: dict[str, Any] | None = None, error: bool = False) -> None:
+        pass

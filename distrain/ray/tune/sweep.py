@@ -1,0 +1,167 @@
+"""One sweep from start to end."""
+
+import contextlib
+import math
+import shlex
+import signal
+import tempfile
+from collections.abc import Callable, Iterator
+
+import ray
+from ray import tune
+from ray.tune.schedulers import PopulationBasedTraining
+
+from distrain import data
+from distrain.config.settings import Config
+from distrain.errors import InputError, Interrupted, RunFailed
+from distrain.launch import torchrun
+from distrain.launch.signals import Signals
+from distrain.outputs import trials, words
+from distrain.outputs.console import Console
+from distrain.ray import embedded, switchboard
+from distrain.ray.connection import connected
+from distrain.ray.pool import Pool
+from distrain.ray.room import Demand
+from distrain.ray.training import prepare_data
+from distrain.ray.tune.dispatch import Dispatcher
+from distrain.ray.tune.proxy import Proxy
+from distrain.ray.tune.scheduling import Steering, build_scheduler, is_population
+from distrain.ray.tune.searching import Search, Supply
+from distrain.ray.tune.space import Space
+from distrain.runs import layout
+from distrain.runs.owner import plan_of
+from distrain.runs.sweep import Sweep
+from distrain.sweeps.ledger import Ledger
+
+TUNE_SETTINGS = {
+    "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
+    "TUNE_DISABLE_SIGINT_HANDLER": "1",
+    "TUNE_GLOBAL_CHECKPOINT_S": "1000000000",  # the ledger is what a sweep resumes from
+    "TUNE_DISABLE_STRICT_METRIC_CHECKING": "1",
+}
+
+
+def run_sweep(config: Config, typical: Config, base: str) -> Sweep:
+    """`typical` is the config of some trial."""
+    if torchrun.is_active():
+        raise InputError("a sweep runs on Ray; start it without torchrun")
+    with Signals().caught() as signals:
+        console = Console()
+        with Ledger(config, base, console.warn) as ledger:
+            budget = ledger.tune.budget or math.inf
+            space = Space(ledger.tune.space)
+            search = Search(ledger, space)
+
+            def halted() -> bool:
+                return bool(signals) or ledger.lease.lost or ledger.seconds > budget
+
+            if not halted() and (not search.exhausted or any(entry.state == "open" for entry in ledger.entries)):
+                with connected(config.cluster, ledger.folder / layout.RAY_LOG, ledger.tune.concurrent or 1):
+                    _run_trials(ledger, typical, space, search, console, signals, halted)
+            ledger.store(*_ending(ledger, search, bool(signals)))
+    sweep = Sweep(ledger.folder, layout.read_facts(ledger.folder, layout.SWEEP) or {})
+    for line in trials.outcome(sweep):
+        console.say(line)
+    if any(entry.state in ("open", "failed") for entry in ledger.entries):
+        more = " tune.budget=MORE" if ledger.seconds > budget else ""
+        console.say(f"To go on: distrain resume {shlex.quote(words.short_path(sweep.dir))}{more}")
+    if sweep.status == "interrupted":
+        raise Interrupted(signals.received or signal.SIGTERM)
+    if sweep.status == "failed":
+        raise RunFailed(sweep.reason)
+    return sweep
+
+
+def _ending(ledger: Ledger, search: Search, interrupted: bool) -> tuple[str, str]:
+    states = {entry.state for entry in ledger.entries}
+    if interrupted:
+        return "interrupted", ""
+    if states and states <= {"failed", "diverged"}:
+        return "failed", "every trial failed"
+    if "open" not in states and search.exhausted:
+        return "finished", ""
+    if ledger.seconds > (ledger.tune.budget or math.inf):
+        return "finished", "its budget of time is spent"
+    return "failed", f"Tune ended before the trials did; see {layout.RAY_LOG}"
+
+
+def _run_trials(
+    ledger: Ledger,
+    typical: Config,
+    space: Space,
+    search: Search,
+    console: Console,
+    signals: Signals,
+    halted: Callable[[], bool],
+) -> None:
+    with signals.caught():  # ray.init has put in a handler of its own
+        cache = ledger.folder / layout.PREPARED
+        prepare_data(typical, cache)
+        scheduler = build_scheduler(ledger, space, plan_of(typical, data.open_train(typical, cache).rows))
+        waiting = [entry for entry in ledger.entries if entry.state == "open"]
+        left = len(waiting) + space.most_trials(ledger.tune) - len(ledger.entries)
+        board = trials.Board(console, ledger.config.validate)
+        with (
+            _pools(ledger, typical, max(left, len(waiting)), board) as pools,
+            signals.caught(patient=True),
+            board.live(),
+        ):
+            clones = isinstance(scheduler, PopulationBasedTraining)
+            dispatcher = Dispatcher(ledger, space, pools, board, halted, clones)
+            supply = Supply(search, waiting, math.inf if is_population(scheduler) else len(pools), halted)
+            try:
+                _run_tune(dispatcher, supply, Steering(scheduler, ledger, search, supply, dispatcher))
+            except BaseException:
+                dispatcher.halted = lambda: True
+                raise
+            finally:
+                dispatcher.finish()
+
+
+@contextlib.contextmanager
+def _pools(ledger: Ledger, typical: Config, trials_left: float, board: trials.Board) -> Iterator[list[Pool]]:
+    demand, wanted = Demand.of(typical.cluster), ledger.tune.concurrent
+    demand.check()
+    fit = max(demand.capacity() // demand.most, 1)
+    if wanted and wanted > fit and not demand.wait:
+        raise InputError(
+            f"tune.concurrent: it is {wanted}, but only {words.counted(fit, 'trial')} can ever run at once; "
+            f"each needs {demand.describe()}"
+        )
+    pools = [Pool(typical.cluster, demand) for _ in range(int(min(wanted or fit, trials_left)))]
+    workers = words.counted(demand.most, "worker")
+    board.say(
+        f"Searching {', '.join(ledger.tune.space)}: {words.counted(len(pools), 'trial')} at a time, on {workers} each"
+    )
+    with contextlib.ExitStack() as stack:
+        for pool in pools:
+            stack.callback(pool.close)
+            pool.warm_up()
+        yield pools
+
+
+def _run_tune(dispatcher: Dispatcher, supply: Supply, steering: Steering) -> None:
+    settings = TUNE_SETTINGS | {"TUNE_MAX_PENDING_TRIALS_PG": str(dispatcher.size)}
+    with (
+        switchboard.serving(dispatcher) as name,
+        tempfile.TemporaryDirectory() as scratch,
+        embedded.environment(settings),
+    ):
+        # Not Tuner, which pickles its scheduler and searcher: these hold the driver's threads.
+        tune.run(
+            type("Trial", (Proxy,), {"switchboard": name}),
+            name="sweep",
+            storage_path=scratch,
+            num_samples=-1,
+            search_alg=supply,
+            scheduler=steering,
+            resources_per_trial=tune.PlacementGroupFactory([{f"node:{ray.util.get_node_ip_address()}": 0.001}]),
+            reuse_actors=True,
+            raise_on_failed_trial=False,
+            trial_dirname_creator=_folder_name,
+            verbose=0,
+        )
+
+
+def _folder_name(trial: tune.experiment.Trial) -> str:
+    return str(trial.trial_id)

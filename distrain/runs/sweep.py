@@ -1,0 +1,133 @@
+"""A sweep, read back from its folder."""
+
+import json
+import os
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import pyarrow as pa
+
+from distrain.errors import InputError
+from distrain.metrics.ranking import ranked
+from distrain.runs import layout, lease
+from distrain.runs.checkpoints import Checkpoint
+from distrain.runs.run import Run, Which
+from distrain.storage import Location
+
+if TYPE_CHECKING:
+    import torch
+
+TRIALS = "trials"
+
+
+@dataclass(frozen=True)
+class Trial:
+    """`run` is None until it has begun. `value` and `step` are those of its best validation."""
+
+    name: str
+    params: dict[str, Any]
+    run: Run | None
+    error: str | None = None
+
+    @property
+    def status(self) -> str:
+        return "failed" if self.error else self.run.status if self.run else "pending"
+
+    @property
+    def reason(self) -> str:
+        return self.error.partition("\n")[0] if self.error else self.run.reason if self.run else ""
+
+    @property
+    def value(self) -> float | None:
+        return self.run.best.value if self.run and self.run.best else None
+
+    @property
+    def step(self) -> int | None:
+        return self.run.best.step if self.run and self.run.best else None
+
+    def summary(self) -> dict[str, Any]:
+        """Its paths are relative to its own `dir`."""
+        blank = {"step": 0, "epoch": 0, "updates": 0, "skipped": 0, "rollbacks": 0, "progress": {}}
+        fields = self.run.summary() if self.run else blank | {"best": None, "latest": None}
+        return fields | {
+            "status": self.status,
+            "reason": self.reason,
+            "dir": f"{TRIALS}/{self.name}",
+            "params": self.params,
+        }
+
+
+class Sweep:
+    """What a sweep's folder held when it was opened. `best` is the trial with the best validation of all."""
+
+    def __init__(self, folder: Location, facts: dict[str, Any]) -> None:
+        self.dir = str(folder)
+        self.status: str = (
+            "interrupted" if facts["status"] == "running" and not lease.is_held(folder) else facts["status"]
+        )
+        self.reason: str = facts["reason"]
+        self.metric: str = facts["metric"]
+        self.mode: str = facts["mode"]
+        self.seconds: float = facts["seconds"]
+        self._trials = [self._open(folder / TRIALS / entry["name"], entry) for entry in facts["trials"]]
+        self.keys = list(dict.fromkeys([*facts["keys"], *(key for trial in self._trials for key in trial.params)]))
+        self.best = next((trial for trial in self.ranking() if trial.value is not None), None)
+
+    @staticmethod
+    def _open(folder: Location, entry: dict[str, Any]) -> Trial:
+        facts = layout.read_facts(folder)
+        return Trial(entry["name"], entry["params"], Run(folder, facts) if facts else None, entry["error"])
+
+    def __repr__(self) -> str:
+        return f"Sweep({self.dir!r}, status={self.status!r}, trials={len(self._trials)})"
+
+    def ranking(self) -> list[Trial]:
+        """All trials, best first. Those with no score come last."""
+        return ranked(self._trials, lambda trial: trial.value, self.mode)
+
+    @cached_property
+    def trials(self) -> pa.Table:
+        """One row for each trial: name, status, value, best_step and step, then a column for each searched key."""
+        trials = self._trials
+        columns = {
+            "name": pa.array([trial.name for trial in trials], pa.string()),
+            "status": pa.array([trial.status for trial in trials], pa.string()),
+            "value": pa.array([trial.value for trial in trials], pa.float64()),
+            "best_step": pa.array([trial.step for trial in trials], pa.int64()),
+            "step": pa.array([trial.run.step if trial.run else 0 for trial in trials], pa.int64()),
+        }
+        return pa.table(columns | {key: _column([trial.params.get(key) for trial in trials]) for key in self.keys})
+
+    def _best_run(self) -> Run:
+        if not self.best or not self.best.run:
+            raise InputError(f"{self.dir} has no best trial, as no validation has given a score yet")
+        return self.best.run
+
+    def weights(self, which: Which = None) -> "dict[str, torch.Tensor]":
+        return self._best_run().weights(which)
+
+    def task(self, which: Which = None, *, use: Any = None) -> Any:
+        return self._best_run().task(which, use=use)
+
+    def export(self, out: str | os.PathLike[str], which: Which = None) -> Checkpoint:
+        return self._best_run().export(out, which)
+
+    def summary(self) -> dict[str, Any]:
+        """What `show --json` prints."""
+        best = self.best
+        return {
+            "status": self.status,
+            "reason": self.reason,
+            "metric": self.metric,
+            "trials": [trial.summary() for trial in self._trials],
+            "best": best
+            and {"dir": f"{TRIALS}/{best.name}", "params": best.params, "step": best.step, "value": best.value},
+        }
+
+
+def _column(values: list[Any]) -> pa.Array:
+    """Values of mixed or nested kinds become JSON text."""
+    kinds = {type(value) for value in values if value is not None}
+    uniform = kinds <= {int, float} or kinds in ({str}, {bool})
+    return pa.array(values if uniform else [json.dumps(value) for value in values])

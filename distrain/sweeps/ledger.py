@@ -1,0 +1,122 @@
+"""sweep.json: which trials there are, and which of them are over. With the trials' folders, it is the whole truth."""
+
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from typing import Any, Literal
+
+from distrain.config import text
+from distrain.config.changes import differences, may_change, moved
+from distrain.config.loading import decode, storable
+from distrain.config.schema import Place
+from distrain.config.settings import Config
+from distrain.errors import InputError
+from distrain.runs import checkpoints, layout
+from distrain.runs.owner import claim
+from distrain.runs.run import stored_values
+from distrain.runs.sweep import TRIALS
+from distrain.storage import Location
+
+State = Literal["open", "finished", "stopped", "failed", "diverged"]
+
+
+@dataclass
+class Entry:
+    """`point` is `params` as Tune sees them. `error` is for a failure that left no run to tell of it."""
+
+    name: str
+    params: dict[str, Any]
+    point: dict[str, Any]
+    state: State = "open"
+    error: str | None = None
+
+
+class Ledger:
+    """Holds the sweep's lease. Entering it reopens failed trials, but not those that diverged."""
+
+    def __init__(self, config: Config, base: str, say: Callable[[str], None]) -> None:
+        assert config.dir and config.tune
+        self.config, self.tune, self.base, self.folder = config, config.tune, base, Location(config.dir)
+        self.entries: list[Entry] = []
+        self._say, self._lock = say, threading.RLock()
+        self._began = time.monotonic()
+
+    def __enter__(self) -> "Ledger":
+        self._is_new = self.folder.local and not self.folder.exists()
+        self.lease = claim(self.folder, layout.SWEEP, self._say)
+        try:
+            facts = layout.read_facts(self.folder, layout.SWEEP)
+            self.entries = [Entry(**entry) for entry in facts["trials"]] if facts else []
+            if facts and any(checkpoints.committed(self.folder_of(entry)) for entry in self.entries):
+                self._began -= facts["seconds"]
+                self._compare(facts)
+            elif facts:  # nothing has come of it, so any config will do
+                self.entries = []
+                (self.folder / TRIALS).remove()
+            for entry in self.entries:
+                if entry.state == "failed":
+                    entry.state, entry.error = "open", None
+            self.store()
+            (self.folder / layout.CONFIG).write(text.dump(storable(self.config)).encode())
+        except BaseException:
+            self.lease.release()
+            raise
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        if error is not None and not self.lease.lost:
+            self.store(
+                "interrupted" if isinstance(error, KeyboardInterrupt) else "failed", str(error).partition("\n")[0]
+            )
+        self.lease.release()
+        if isinstance(error, InputError) and self._is_new and not self.entries:
+            self.folder.remove()
+
+    @property
+    def seconds(self) -> float:
+        return time.monotonic() - self._began
+
+    def folder_of(self, entry: Entry) -> Location:
+        return Location(str(self.folder / TRIALS / entry.name))
+
+    def add(self, params: dict[str, Any], point: dict[str, Any]) -> Entry:
+        with self._lock:
+            self.entries.append(Entry(self.next_name, storable(params), storable(point)))
+            self.store()
+            return self.entries[-1]
+
+    @property
+    def next_name(self) -> str:
+        return f"{len(self.entries):03}"
+
+    def update(self, entry: Entry, **changes: Any) -> None:
+        with self._lock:
+            vars(entry).update(storable(changes))
+            self.store()
+
+    def store(self, status: str = "running", reason: str = "") -> None:
+        rule = self.config.validate
+        facts = {
+            "format": layout.FORMAT,
+            "status": status,
+            "reason": reason,
+            "base": self.base,
+            "dir": str(self.folder),
+        }
+        facts |= {"metric": rule.metric, "mode": rule.mode, "keys": list(self.tune.space), "seconds": self.seconds}
+        with self._lock:
+            (self.folder / layout.SWEEP).write_json(facts | {"trials": [asdict(entry) for entry in self.entries]})
+
+    def _compare(self, facts: dict[str, Any]) -> None:
+        values, base = stored_values(self.folder, facts)
+        old = storable(decode(values, Place(file=str(self.folder / layout.CONFIG))))
+        changes = list(differences(moved(old, base, self.base), storable(self.config)))
+        if refused := "".join(f"\n  {change}" for change in changes if not may_change(change.key)):
+            raise InputError(
+                f"{self.folder} holds a sweep that this config would make into another:{refused}\n"
+                f"To go on with it, undo that or run `distrain resume {self.folder}`. For a new sweep give dir=NEW_FOLDER"
+            )
+        if any(change.key in ("epochs", "steps", "time_limit") for change in changes):
+            for entry in self.entries:
+                entry.state = "open" if entry.state == "finished" else entry.state

@@ -1,0 +1,96 @@
+"""A trial's config from the sweep's and its params, and the checks that can be made before any trial starts."""
+
+import importlib.util
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from distrain.config.changes import may_change
+from distrain.config.loading import assign
+from distrain.config.schema import Place, plain, read_section
+from distrain.config.settings import Config
+from distrain.config.tune import Axis, Tune
+from distrain.errors import InputError
+from distrain.launch import preflight
+from distrain.seeding import seed_globals
+
+MOST_CHECKED = 16
+MUTABLE = ("optimizer", "optimizers", "params", "clip", "ema", "spike", "task")
+STRUCTURAL = {"use", "module", "match"}
+
+
+def trial_config(config: Config, base: str, params: Mapping[str, Any], folder: str | None = None) -> Config:
+    values = plain(replace(config, tune=None, dir=folder or config.dir))
+    for key, value in params.items():
+        assign(values, key, plain(value))
+    return preflight.check_code(read_section(Config, values, Place(base=Path(base))))
+
+
+def _examples(axis: Axis) -> list[Any]:
+    if axis.kind == "tune":
+        bounded = hasattr(axis.values[0], "lower")
+        return [axis.values[0].lower, axis.values[0].sample(random_state=0)] if bounded else []
+    return axis.values[:MOST_CHECKED]
+
+
+def check(config: Config, base: str) -> Config:
+    """Tries each key's values or ends in turn. Returns the config of a typical trial."""
+    tune = config.tune
+    if tune is None:
+        raise InputError("tune: a sweep needs this section, such as tune: {space: {seed: {grid: [1, 2, 3]}}}")
+    if not config.data.valid and "data.valid" not in tune.space:
+        raise InputError("data.valid: trials are ranked by their validations, so a sweep needs validation data")
+    if config.cluster.workers == 0:
+        raise InputError("cluster.workers: trials run on Ray, so a sweep needs at least 1")
+    _check_objects(tune)
+    examples = {key: _examples(axis) for key, axis in tune.space.items()}
+    first = {key: values[0] for key, values in examples.items() if values}
+    typical = trial_config(config, base, first)
+    preflight.check(typical)
+    for key, values in examples.items():
+        for value in values[1:]:
+            try:
+                other = trial_config(config, base, first | {key: value})
+            except InputError as error:
+                raise InputError(f"tune.space: with {key} = {value}, {error}") from None
+            if other.data != typical.data:
+                preflight.check(other)
+    if tune.scheduler == "pbt" or hasattr(tune.scheduler, "_hyperparam_mutations"):
+        for key in getattr(tune.scheduler, "_hyperparam_mutations", tune.space):
+            variants = [trial_config(config, base, first | {key: value}) for value in examples.get(key, [])]
+            _check_mutable(key, variants)
+    return typical
+
+
+def _check_objects(tune: Tune) -> None:
+    given = [tune.search, tune.scheduler, *(axis.values[0] for axis in tune.space.values() if axis.kind == "tune")]
+    if stored := [each for each in given if isinstance(each, str) and ":" in each]:
+        name = stored[0].rpartition(":")[2]
+        raise InputError(f"this sweep was given a {name} object in Python; to go on, call distrain.tune with it again")
+    if tune.search == "optuna" and not importlib.util.find_spec("optuna"):
+        raise InputError("tune.search: Optuna is not installed; run: pip install optuna")
+
+
+def _check_mutable(key: str, variants: list[Config]) -> None:
+    parts = key.split(".")
+    whole = len(parts) == 1 and parts[0] in ("optimizer", "optimizers", "task")
+    free = may_change(key) and parts[0] not in ("epochs", "steps", "time_limit", "cluster")
+    if not free and (parts[0] not in MUTABLE or whole or STRUCTURAL & set(parts) or parts[-1] == "groups"):
+        raise InputError(f"tune.space: {key} cannot change mid-run, as pbt needs; search it with asha or median")
+    if parts[0] == "task" and variants and not all(_same_state(variants[0], other) for other in variants[1:]):
+        raise InputError(
+            f"tune.space: {key} shapes the task's weights, so it cannot change mid-run, as pbt needs; "
+            "search it with asha or median"
+        )
+
+
+def _same_state(a: Config, b: Config) -> bool:
+    """An argument that shows in the state_dict would be overwritten by a donor's weights, or not fit them."""
+    states = []
+    for config in (a, b):
+        seed_globals(0)
+        states.append({k: v for k, v in config.task.build().state_dict().items() if isinstance(v, torch.Tensor)})
+    return states[0].keys() == states[1].keys() and all(torch.equal(v, states[1][k]) for k, v in states[0].items())
