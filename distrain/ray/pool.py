@@ -82,7 +82,7 @@ class Pool:
     def _muster(self, watcher: Watcher, halt: Callable[[], bool]) -> Crew | None:
         if not self._crew and not halt():
             if self._dismissed and self._demand.least < self._demand.most:
-                self._dismissed[-1].wait(15)  # or its places would not count as room
+                self._demand.await_vacancy((member.node for member in self._dismissed[-1].members.values()), 30)
             if size := self._demand.wait_for_room(watcher.warn, halt):
                 self._crew = Crew(self._demand, size)
         return None if halt() else self._crew

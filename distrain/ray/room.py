@@ -15,6 +15,7 @@ from distrain.ray import internals
 
 Resources = Mapping[str, float]
 USUAL_WAIT = 900.0
+RESIZE_SECONDS = 3.0
 
 
 def fits(bundle: Resources, nodes: Iterable[Resources], placement: str = "pack") -> int:
@@ -75,6 +76,15 @@ class Demand:
         ]
         return fits(self.bundle, nodes, self.placement)
 
+    def await_vacancy(self, own: Iterable[str], seconds: float) -> None:
+        """`own` has the node of each worker that has left. Ray counts its place as free only a moment later."""
+        held, deadline = Counter(own), time.monotonic() + seconds
+        while time.monotonic() < deadline:
+            free = internals.free_resources()
+            if all(fits(self.bundle, [free.get(node, {})]) >= held[node] for node in _nodes()):
+                return
+            time.sleep(0.1)
+
     def describe(self) -> str:
         def amounts(of: Callable[[str], float]) -> str:
             return ", ".join(f"{of(name):g} {name}" for name in self.bundle)
@@ -100,12 +110,13 @@ class Demand:
         """
         began = time.monotonic()
         limit, next_word = self.wait or USUAL_WAIT, began + 5
-        size, group = 0, None
+        size, group, asked = 0, None, began
         try:
             while not give_up():
-                if group is None or size != self._size():
+                # Not at once: a reservation that is being granted makes the room look smaller.
+                if group is None or (time.monotonic() - asked > RESIZE_SECONDS and size != self._size()):
                     _release(group)
-                    size = self._size()
+                    size, asked = self._size(), time.monotonic()
                     group = ray.util.placement_group([self.bundle] * size, self.placement.upper())
                 if group.wait(0.5):
                     return size
