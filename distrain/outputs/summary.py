@@ -1,5 +1,9 @@
 """A run in a few lines: at its end, and for `show`."""
 
+import sys
+
+from distrain.outputs import sampling, sparklines
+from distrain.outputs.series import History
 from distrain.outputs.words import counted, duration, number, short_path
 from distrain.runs import events
 from distrain.runs.run import Run
@@ -23,10 +27,19 @@ def outcome(run: Run) -> list[str]:
 def details(run: Run) -> list[str]:
     lines = [f"  from step {change['step']} on, {change['key']} is {change['new']}" for change in run.changes]
     lines += [f"  restarted from step {each['step']}: {each['reason']}" for each in run.attempts if each["reason"]]
-    if run.events:
-        rest = len(run.events) - SHOWN_EVENTS
-        lines += ["", f"The last {SHOWN_EVENTS} of {len(run.events)} events:" if rest > 0 else "Events:"]
-        lines += [f"  {events.describe(event)}" for event in run.events[-SHOWN_EVENTS:]]
-        earlier = [event for event in run.events[:-SHOWN_EVENTS] if event["kind"] != "alarm"][-SHOWN_EVENTS:]
-        lines += ["Before those:", *(f"  {events.describe(event)}" for event in earlier)] if earlier else []
-    return [*lines, "", run.error.rstrip()] if run.error else lines
+    history = History(sampling.sample(run, 2 * sparklines.WIDTH))
+    curves = sparklines.curves(history, run.metric, getattr(sys.stdout, "encoding", None) or "ascii")
+    for paragraph in (curves, _events(run), [run.error.rstrip()] if run.error else []):
+        lines += ["", *paragraph] if paragraph else []
+    return lines
+
+
+def _events(run: Run) -> list[str]:
+    found, whole = sampling.last_events(run)
+    if not found:
+        return []
+    heading = f"The last {SHOWN_EVENTS} of {len(found):,} events:" if len(found) > SHOWN_EVENTS else "Events:"
+    lines = [heading if whole else "The last of many events:"]
+    lines += [f"  {events.describe(event)}" for event in found[-SHOWN_EVENTS:]]
+    earlier = [event for event in found[:-SHOWN_EVENTS] if event["kind"] != "alarm"][-SHOWN_EVENTS:]
+    return [*lines, "Before those:", *(f"  {events.describe(event)}" for event in earlier)] if earlier else lines
