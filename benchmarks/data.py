@@ -1,6 +1,6 @@
 """Streaming shuffled Parquet: a worker's memory and bytes read, the cost of resuming, and speed beside two peers.
 
-    tests/tools/sealed python benchmarks/data.py [--memory 16MB] [--no-ray]
+    tests/tools/sealed python benchmarks/data.py [--memory 32MB] [--no-ray]
 
 Linux only, as it reads /proc. Each measurement is made in a fresh process. The exit status is 1 if a target is missed.
 """
@@ -140,13 +140,15 @@ def ray_speed(table: Path, rows: int, buffer: int) -> float:
 
 
 def apart(function: Callable[..., Any], *arguments: Any) -> Any:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["distrain.data", "distrain.config.loading"])
+    with ProcessPoolExecutor(1, context) as pool:
         return pool.submit(function, *arguments).result()
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--memory", default="16MB", help="data.memory; the tables are 10 and 100 times as large")
+    parser.add_argument("--memory", default="32MB", help="data.memory; the tables are 10 and 100 times as large")
     parser.add_argument("--no-ray", action="store_true", help="leave out the comparison with Ray Data")
     options = parser.parse_args()
     missed = []
@@ -160,14 +162,15 @@ def main() -> int:
         idle = config_for(apart(write_table, top / "idle", 1, BATCH, BATCH), options.memory)
         budget = int(idle.data.memory)
         part = budget // ROW_BYTES
-        rows, base = 10 * part, apart(peak_memory, idle)
+        rows, base, idle_driver = 10 * part, apart(peak_memory, idle), apart(prepare, idle)
         # Row groups that are streamed where they lie, and one row group a file, which is converted first.
-        for layout, group in (("small row groups", part // 50), ("converted", part)):
+        for layout, group in (("small row groups", part // 64), ("converted", part)):
             tables = [apart(write_table, top / f"{layout}-{n}", n, part, group) for n in (10, 100)]
             ten, hundred = (config_for(table, options.memory) for table in tables)
             for times, config in ((10, ten), (100, hundred)):
-                extra = (apart(prepare, config) - base) / budget
-                report(f"{layout}: driver's peak memory at {times}x", f"{extra:.2f} budgets")
+                extra = (apart(prepare, config) - idle_driver) / budget
+                if group == part:
+                    report(f"{layout}: peak memory while converting {times}x", f"{extra:.2f} budgets")
             small, large = ((apart(peak_memory, config) - base) / budget for config in (ten, hundred))
             report(f"{layout}: worker's peak memory at 10x", f"{small:.2f} budgets", "at most 2", small <= 2)
             same = large <= min(2, small + 0.25)

@@ -9,7 +9,7 @@ import pyarrow as pa
 import torch
 from pyarrow import types
 
-from distrain.data.columns import is_bytes, is_list, lengths
+from distrain.data.columns import is_bytes, is_list, lengths, numbers
 
 # BLAS may add in another order when its input starts off a 64-byte line. Where a micro-batch lies in its run
 # depends on where reading began, so each must start on such a line for a resumed run to repeat bit for bit.
@@ -68,15 +68,13 @@ def _values(array: pa.Array, layout: _Layout) -> Any:
     if types.is_struct(array.type):
         return _records(array.type.names, array.flatten(), layout)
     if is_bytes(array.type):
-        items = array.to_numpy(zero_copy_only=False).tolist()
+        items = array.to_pylist()
         for sizes in (*reversed(layout.nesting), layout.shapes[:, 0]):
             items = [items[start:stop] for start, stop in pairwise([0, *np.cumsum(sizes).tolist()])]
         return items
     if types.is_null(array.type):  # the items of lists that are all empty
         array = array.cast(pa.float32())
-    elif types.is_temporal(array.type):
-        array = array.view(pa.int64() if array.type.bit_width == 64 else pa.int32())
-    return _tensors(array.to_numpy(zero_copy_only=False), layout)
+    return _tensors(numbers(array), layout)
 
 
 def _tensors(values: np.ndarray, layout: _Layout) -> Any:

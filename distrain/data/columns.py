@@ -194,13 +194,13 @@ def lengths(array: pa.Array) -> np.ndarray:
     if types.is_fixed_size_list(array.type):
         return np.full(len(array), array.type.list_size)
     if is_list(array.type):
-        return np.diff(array.offsets.to_numpy())
-    return (pc.utf8_length if types.is_large_string(array.type) else pc.binary_length)(array).to_numpy()
+        return np.diff(numbers(array.offsets))
+    return numbers((pc.utf8_length if types.is_large_string(array.type) else pc.binary_length)(array))
 
 
 def measure(array: pa.Array) -> np.ndarray:
     """One number for each row: the value itself, or else its length."""
-    return lengths(array) if is_list(array.type) or is_bytes(array.type) else array.to_numpy(zero_copy_only=False)
+    return lengths(array) if is_list(array.type) or is_bytes(array.type) else numbers(array)
 
 
 def joined(batches: list[pa.RecordBatch], schema: pa.Schema) -> pa.RecordBatch:
@@ -221,3 +221,23 @@ def _squared(array: pa.Array) -> pa.Array:
     if types.is_large_list(array.type) and (sizes := lengths(array))[0] and np.all(sizes == sizes[0]):
         return pa.FixedSizeListArray.from_arrays(array.flatten(), int(sizes[0]))
     return array
+
+
+# pyarrow 27 imports pandas in `to_numpy`, and when it is handed a NumPy array. That would cost each worker 40MB and
+# a third of a second, so these two go by way of buffers.
+
+
+def numbers(array: pa.Array) -> np.ndarray:
+    """A view of numbers, times or booleans without nulls."""
+    if types.is_boolean(array.type):
+        return numbers(array.cast(pa.uint8())).view(bool)
+    kind = "f" if types.is_floating(array.type) else "u" if types.is_unsigned_integer(array.type) else "i"
+    size = array.type.bit_width // 8
+    if not len(array):
+        return np.zeros(0, f"{kind}{size}")
+    return np.frombuffer(array.buffers()[1], f"{kind}{size}", len(array), array.offset * size)
+
+
+def take(rows: pa.RecordBatch, indices: np.ndarray) -> pa.RecordBatch:
+    buffer = pa.py_buffer(np.ascontiguousarray(indices, np.int64))
+    return rows.take(pa.Array.from_buffers(pa.int64(), len(indices), [None, buffer]))

@@ -26,7 +26,7 @@ class CopiedTable(Table):
         blocks = np.array(manifest["blocks"], np.int64).reshape(-1, 7)
         super().__init__(read_schema(manifest["schema"]), blocks[:, 0], blocks[:, 1], manifest["digest"])
         self._folder, self._places = folder, blocks[:, 2:]
-        self.readers = self.readers if folder.local else self.REMOTE_READERS
+        self.remote = not folder.local
 
     def read(self, block: int, column: str | None = None) -> pa.RecordBatch:
         part, offset, stored, size, checksum = self._places[block].tolist()
@@ -48,6 +48,7 @@ def write_copy(
     folder: Location, schema: pa.Schema, rows: Iterable[pa.RecordBatch], digest: Callable[[], str], budget: Budget
 ) -> None:
     """The manifest comes last, so a copy that was cut short is simply written over. `digest` is asked at the end."""
+    budget.choose_allocator()
     blocks, entries = _blocks(rows, budget), []
     for part in count():
         if (first := next(blocks, None)) is None:
@@ -94,5 +95,5 @@ def _blocks(batches: Iterable[pa.RecordBatch], budget: Budget) -> Iterator[pa.Re
 
 def _check_row(size: int, budget: Budget) -> None:
     if size > budget.row:
-        needed = -(-size * 40 // 10**6)
+        needed = -(-size * 48 // 10**6)
         raise InputError(f"a row takes {size:,} bytes, too many to stream; raise data.memory to at least {needed}MB")

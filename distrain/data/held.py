@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from distrain.data.batches import cut
 from distrain.data.chunks import chunks
-from distrain.data.columns import joined, measure
+from distrain.data.columns import joined, measure, take
 from distrain.data.orders import Order, Recipe
 from distrain.data.table import Budget, Table
 from distrain.plan import MicroBatch
@@ -35,7 +35,7 @@ class HeldSource:
     def read(self, wanted: Iterable[MicroBatch]) -> Generator[Any, None, None]:
         for chunk in chunks(wanted, self._table, self._budget):
             places, sizes = chunk.places()
-            rows = self._held.rows.select(self._shown).take(self._order.ids(chunk.epoch)[places])
+            rows = take(self._held.rows.select(self._shown), self._order.ids(chunk.epoch)[places])
             yield from cut(rows, sizes, self._pin)
 
 

@@ -27,7 +27,7 @@ class ParquetTable(Table):
         self._file_of, self._groups = np.array(survey["files"]), np.array(survey["groups"])
         self._footers: dict[int, tuple[pq.FileMetaData, list[int]]] = {}
         self._room, self._lock = budget.footers, threading.Lock()
-        self.readers = self.readers if files[0].location.local else self.REMOTE_READERS
+        self.remote = not files[0].location.local
         # Footers that do not fit are read again for each row group, which is ruinous if they are large.
         self.top_heavy = survey["parsed"] > budget.footers and survey["reread"] > sum(f.size for f in files) / 4
 
@@ -36,7 +36,7 @@ class ParquetTable(Table):
         schema = self.schema if column is None else pa.schema([self.schema.field(column)])
 
         def fetch() -> pa.Table:
-            with self._open(index, pre_buffer=not self._files[index].location.local) as (reader, wanted):
+            with self._open(index, pre_buffer=self.remote) as (reader, wanted):
                 wanted = wanted if column is None else [number for number, _, _ in leaves(reader, schema)]
                 return reader.reader.read_row_groups([int(self._groups[block])], wanted, use_threads=False)
 
@@ -57,7 +57,7 @@ class ParquetTable(Table):
         stream: Iterator[pa.RecordBatch] | None = None
 
         def rest(skip: int) -> Iterator[pa.RecordBatch]:
-            buffer = 1 << (16 if self._files[index].location.local else 20)
+            buffer = 1 << (20 if self.remote else 16)
             with self._open(index, buffer_size=buffer, pre_buffer=False) as (reader, wanted):
                 batches = reader.reader.iter_batches(rows, [int(self._groups[block])], wanted, use_threads=False)
                 yield from (batch for number, batch in enumerate(batches) if number >= skip)

@@ -26,6 +26,7 @@ from distrain.storage import Location
 _FEW_FILES = 16
 _SMALL_PARQUET = 8 << 20
 _SMALL_TEXT = 1 << 20
+_PORTABLE = 50 * 10**6  # a table up to this size may be sent to a host, where it has another path and time
 
 _latest_surveys: dict[str, Any] = {}  # from `glance` to `table`, so that the driver reads many footers only once
 
@@ -63,7 +64,7 @@ class Shelf:
         """One that either fits in memory or has blocks small enough to stream."""
         kind, files = find_files(path)
         if kind != "parquet":
-            name = self._listing("text", files, columns, self.csv, self.budget)
+            name = self._contents("text", files, columns, self.csv, self.budget)
             if not self._is_short(files):
                 text = TextFiles(kind, files, columns, self.csv, self.budget)
                 return self._copy(name, lambda to: write_copy(to, text.schema, text.scan(), text.digest, self.budget))
@@ -77,7 +78,7 @@ class Shelf:
         table = ParquetTable(files, found, self.budget)
         if self.budget.holds(table) or (self.budget.lanes(table) and not table.top_heavy):
             return table
-        return self.copy(table, self._listing("blocks", files, columns, self.budget))
+        return self.copy(table, self._contents("blocks", files, columns, self.budget))
 
     def copy(self, table: Table, name: str) -> Table:
         rows = table.scan(self.budget.block)
@@ -119,6 +120,16 @@ class Shelf:
     @staticmethod
     def _listing(kind: str, files: Sequence[File], *settings: object) -> str:
         return name_for(kind, str(files[0]), [(file.name, file.size, file.modified) for file in files], settings)
+
+    def _contents(self, kind: str, files: Sequence[File], *settings: object) -> str:
+        """The name of a copy, which a worker has to find and cannot make."""
+        if not files[0].location.local or sum(file.size for file in files) > _PORTABLE:
+            return self._listing(kind, files, *settings)
+        return name_for(kind, [(file.name, _checksum(file)) for file in files], settings)
+
+
+def _checksum(file: File) -> str:
+    return retrying(file.location, lambda: hashlib.sha256(file.location.read()).hexdigest())
 
 
 def _few(files: Sequence[File]) -> bool:

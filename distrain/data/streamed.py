@@ -13,7 +13,7 @@ import torch
 
 from distrain.data.batches import cut
 from distrain.data.chunks import Chunk, chunks
-from distrain.data.columns import joined, measure
+from distrain.data.columns import joined, measure, take
 from distrain.data.lanes import Lanes, Window
 from distrain.data.orders import Recipe, check_weights, require_weight
 from distrain.data.table import Budget, Table
@@ -64,7 +64,8 @@ class StreamedSource:
     def read(self, wanted: Iterable[MicroBatch]) -> Generator[Any, None, None]:
         # Each thread starts on CUDA device 0, and pinning memory there would give every worker a context on it.
         start = partial(torch.cuda.set_device, torch.cuda.current_device()) if self._pin else None
-        readers = ThreadPoolExecutor(self._table.readers, "distrain-read")
+        self._budget.choose_allocator()
+        readers = ThreadPoolExecutor(self._budget.readers(self._table), "distrain-read")
         cutter = ThreadPoolExecutor(1, "distrain-cut", start)
         reading = _Reading(self._lanes, self._shown, readers, self._pin)
         ready: deque[Future[list[dict[str, Any]]]] = deque()
@@ -101,14 +102,14 @@ class _Reading:
         pieces = []
         for window, (low, high), whole in zip(windows, pairwise(bounds), unbroken, strict=True):
             held = self._hold(window, ahead=stored and more).result()
-            pieces.append(held.slice(rows[low], high - low) if whole else held.take(rows[low:high]))
+            pieces.append(held.slice(rows[low], high - low) if whole else take(held, rows[low:high]))
         gathered = joined(pieces, self._schema)
         del pieces, held  # slices would keep spent windows alive beside those asked for next
         for window in {window.lane: window for window in windows}.values() if more else ():
             self._hold(window, ahead=True)
         back = np.empty_like(order)
         back[order] = np.arange(len(order))
-        return cut(gathered.take(back), sizes, self._pin)
+        return cut(take(gathered, back), sizes, self._pin)
 
     def _hold(self, window: Window, ahead: bool) -> Future[pa.RecordBatch]:
         """Make `window` its lane's current one."""
@@ -138,4 +139,4 @@ class _Reading:
         rows = joined([table.read(block) for block in order.blocks(window)], table.schema)
         picks = order.arrange(window, lambda name: measure(rows.column(name)))
         in_place = not self._lanes.recipe.shuffle and len(picks) == len(rows)
-        return rows.select(self._shown) if in_place else rows.select(self._shown).take(picks)
+        return rows.select(self._shown) if in_place else take(rows.select(self._shown), picks)

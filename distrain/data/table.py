@@ -1,5 +1,6 @@
 """A table as a row of blocks, each of which can be read by itself."""
 
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -8,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import ArrayLike
 
+from distrain.data.columns import take
 from distrain.data.selection import Split
 
 
@@ -17,17 +19,29 @@ class Budget:
 
     memory: int
 
+    def choose_allocator(self) -> None:
+        """Arrow's mimalloc keeps over 10MB for each thread (pyarrow 27), which is more than a small budget can bear.
+
+        The choice holds for the whole process. The system's allocator fragments more, so larger budgets leave it be.
+        """
+        if self.memory < 100_000_000 and "ARROW_DEFAULT_MEMORY_POOL" not in os.environ:
+            pa.set_memory_pool(pa.system_memory_pool())
+
     def holds(self, table: "Table") -> bool:
         """Joining a table's blocks needs them twice for a moment, and an epoch's order takes 16 bytes a row."""
         return 2 * int(table.sizes.sum()) + 16 * table.rows <= self.memory
 
     def window(self, lanes: int) -> int:
-        """Each lane has one window in use and one on its way. The last fifth is for decoding and for batches."""
-        return max(self.memory * 2 // (5 * lanes), 1024)
+        """Each lane has one window in use and one on its way. The last third is for decoding and for batches."""
+        return max(self.memory // (3 * lanes), 1024)
 
     def lanes(self, table: "Table") -> int | None:
         """As many as have room for a block each; None if the blocks are too large to mix well."""
         return next((lanes for lanes in (64, 32, 16) if table.sizes.max() <= self.window(lanes)), None)
+
+    def readers(self, table: "Table") -> int:
+        """Threads to read with. A store answers slowly, but many requests at once; each thread costs memory."""
+        return min(8 if table.remote else 2, max(1, self.memory // (4_000_000 if table.remote else 25_000_000)))
 
     @property
     def block(self) -> int:
@@ -60,8 +74,7 @@ class Table(ABC):
     `digest` stands for the content, wherever it is stored.
     """
 
-    REMOTE_READERS = 8  # a store answers slowly, but many requests at once
-    readers = 2  # threads that it is worth reading with
+    remote = False
 
     def __init__(self, schema: pa.Schema, counts: ArrayLike, sizes: ArrayLike, digest: str) -> None:
         self.schema, self.digest = schema, digest
@@ -109,4 +122,4 @@ class HeldOutTable(Table):
             first += len(rows)
 
     def _thinned(self, rows: pa.RecordBatch, first: int) -> pa.RecordBatch:
-        return rows.take(self._split.between(first, first + len(rows)) - first)
+        return take(rows, self._split.between(first, first + len(rows)) - first)

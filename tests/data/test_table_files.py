@@ -207,5 +207,5 @@ def test_a_damaged_or_missing_copy_is_reported(tmp_path):
 
 def test_a_row_too_large_to_stream_is_refused_with_the_memory_it_needs(tmp_path):
     path = write(tmp_path / "t.parquet", blob=[b"x" * 1_500_000, b"y"])
-    with pytest.raises(InputError, match=r"raise data\.memory to at least 61MB"):
+    with pytest.raises(InputError, match=r"raise data\.memory to at least 73MB"):
         opened(tmp_path, path, memory="1MB")
