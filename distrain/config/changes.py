@@ -56,3 +56,13 @@ def moved(value: Any, old: str, new: str) -> Any:
     if isinstance(value, str) and f"{value}{os.sep}".startswith(f"{old}{os.sep}"):
         return new + value.removeprefix(old)
     return value
+
+
+def followed(old: Any, old_base: str, new: Any, new_base: str) -> Any:
+    """The stored config `old`, with the paths of `new` wherever both lead the same way from their own base."""
+    if isinstance(old, dict) and isinstance(new, dict):
+        return {name: followed(item, old_base, new.get(name), new_base) for name, item in old.items()}
+    if isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
+        return [followed(a, old_base, b, new_base) for a, b in zip(old, new, strict=True)]
+    are_paths = all(isinstance(value, str) and os.path.isabs(value) for value in (old, new))
+    return new if are_paths and os.path.relpath(old, old_base) == os.path.relpath(new, new_base) else old

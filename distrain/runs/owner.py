@@ -9,7 +9,7 @@ from types import TracebackType
 from typing import Any
 
 from distrain.config import text
-from distrain.config.changes import Change, differences, may_change, moved
+from distrain.config.changes import Change, differences, followed, may_change
 from distrain.config.loading import decode, storable
 from distrain.config.schema import Place
 from distrain.config.settings import Config
@@ -208,8 +208,8 @@ class OwnedRun:
         if self.config.micro_batch_size is None:
             self.config = replace(self.config, micro_batch_size=stored.micro_batch_size)
         old, new = storable(stored), storable(self.config)
-        still_differ = {change.key for change in differences(moved(old, base, self._base), new)}
-        self._changes = [change for change in differences(old, new) if change.key in still_differ - {"dir"}]
+        changes = differences(followed(old, base, new, self._base), new)
+        self._changes = [change for change in changes if change.key != "dir"]
         unranked = not checkpoint.manifest["position"]["validated"]
         free = (*self._free, "validate") if unranked else self._free
         if refused := [str(change) for change in self._changes if not _is_allowed(change, free)]:

@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
 from distrain.config import text
-from distrain.config.changes import differences, may_change, moved
+from distrain.config.changes import differences, followed, may_change
 from distrain.config.loading import decode, storable
 from distrain.config.schema import Place
 from distrain.config.settings import Config
@@ -111,7 +111,8 @@ class Ledger:
     def _compare(self, facts: dict[str, Any]) -> None:
         values, base = stored_values(self.folder, facts)
         old = storable(decode(values, Place(file=str(self.folder / layout.CONFIG))))
-        changes = list(differences(moved(old, base, self.base), storable(self.config)))
+        new = storable(self.config)
+        changes = list(differences(followed(old, base, new, self.base), new))
         if refused := "".join(f"\n  {change}" for change in changes if not may_change(change.key)):
             raise InputError(
                 f"{self.folder} holds a sweep that this config would make into another:{refused}\n"
