@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from distrain.config.schema import Place, read_int, setting
+from distrain.config.schema import Place, read_int, read_path, setting
 from distrain.config.units import Duration
 
 
@@ -16,6 +16,11 @@ def _read_workers(value: Any, place: Place) -> int | list[int]:
     if len(bounds) != 2 or not 1 <= bounds[0] <= bounds[1]:
         place.fail(f"it is {bounds}; a range is [min, max], with 1 <= min <= max")
     return bounds
+
+
+def _read_include(value: Any, place: Place) -> list[str]:
+    paths = value if isinstance(value, list | tuple) else [value]
+    return [read_path(path, place / index) for index, path in enumerate(paths)]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,6 +42,12 @@ class Cluster:
     resources: dict[str, float] = setting(dict, doc="Custom Ray resources per worker.")
     placement: Literal["pack", "spread", "strict_pack", "strict_spread"] = setting(
         "pack", doc="Whether workers go on few hosts or on many; `strict_` makes that a requirement."
+    )
+    include: list[str] = setting(
+        list,
+        read=_read_include,
+        kind="paths",
+        doc="Files, folders or globs to send to the hosts, besides the code and the inputs that the config names.",
     )
     wait: Duration | None = setting(
         None, doc="How long to wait for room; default 15min, or not at all for what the cluster could never hold."

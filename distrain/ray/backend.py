@@ -3,7 +3,12 @@
 from dataclasses import dataclass
 from typing import Any
 
+import ray
+import ray.train
 from ray.train.backend import Backend, BackendConfig
+
+from distrain.errors import InputError
+from distrain.ray import preflight
 
 
 class _SharedGpus(Backend):
@@ -22,6 +27,16 @@ class OwnProcessGroup(BackendConfig):
 
 
 def train_function(arguments: dict[str, Any]) -> None:
-    from distrain.ray.worker import serve
+    try:
+        preflight.check_versions(arguments.pop("versions"))
+    except InputError as error:
+        from distrain.hub.messages import Pulse
+        from distrain.ray.hub_actor import Result
+        from distrain.runs.attempt import Ending
 
-    serve(**arguments)
+        rank = ray.train.get_context().get_world_rank()
+        ray.get(arguments["hub"].done.remote(rank, Result(Ending.failure(error), Pulse())))
+    else:
+        from distrain.ray.worker import serve
+
+        serve(**arguments)

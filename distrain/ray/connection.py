@@ -1,17 +1,22 @@
 """Which Ray a driver uses: one that the program has started, a running cluster, or an embedded one."""
 
 import contextlib
+import ipaddress
+import json
 import math
 import os
+import socket
 from collections.abc import Iterator
+from typing import Any
 
 import ray
 
 from distrain.config.cluster import Cluster
 from distrain.errors import InputError
-from distrain.ray import chatter, embedded, internals
+from distrain.ray import chatter, embedded, internals, luggage, parcel
 from distrain.storage import Location
 
+KNOCK_SECONDS = 5.0
 TRAIN_SETTINGS = {
     "RAY_CHDIR_TO_TRIAL_DIR": "0",
     "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",
@@ -38,16 +43,48 @@ def connected(cluster: Cluster, log: Location, pools: int = 1) -> Iterator[None]
                 most = cluster.bounds[1] if cluster.bounds else 1
                 stack.enter_context(embedded.running(math.ceil(pools * most * cluster.cpus)))
             internals.divert_worker_logs(write)
+        if not ipaddress.ip_address(ray.util.get_node_ip_address()).is_loopback:  # or no other host could join
+            stack.enter_context(parcel.posting())
         yield
 
 
 @contextlib.contextmanager
 def _attached(address: str) -> Iterator[None]:
+    failure = f"cannot join the Ray cluster at {address} (from cluster.address or RAY_ADDRESS)"
+    elsewhere = "from outside the cluster, use `distrain submit`"
+    if "://" in address:
+        raise InputError(f"{failure}: expected the head's HOST:PORT, or auto; for a URL, use `distrain submit`")
+    if problem := _silence(address):
+        raise InputError(f"{failure}: {problem}; give the head's HOST:PORT, usually port 6379, or {elsewhere}")
     try:
-        ray.init(address=address, configure_logging=False)
-    except (ConnectionError, ValueError) as error:
-        raise InputError(f"cluster.address: cannot join the Ray cluster at {address}: {error}") from None
+        ray.init(address=address, configure_logging=False, runtime_env=_with_distrain())
+    except ray.exceptions.AuthenticationError:
+        fix = "`ray get-auth-token` on the head prints the one to put in ~/.ray/auth_token or RAY_AUTH_TOKEN"
+        other = "if the cluster takes none, set RAY_AUTH_MODE=disabled"
+        raise InputError(f"{failure}: the auth token is missing or wrong; {fix}; {other}") from None
+    except (ConnectionError, ValueError, RuntimeError) as error:
+        raise InputError(f"{failure}: {error}\nThis must run on one of the cluster's hosts; {elsewhere}.") from None
     try:
         yield
     finally:
         ray.shutdown()
+
+
+def _silence(address: str) -> str:
+    """Why nothing answers there, if that is so. Ray itself would go on trying for minutes."""
+    if address == "auto":
+        return ""
+    host, _, port = address.rpartition(":")
+    if not host or not port.isdecimal() or int(port) > 65535:
+        return "that is not an address"
+    try:
+        socket.create_connection((host.strip("[]"), int(port)), KNOCK_SECONDS).close()
+    except (OSError, UnicodeError) as error:
+        return str(getattr(error, "strerror", None) or error)
+    return ""
+
+
+def _with_distrain() -> dict[str, Any] | None:
+    """Has every host run the driver's own distrain. A job may have seen to that, and Ray refuses a field set twice."""
+    of_job = json.loads(os.environ.get("RAY_JOB_CONFIG_JSON_ENV_VAR", "{}")).get("runtime_env") or {}
+    return None if luggage.WAS_SENT or of_job.get("py_modules") else {"py_modules": [luggage.PACKAGE]}

@@ -18,6 +18,7 @@ from distrain.outputs.words import duration
 from distrain.ray.backend import OwnProcessGroup, train_function
 from distrain.ray.hub_actor import HubActor, Member, Question, View
 from distrain.ray.internals import Trainer
+from distrain.ray.preflight import versions
 from distrain.ray.room import Demand
 from distrain.ray.worker import Job
 from distrain.runs.attempt import Attempt, Ending
@@ -56,12 +57,13 @@ class Crew:
             resources_per_worker=dict(demand.bundle),
             placement_strategy=demand.placement.upper(),
         )
+        arguments = {"hub": self._hub, "shares_gpu": 0 < gpus <= 0.5, "versions": versions()}
         never_retry = FailureConfig(max_failures=0, controller_failure_limit=0, max_preemption_failures=0)
         try:
             with tempfile.TemporaryDirectory(prefix="distrain-", ignore_cleanup_errors=True) as scratch:
                 Trainer(
                     train_function,
-                    train_loop_config={"hub": self._hub, "shares_gpu": 0 < gpus <= 0.5, "scratch": scratch},
+                    train_loop_config=arguments | {"scratch": scratch},
                     torch_config=OwnProcessGroup(),  # type: ignore[arg-type]
                     scaling_config=scaling,
                     run_config=RunConfig(name=uuid.uuid4().hex, storage_path=scratch, failure_config=never_retry),

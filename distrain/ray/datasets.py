@@ -11,6 +11,7 @@ from ray.data.block import Block, BlockAccessor
 from ray.exceptions import RayError
 
 from distrain.errors import InputError, RunFailed
+from distrain.ray.parcel import code_by_value
 from distrain.storage import Location
 
 _ROW_GROUP = 4 << 20  # bytes: small enough to be streamed as it is, from a `data.memory` of about 200MB up
@@ -22,7 +23,8 @@ def write_dataset(dataset: Dataset, folder: Location) -> None:
     context.execution_options.preserve_order = True  # or the order would depend on which task ends first
     context.enable_progress_bars = False
     try:
-        dataset.write_datasink(_Parts(folder))
+        with code_by_value():
+            dataset.write_datasink(_Parts(folder))
     except RayError as error:
         if isinstance(cause := getattr(error, "cause", None), InputError):
             raise cause from None

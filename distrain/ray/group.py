@@ -19,8 +19,8 @@ import torch.distributed as dist
 
 from distrain.engine.team import Team
 from distrain.errors import InputError
+from distrain.ray.preflight import Address, Gather, check_peers
 
-Address = tuple[str, int]
 MEETING = timedelta(minutes=10)  # the slowest worker may still be importing torch
 COLLECTIVES = timedelta(days=7)  # cluster.hang_timeout decides when a wait is too long
 
@@ -45,7 +45,9 @@ def _use_rays_interface(address: str) -> None:
             os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
 
 
-def form(meet: Callable[[Address | None], Address | None], shares_gpu: bool, scratch: str) -> Team | None:
+def form(
+    meet: Callable[[Address | None], Address | None], gather: Gather, shares_gpu: bool, scratch: str
+) -> Team | None:
     """`meet` takes worker 0's address to the others. `scratch` is a folder on the driver's host.
 
     Returns None if the workers have been dismissed.
@@ -66,6 +68,7 @@ def form(meet: Callable[[Address | None], Address | None], shares_gpu: bool, scr
         store = dist.FileStore(os.path.join(scratch, "store"), size)
         store.set_timeout(MEETING)
     else:
+        check_peers(own, gather)
         descriptor = listener.detach() if listener else None
         store = dist.TCPStore(*address, size, rank == 0, MEETING, wait_for_workers=False, master_listen_fd=descriptor)
     backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" and not shares_gpu else "gloo"  # NCCL wants a GPU each

@@ -64,6 +64,7 @@ class HubActor:
         self._for_driver = asyncio.Event()
         self._for_workers = asyncio.Event()
         self._address: tuple[str, int] | None = None
+        self._gathered: dict[str, dict[int, Any]] = {}
         self._job: tuple[int, bytes] = (0, b"")
         self._hub: Hub | None = None
         self._watchdog = Watchdog(0)
@@ -87,7 +88,8 @@ class HubActor:
     # For the driver
 
     async def begin(self, attempt: Attempt, job: bytes, steered: bool) -> None:
-        self._view = View(news=self._view.news, members=self._view.members)
+        early = {rank: result for rank, result in self._view.results.items() if result.pulse}  # failed at its start
+        self._view = View(news=self._view.news, members=self._view.members, results=early)
         self._hub, self._watchdog = Hub(attempt, self._tell), Watchdog(attempt.config.cluster.hang_timeout)
         self._job, self._steered, self._halt, self._answers = (self._job[0] + 1, job), steered, False, {}
         self._wake_workers()
@@ -133,6 +135,14 @@ class HubActor:
         self._wake_workers()
         await self._until(lambda: self._address or self._dismissed)
         return self._address
+
+    async def gather(self, topic: str, rank: int, value: Any) -> list[Any]:
+        """Every worker's value, by rank."""
+        values = self._gathered.setdefault(topic, {})
+        values[rank] = value
+        self._wake_workers()
+        await self._until(lambda: len(values) == self._workers)
+        return [values[rank] for rank in sorted(values)]
 
     async def next_job(self, last: int) -> tuple[int, bytes] | None:
         await self._until(lambda: self._job[0] > last or self._dismissed)

@@ -62,3 +62,10 @@ def divert_worker_logs(write: Callable[[str], None]) -> None:
 def forget_auth_token() -> None:
     """Ray keeps the first token that it loads, but each embedded Ray has its own."""
     AuthenticationTokenLoader.instance().reset_cache()
+
+
+def session_folder() -> str:
+    """On this host. What is put there goes when Ray's own files do."""
+    from ray._private.worker import global_worker
+
+    return str(global_worker.node.get_session_dir_path())

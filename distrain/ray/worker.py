@@ -4,7 +4,7 @@ import contextlib
 import os
 import socket
 import sys
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import ray
@@ -14,9 +14,10 @@ from ray import cloudpickle
 from distrain.engine.loop import Loop
 from distrain.engine.team import Team, is_lost_peer
 from distrain.hub.messages import WAITING, Pulse
-from distrain.ray import group
+from distrain.ray import group, internals, preflight
 from distrain.ray.hub_actor import Member, Result
 from distrain.ray.link import ActorLink
+from distrain.ray.parcel import Arrival, Parcel, parcel_for
 from distrain.ray.slate import Slate
 from distrain.runs import lease
 from distrain.runs.attempt import Attempt, Ending
@@ -27,19 +28,27 @@ class Job:
     """An attempt, pickled apart because it may hold the user's classes, and where the driver found those."""
 
     attempt: bytes
+    parcel: Parcel | None
     import_paths: list[str] = field(default_factory=lambda: [os.path.abspath(path) for path in sys.path])
     folder: str = field(default_factory=os.getcwd)
 
     @classmethod
     def pack(cls, attempt: Attempt) -> bytes:
-        return bytes(cloudpickle.dumps(cls(cloudpickle.dumps(attempt))))
+        return bytes(cloudpickle.dumps(cls(cloudpickle.dumps(attempt), parcel_for(attempt.config))))
 
     def enter(self) -> Attempt:
+        """Returns the attempt with its paths as this host has them."""
+        arrival = self.parcel.open(os.path.join(internals.session_folder(), "distrain")) if self.parcel else Arrival()
+        # Copies go first: the host may have an older version of the code at the driver's path.
+        sys.path[:0] = [copy for path in self.import_paths if (copy := arrival.folder(path)) != path]
         sys.path += [path for path in self.import_paths if path not in sys.path and os.path.exists(path)]
         with contextlib.suppress(OSError):
-            os.chdir(self.folder)
+            os.chdir(arrival.folder(self.folder))
         attempt: Attempt = cloudpickle.loads(self.attempt)
-        return attempt
+        if self.parcel:
+            done_with = "init_from" if attempt.checkpoint else None
+            preflight.check_inputs({key: path for key, path in self.parcel.needs.items() if key != done_with})
+        return replace(attempt, config=arrival.config(attempt.config))
 
 
 def serve(hub: Any, shares_gpu: bool, scratch: str) -> None:
@@ -47,7 +56,12 @@ def serve(hub: Any, shares_gpu: bool, scratch: str) -> None:
     member = Member(socket.gethostname(), runtime.get_node_id(), os.getpid(), runtime.current_actor)
     where, link = f"worker {rank} on {member.host}", None
     try:
-        team = group.form(lambda address: ray.get(hub.join.remote(rank, member, address)), shares_gpu, scratch)
+        team = group.form(
+            lambda address: ray.get(hub.join.remote(rank, member, address)),
+            lambda topic, value: ray.get(hub.gather.remote(topic, rank, value)),
+            shares_gpu,
+            scratch,
+        )
         link, slate, number = ActorLink(hub, rank), Slate(), 0
         while team and (job := ray.get(hub.next_job.remote(number))):
             number = job[0]

@@ -1,0 +1,200 @@
+"""Which of the user's files travel to another host: the code, and the inputs that are small. It imports no Ray."""
+
+import contextlib
+import glob
+import io
+import os
+import re
+import subprocess
+import zipfile
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import Any, Literal
+
+from distrain.errors import InputError
+from distrain.runs import layout
+from distrain.storage import is_url
+
+PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
+WAS_SENT = os.path.basename(os.path.dirname(PACKAGE)).startswith("_ray_pkg_")  # this distrain is a copy that Ray made
+INPUT_BYTES, INPUT_FILES = 50 * 10**6, 5000  # for all inputs together
+CODE_BYTES = 30 * 10**6  # with the inputs, this stays under the 100 MiB that Ray's dashboard takes
+ASSET_BYTES, ASSETS_BYTES, ASSETS_PER_FOLDER = 10**6, 10**7, 100
+_ENTRIES, _SUBFOLDERS = 5000, 100  # a folder with more is data, and listing it could take minutes
+_NEVER = ("__pycache__", "node_modules", "site-packages")
+_FOREIGN = (layout.FACTS, layout.SWEEP, "pyvenv.cfg", "conda-meta")  # these mark a run, a sweep or an environment
+_INPUTS = (("data", "train"), ("data", "valid"), ("data", "exclude"), ("init_from",), ("cluster", "include"))
+
+Key = tuple[Any, ...]
+
+
+@dataclass(frozen=True)
+class Mention:
+    """A path in a config. An `argument` is text given to the user's code, which may or may not be meant as a path."""
+
+    key: Key
+    path: str
+    kind: Literal["code", "input", "argument"]
+
+    @property
+    def setting(self) -> str:
+        return ".".join(map(str, self.key))
+
+
+def texts(value: Any, key: Key = (), free: bool = False) -> Iterator[tuple[Key, str, bool]]:
+    """Each text in a stored config, with its key, and whether it is free text that distrain gives no meaning."""
+    if isinstance(value, dict):
+        for name, item in value.items():
+            yield from texts(item, (*key, name), free or key == ("tune",) or ("use" in value and name != "use"))
+    elif isinstance(value, list):
+        for index, item in enumerate(value):
+            yield from texts(item, (*key, index), free)
+    elif isinstance(value, str):
+        yield key, value, free
+
+
+def mentions(values: Mapping[str, Any]) -> Iterator[Mention]:
+    """What a stored config may read. The places that it writes to are left out."""
+    for key, text, free in texts(values):
+        if file := re.fullmatch(r"(.+\.py):[\w.]+", text):
+            yield Mention(key, file[1], "code")
+        elif free:
+            yield Mention(key, text, "argument")
+        elif key[:2] in _INPUTS and key[-1] != "use":
+            yield Mention(key, text, "input")
+
+
+@dataclass
+class Luggage:
+    """`inputs` has the files of each path that travels, and `left` the reason for each that is here but stays."""
+
+    folders: list[str] = field(default_factory=list)
+    code: list[str] = field(default_factory=list)
+    inputs: dict[str, list[str]] = field(default_factory=dict)
+    left: dict[str, str] = field(default_factory=dict)
+
+    @classmethod
+    def gather(cls, folders: Iterable[str], inputs: Iterable[str]) -> "Luggage":
+        """`folders` hold code. Each of `inputs` is a file, a folder or a glob."""
+        luggage = cls([folder for folder in dict.fromkeys(folders) if os.path.isdir(folder)])
+        luggage._add_code()
+        for path in dict.fromkeys(inputs):
+            if not is_url(path):
+                luggage._add_input(path)
+        return luggage
+
+    @property
+    def files(self) -> list[str]:
+        return sorted({*self.code, *(file for files in self.inputs.values() for file in files)})
+
+    def _add_code(self) -> None:
+        room = ASSETS_BYTES
+        for folder in self.folders:
+            found = list(_beside_code(folder, {os.path.realpath(PACKAGE)}))
+            self.code += [file for file in found if file.endswith(".py")]
+            for file in _not_ignored(folder, [file for file in found if not file.endswith(".py")]):
+                if (size := os.path.getsize(file)) <= min(ASSET_BYTES, room):
+                    self.code.append(file)
+                    room -= size
+        self.code = sorted(set(self.code))
+        if (size := _size(self.code)) > CODE_BYTES:
+            raise InputError(
+                f"there is {size / 1e6:.0f} MB of code in and below {', '.join(self.folders)}, and at most "
+                f"{CODE_BYTES / 1e6:.0f} MB can be sent to the cluster; move the project into a folder of its own"
+            )
+
+    def _add_input(self, path: str) -> None:
+        if _is_foreign(path) or _is_foreign(os.path.dirname(os.path.dirname(path))):  # or one of a run's checkpoints
+            self.left[path] = "it belongs to a run or an environment"
+            return
+        taken = [file for files in self.inputs.values() for file in files]
+        matches = [path] if os.path.exists(path) else glob.iglob(path, recursive=True)
+        files = list(islice((file for match in matches for file in _below(match)), INPUT_FILES + 1))
+        if len({*taken, *files}) > INPUT_FILES or _size({*taken, *files}) > INPUT_BYTES:
+            self.left[path] = f"at most {INPUT_BYTES / 1e6:.0f} MB of inputs, in {INPUT_FILES:,} files, are sent"
+        elif files:
+            self.inputs[path] = sorted(set(files))
+
+
+def _size(files: Iterable[str]) -> int:
+    return sum(map(os.path.getsize, files))
+
+
+def _is_foreign(folder: str) -> bool:
+    return any(os.path.exists(os.path.join(folder, name)) for name in _FOREIGN)
+
+
+def _entries(folder: str, most: int) -> tuple[list[str], list[str]]:
+    """The files and folders in it that could be the user's own work."""
+    files, folders = [], []
+    with contextlib.suppress(OSError), os.scandir(folder) as entries:
+        for entry in islice(entries, most):
+            if entry.name.startswith(".") or entry.name in _NEVER or not os.access(entry.path, os.R_OK):
+                continue
+            if entry.is_file():
+                files.append(entry.path)
+            elif entry.is_dir():
+                folders.append(entry.path)
+    return sorted(files), sorted(folders)
+
+
+def _below(path: str, above: tuple[str, ...] = ()) -> Iterator[str]:
+    if os.path.isfile(path):
+        yield path
+    elif (real := os.path.realpath(path)) not in above and not _is_foreign(path):
+        files, folders = _entries(path, 4 * INPUT_FILES)
+        yield from files
+        for folder in folders:
+            yield from _below(folder, (*above, real))
+
+
+def _beside_code(folder: str, visited: set[str], barren: int = 0) -> Iterator[str]:
+    """Python files and what lies beside them. `barren` counts the folders just above that had no Python in them."""
+    if (real := os.path.realpath(folder)) in visited:
+        return
+    visited.add(real)
+    files, folders = _entries(folder, _ENTRIES)
+    code = [file for file in files if file.endswith(".py")]
+    yield from files if code and len(files) - len(code) <= ASSETS_PER_FOLDER else code
+    if code or (barren < 3 and len(folders) <= _SUBFOLDERS):
+        for inner in folders:
+            if not _is_foreign(inner):
+                yield from _beside_code(inner, visited, 0 if code else barren + 1)
+
+
+def _not_ignored(folder: str, files: list[str]) -> list[str]:
+    """What git ignores is output or a secret. Outside a repository, or without git, that is nothing."""
+    if not files:
+        return files
+    command, names = ["git", "check-ignore", "-z", "--stdin"], b"\0".join(map(os.fsencode, files))
+    try:
+        answer = subprocess.run(command, input=names, cwd=folder, capture_output=True, timeout=30).stdout
+    except (OSError, subprocess.TimeoutExpired):
+        return files
+    ignored = set(map(os.fsdecode, answer.split(b"\0")))
+    return [file for file in files if file not in ignored]
+
+
+def own_files() -> dict[str, str]:
+    """distrain itself, by each file's name in an archive."""
+    return {os.path.relpath(file, os.path.dirname(PACKAGE)): file for file in _below(PACKAGE)}
+
+
+def zipped(files: Mapping[str, str], folders: Iterable[str] = ()) -> bytes:
+    """`files` are by their names in the archive. It holds no times, so the same files always give the same bytes."""
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w") as archive:
+        for folder in sorted(set(folders)):
+            entry = zipfile.ZipInfo(f"{folder}/")
+            entry.external_attr = 0o40755 << 16
+            archive.writestr(entry, b"")
+        for name, file in sorted(files.items()):
+            entry = zipfile.ZipInfo(name)
+            entry.external_attr = (0o100755 if os.access(file, os.X_OK) else 0o100644) << 16
+            try:
+                with open(file, "rb") as content:
+                    archive.writestr(entry, content.read(), zipfile.ZIP_DEFLATED, 1)
+            except OSError as error:
+                raise InputError(f"cannot read {file}, to send it to the cluster: {error.strerror}") from None
+    return buffer.getvalue()
