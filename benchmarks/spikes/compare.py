@@ -1,6 +1,6 @@
 """The final test loss after each upset, under distrain's guard and three others.
 
-    python benchmarks/spikes/compare.py [--problem regression] [--seeds 10] [--jobs 16]
+    python benchmarks/spikes/compare.py [--problem regression] [--seeds 10] [--jobs 16] [KEY=VALUE...]
 
 Each run takes one CPU thread. The exit status is 1 if a target is missed.
 """
@@ -36,13 +36,14 @@ class Case(NamedTuple):
     upset: str
     guard: str
     seed: int
+    overrides: tuple[str, ...] = ()
 
 
 def train(case: Case, folder: Path) -> Run:
     torch.set_num_threads(1)
     config = PROBLEMS[case.problem](folder, case.upset, case.seed)
     with mock.patch("distrain.engine.learner.Guard", GUARDS[case.guard]), contextlib.redirect_stdout(io.StringIO()):
-        return distrain.train(config)
+        return distrain.train(config, case.overrides)
 
 
 def score(case: Case, top: str) -> tuple[float, int, int]:
@@ -78,6 +79,7 @@ def main() -> int:
     parser.add_argument("--problem", choices=PROBLEMS, help="default: both")
     parser.add_argument("--seeds", type=int, help=f"default: {SEEDS}")
     parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="runs at a time")
+    parser.add_argument("overrides", nargs="*", help="settings for every run, such as spike.snapshot_every=50")
     options = parser.parse_args()
     print(f"Python {sys.version.split()[0]}, torch {torch.__version__}")
     met, spawn = True, multiprocessing.get_context("spawn")
@@ -86,7 +88,8 @@ def main() -> int:
         print(", ".join(f"{text.stat().st_size:,} characters of {text.name}" for text in sorted(Path(top).iterdir())))
         for problem in [options.problem] if options.problem else PROBLEMS:
             seeds = range(options.seeds or SEEDS[problem])
-            cases = [Case(problem, *rest) for rest in itertools.product(UPSETS, GUARDS, seeds)]
+            grid = itertools.product(UPSETS, GUARDS, seeds)
+            cases = [Case(problem, *rest, tuple(options.overrides)) for rest in grid]
             results = np.array(list(pool.map(score, cases, itertools.repeat(top))))
             met &= report(problem, results.reshape(len(UPSETS), len(GUARDS), len(seeds), -1))
     return 0 if met else 1

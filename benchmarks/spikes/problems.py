@@ -15,7 +15,7 @@ from torch import nn
 
 import distrain
 
-STEPS, NAN_AT, WRECK_AT, BURST, SHIFT_AT = 1000, 600, 830, (950, 970), 500
+STEPS, NAN_AT, BURST, SHIFT_AT = 1000, 600, (950, 970), 500
 UPSETS = ("clean", "NaN input", "20 bad batches", "wrecked weights", "dented weights", "level shift")
 CONTEXT = 64
 
@@ -23,11 +23,11 @@ CONTEXT = 64
 class Wreck(distrain.Callback):
     """Moves every weight by `size`, as one ruinous update would."""
 
-    def __init__(self, size: float) -> None:
-        self.size = size
+    def __init__(self, at: int, size: float) -> None:
+        self.at, self.size = at, size
 
     def on_step(self, state: Any, loss: float, applied: bool) -> None:
-        if state.step == WRECK_AT:
+        if state.step == self.at:
             for parameter in state.task.parameters():
                 parameter.data += self.size * torch.randn_like(parameter).sign()
 
@@ -72,10 +72,11 @@ def _write(path: Path, **columns: np.ndarray) -> str:
 
 def _config(folder: Path, upset: str, seed: int, train: str, valid: str, wreck: float) -> dict[str, Any]:
     size = {"wrecked weights": wreck, "dented weights": wreck / 10}.get(upset)
+    at = 780 + 37 * seed % 100  # a rollback costs the steps since the last snapshot, so the seeds spread over those
     return {
         "dir": str(folder / "run"),
         "data": {"train": train, "valid": valid, "shuffle": False},
-        "callbacks": [{"use": Wreck, "size": size}] if size else [],
+        "callbacks": [{"use": Wreck, "at": at, "size": size}] if size else [],
         "seed": seed,
         "epochs": 1,
         "clip": 1.0,

@@ -59,7 +59,7 @@ class Recovery:
 
     def note_calm(self, step: Step) -> None:
         """The first turn raised no alarm, and has not yet updated: the weights are still those that were judged."""
-        due = self._every and step.index >= (self._snapshots[-1].step + self._every if self._snapshots else self._first)
+        due = self._every and step.index >= self._next_snapshot()
         if not due and self._just_saved != step.index:
             return
         turns = self._learner.turns
@@ -73,6 +73,12 @@ class Recovery:
             memory = (self._snapshots.pop(0).memory if len(self._snapshots) == 2 else None) or HostCopy()
             tree = memory.take(self._learner.state()) if self._team.leads else None
             self._snapshots.append(Point(step.index, limits, memory, tree))
+
+    def _next_snapshot(self) -> int:
+        """The first when the rule's warm-up ends; then at multiples of the spacing, at least half of it apart."""
+        if not self._snapshots:
+            return self._first
+        return (self._snapshots[-1].step + 3 * self._every // 2) // self._every * self._every
 
     def note_alarm(self, step: Step) -> None:
         """A later turn may find fault with weights that the first turn of the same step vouched for."""

@@ -1,0 +1,98 @@
+"""A user's code for the spike tests: tasks whose losses are scripted, and ways to hurt them."""
+
+import os
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import distrain
+
+
+class Gauge(distrain.Task):
+    """The loss is the mean of column v, plus `harm`. The gradient of w is the mean of column g.
+
+    So under SGD at rate 1, with g at 1, -w counts the updates that the weights still hold.
+    """
+
+    def __init__(self):
+        super().__init__()
+        self.w, self.harm = nn.Parameter(torch.zeros(())), nn.Parameter(torch.zeros(()))
+        self.register_buffer("passes", torch.zeros(()))
+
+    def loss(self, batch, ctx):
+        self.passes += self.training
+        pull = self.w + 0 * self.harm.nan_to_num()
+        if pull.requires_grad:
+            pull.register_hook(lambda gradient: gradient * batch["g"].mean())
+        return batch["v"].mean() + self.harm.detach() + (pull - pull.detach())
+
+
+class Pair(distrain.Task):
+    """Two gauges, each with an optimizer of its name."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = Gauge(), Gauge()
+
+    def loss(self, batch, ctx):
+        return getattr(self, ctx.optimizer).loss(batch, ctx)
+
+
+class Net(distrain.Task):
+    """Regression with BatchNorm if asked, and with a loss `times` as large."""
+
+    def __init__(self, norm: bool = False, times: float = 1.0):
+        super().__init__()
+        self.net = nn.Sequential(nn.Linear(4, 16), nn.BatchNorm1d(16) if norm else nn.Identity(), nn.Tanh())
+        self.out, self.times = nn.Linear(16, 1), times
+
+    def loss(self, batch, ctx):
+        return self.times * F.mse_loss(self.out(self.net(batch["x"])).squeeze(1).float(), batch["y"])
+
+
+class Reader(distrain.Task):
+    def __init__(self):
+        super().__init__()
+        self.net = nn.Sequential(nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 10))
+
+    def loss(self, batch, ctx):
+        return F.cross_entropy(self.net(batch["pixels"] / 16), batch["label"])
+
+
+class Hurt(distrain.Callback):
+    """After each step in `at`, adds `by` to the last parameter, as a ruinous update would."""
+
+    def __init__(self, at: list[int], by: float = 100.0):
+        self.at, self.by = at, by
+
+    def on_step(self, state, loss, applied):
+        if state.step in self.at:
+            list(state.task.parameters())[-1].data += self.by
+
+
+class Crash(distrain.Callback):
+    """Raises after each step in `at`, the first time that the run gets there."""
+
+    def __init__(self, at: list[int]):
+        self.at = at
+
+    def on_step(self, state, loss, applied):
+        marker = Path(f"{state.dir}.crashed-{state.step}")
+        if state.step in self.at and not marker.exists():
+            marker.touch()
+            raise KeyError("crash")
+
+
+class Witness(distrain.Callback):
+    """Stores this worker's own weights and optimizer state after each step in `at`."""
+
+    def __init__(self, at: list[int]):
+        self.at = at
+
+    def on_step(self, state, loss, applied):
+        if state.step in self.at:
+            moments = state.optimizers["optimizer"].state_dict()["state"]
+            seen = {"weights": state.task.state_dict(), "moments": moments}
+            torch.save(seen, f"{state.dir}.{state.step}.{os.environ.get('RANK', 0)}.pt")
