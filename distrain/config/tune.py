@@ -47,7 +47,7 @@ class Axis:
 
 def _read_space(value: Any, place: Place) -> dict[str, Axis]:
     """Nested mappings are taken as dotted keys, so that an override such as tune.space.seed.grid=[1,2] works."""
-    space = {}
+    space: dict[str, Axis] = {}
     for key, item in read_mapping(value, place).items():
         nested = isinstance(item, Mapping) and item and all(_holds_axes(inner) for inner in item.values())
         if nested:

@@ -1,6 +1,8 @@
 """Training as one of torchrun's processes. Worker 0 owns the run's folder and is its hub."""
 
+import atexit
 import contextlib
+import gc
 import itertools
 import os
 import pickle
@@ -27,6 +29,7 @@ from distrain.storage import Location
 PATIENCE = timedelta(hours=6)  # worker 0 may be converting a large table while the others wait
 
 _calls = itertools.count()
+_broken: list[Ending] = []  # after a failure, waiting for the group to wind down might never end
 
 
 def is_active() -> bool:
@@ -48,6 +51,13 @@ def speaks_first() -> bool:
         return True
 
 
+def _leave() -> None:
+    """A gloo thread that is still at work when the interpreter ends aborts the process (torch 2.13)."""
+    gc.collect()  # DDP holds on to the group
+    if dist.is_initialized() and not _broken:
+        dist.destroy_process_group()
+
+
 class Member:
     """This process's part in one call of `train`."""
 
@@ -59,6 +69,7 @@ class Member:
         device = pick_device(config.cluster, int(os.environ["LOCAL_RANK"]))
         if not dist.is_initialized():
             dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
+            atexit.register(_leave)
         self.team = Team(device, dist.get_rank(), dist.get_world_size(), joined=True)
         self._name = f"call-{next(_calls)}"
         self._store = _connect(self._name)
@@ -103,6 +114,7 @@ class Member:
             if is_lost_peer(error):
                 own = Ending.failure(RunFailed(f"lost contact with a worker; run the command again to go on\n{error}"))
             first = self._post("failure", own)
+            _broken.append(first)
             if first == own and not self.team.leads and self._folder.exists():
                 with contextlib.suppress(OSError):  # worker 0 may be ended before it learns of this
                     (self._folder / layout.ERROR).write(first.message.encode(errors="replace"))

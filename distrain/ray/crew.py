@@ -87,6 +87,9 @@ class Crew:
             if not halted and halt():
                 halted = True
                 self._call("halt", patience)
+                if len(self.members) < self.size:  # they are still starting, so there is nothing to save
+                    self.sound = False
+                    return self._finish(tell, patience, None) or Ending("interrupted")
             crash = next((result for result in view.results.values() if result.pulse), None)
             if crash and not crash.lost:
                 # Worker 0 may be writing a checkpoint, unless it waits for the one that raised.
@@ -133,8 +136,9 @@ class Crew:
         calls = {member.actor.__ray_ready__.remote(): rank for rank, member in self.members.items()}
         answered, _ = ray.wait(list(calls), num_returns=len(calls), timeout=0.5) if calls else ([], [])
         dead = [rank for call, rank in calls.items() if call not in answered or _failed(call)]
-        blamed = getattr(self._error, "worker_failures", None)
-        if dead := sorted(blamed) if blamed else dead:
+        failures = getattr(self._error, "worker_failures", {})
+        blamed = [rank for rank, error in failures.items() if hasattr(error, "health_check_failure")]
+        if dead := sorted(blamed) if failures else dead:
             return f"{', '.join(map(self._name, dead[:4]))} died"
         cause = next((result.ending.reason for result in view.results.values()), self._error)
         return f"the workers were lost: {str(cause).strip()[:500]}"

@@ -50,7 +50,7 @@ def running(cpus: int) -> Iterator[None]:
         with environment(token), internals.on_loopback():
             try:
                 internals.forget_auth_token()
-                with environment(quiet):
+                with environment(quiet), internals.in_own_sessions():
                     ray.init(
                         address="local",
                         num_cpus=min(cpus, SHARED_CPUS) if min(cpus, SHARED_CPUS) > cores() else None,

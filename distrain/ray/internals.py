@@ -1,10 +1,12 @@
 """What distrain needs of Ray 2.61 and its public API does not offer. Check each of these before allowing a new Ray."""
 
 import contextlib
+import functools
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from ray._private import ray_constants, ray_logging, state
+from ray._private import ray_constants, ray_logging, services, state
 from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 from ray.train.v2._internal.callbacks.placement_group_callback import PlacementGroupCleanerCallback
 from ray.train.v2.torch.torch_trainer import TorchTrainer
@@ -44,6 +46,21 @@ def on_loopback() -> Iterator[None]:
         yield
     finally:
         ray_constants.ENABLE_RAY_CLUSTER = before
+
+
+@contextlib.contextmanager
+def in_own_sessions() -> Iterator[None]:
+    """Ray's daemons would share the driver's process group, and a SIGTERM to that would end them before it could save.
+
+    Only on Linux, where the kernel ends them with the driver; elsewhere Ray relies on the group for that.
+    """
+    before = services.ConsolePopen
+    if sys.platform == "linux":
+        services.ConsolePopen = functools.partial(before, start_new_session=True)  # type: ignore[misc, assignment]
+    try:
+        yield
+    finally:
+        services.ConsolePopen = before  # type: ignore[misc]
 
 
 def divert_worker_logs(write: Callable[[str], None]) -> None:

@@ -41,6 +41,7 @@ def serving(target: object) -> Iterator[str]:
     board: Any = ray.remote(Switchboard).options(name=name, num_cpus=0, scheduling_strategy=here).remote()
 
     def answer(number: int, method: str, arguments: tuple[Any, ...]) -> None:
+        outcome: tuple[Any, str | None]
         try:
             outcome = (getattr(target, method)(*arguments), None)
         except Exception:

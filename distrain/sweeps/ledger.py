@@ -116,7 +116,7 @@ class Ledger:
         if refused := "".join(f"\n  {change}" for change in changes if not may_change(change.key)):
             raise InputError(
                 f"{self.folder} holds a sweep that this config would make into another:{refused}\n"
-                f"To go on with it, undo that or run `distrain resume {self.folder}`. For a new sweep give dir=NEW_FOLDER"
+                f"To go on with it, undo that or run `distrain resume {self.folder}`. For a new one give dir=NEW_FOLDER"
             )
         if any(change.key in ("epochs", "steps", "time_limit") for change in changes):
             for entry in self.entries:

@@ -14,6 +14,7 @@ class Proxy(tune.Trainable):
     """It owns nothing, as Tune discards idle actors. A subclass names the `switchboard`."""
 
     switchboard: str
+    _pointer: dict[str, str] | None
 
     def setup(self, config: dict[str, Any]) -> None:
         self._board = ray.get_actor(self.switchboard)

@@ -40,7 +40,7 @@ def build_scheduler(ledger: Ledger, space: Space, plan: Plan) -> TrialScheduler:
     if scheduler == "none":
         scheduler = FIFOScheduler()
     elif scheduler == "asha":
-        rungs = {"max_t": whole, "grace_period": grace, "reduction_factor": options.reduction}
+        rungs: dict[str, Any] = {"max_t": whole, "grace_period": grace, "reduction_factor": options.reduction}
         scheduler = ASHAScheduler(ROWS, **rungs, stop_last_trials=False)
     elif scheduler == "median":
         scheduler = MedianStoppingRule(ROWS, grace_period=grace, min_time_slice=math.inf)  # type: ignore[arg-type]
@@ -49,7 +49,7 @@ def build_scheduler(ledger: Ledger, space: Space, plan: Plan) -> TrialScheduler:
         scheduler = PopulationBasedTraining(
             ROWS,
             perturbation_interval=max(math.floor(whole * options.interval), 1),
-            hyperparam_mutations=space.domains | listed,
+            hyperparam_mutations={**space.domains, **listed},
             custom_explore_fn=space.clamp,
             log_config=False,
         )

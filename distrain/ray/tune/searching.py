@@ -75,8 +75,8 @@ def _searcher(ledger: Ledger, space: Space) -> Searcher:
     if not isinstance(chosen, Searcher):
         raise InputError(f"tune.search: {type(chosen).__name__} is not a Tune Searcher; `random` covers grids")
     own_goal = chosen.metric and chosen.mode
-    goal = (None, None) if own_goal else (SCORE, config.validate.mode)
-    if not chosen.set_search_properties(*goal, dict(space.domains)) and (space.domains or not own_goal):
+    metric, mode = (None, None) if own_goal else (SCORE, config.validate.mode)
+    if not chosen.set_search_properties(metric, mode, dict(space.domains)) and (space.domains or not own_goal):
         raise InputError("tune.search: a searcher with its own space needs its own metric and mode, and no tune.space")
     return chosen
 

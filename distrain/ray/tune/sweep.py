@@ -34,6 +34,7 @@ from distrain.runs.sweep import Sweep
 from distrain.sweeps.ledger import Ledger
 
 TUNE_SETTINGS = {
+    "RAY_AIR_NEW_OUTPUT": "0",  # the newer output cannot be silenced
     "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
     "TUNE_DISABLE_SIGINT_HANDLER": "1",
     "TUNE_GLOBAL_CHECKPOINT_S": "1000000000",  # the ledger is what a sweep resumes from
