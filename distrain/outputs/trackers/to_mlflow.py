@@ -108,10 +108,8 @@ def _alone(uri: str) -> Iterator[None]:
 def _legal(name: str) -> str:
     """A name that MLflow takes. One that had to be changed gets a checksum, so that it stays apart from the others."""
     parts = [re.sub(r"[^\w.\- :]|^\.+|^$", "_", part) for part in name.split("/")]
-    legal = "/".join(parts)
-    if legal == name and len(name) <= LONGEST_NAME:
-        return name
-    return f"{legal[: LONGEST_NAME - 10]}-{zlib.crc32(name.encode(errors='replace')):08x}"
+    legal = "/".join(parts).encode()[: LONGEST_NAME - 9].decode(errors="ignore")  # it may become a file's name
+    return name if legal == name else f"{legal}-{zlib.crc32(name.encode(errors='replace')):08x}"
 
 
 def _dotted(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:

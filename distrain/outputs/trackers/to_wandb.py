@@ -1,5 +1,6 @@
 """Weights & Biases, online or offline as its own settings say."""
 
+import contextlib
 import glob
 import os
 import shutil
@@ -16,6 +17,8 @@ LINES_PER_STEP = 1000
 
 class Client:
     def __init__(self, subject: Subject) -> None:
+        with contextlib.suppress(Exception):
+            wandb.teardown()  # after a failure, W&B's background process may be dead
         name = subject.notes["id"]
         self._run = wandb.init(
             id=name,
