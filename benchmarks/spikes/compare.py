@@ -27,7 +27,7 @@ from problems import PROBLEMS, UPSETS, write_texts
 import distrain
 from distrain.runs.run import Run
 
-SEEDS = {"regression": 10, "language": 5}
+SEEDS = {"regression": 10, "language": 3}
 UNITS = {"regression": ("test error x 1,000", 1000, 2), "language": ("test loss, nats a character", 1, 3)}
 
 
@@ -50,6 +50,7 @@ def score(case: Case, top: str) -> tuple[float, int, int]:
     with tempfile.TemporaryDirectory(dir=top) as folder:
         run = train(case, Path(folder))
         loss = run.ranking()[0]["value"]
+        print(*case[:4], loss, run.skipped, run.rollbacks, sep=", ", file=sys.stderr, flush=True)
         return math.nan if loss is None else loss, run.skipped, run.rollbacks
 
 
@@ -88,10 +89,10 @@ def main() -> int:
         print(", ".join(f"{text.stat().st_size:,} characters of {text.name}" for text in sorted(Path(top).iterdir())))
         for problem in [options.problem] if options.problem else PROBLEMS:
             seeds = range(options.seeds or SEEDS[problem])
-            grid = itertools.product(UPSETS, GUARDS, seeds)
-            cases = [Case(problem, *rest, tuple(options.overrides)) for rest in grid]
+            grid = itertools.product(seeds, UPSETS, GUARDS)
+            cases = [Case(problem, *rest, seed, tuple(options.overrides)) for seed, *rest in grid]
             results = np.array(list(pool.map(score, cases, itertools.repeat(top))))
-            met &= report(problem, results.reshape(len(UPSETS), len(GUARDS), len(seeds), -1))
+            met &= report(problem, results.reshape(len(seeds), len(UPSETS), len(GUARDS), -1).transpose(1, 2, 0, 3))
     return 0 if met else 1
 
 

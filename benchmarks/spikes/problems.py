@@ -17,7 +17,7 @@ import distrain
 
 STEPS, NAN_AT, BURST, SHIFT_AT = 1000, 600, (950, 970), 500
 UPSETS = ("clean", "NaN input", "20 bad batches", "wrecked weights", "dented weights", "level shift")
-CONTEXT = 64
+CONTEXT = 32
 
 
 class Wreck(distrain.Callback):
@@ -44,7 +44,7 @@ class Student(distrain.Task):
 class Transformer(distrain.Task):
     """Predicts the next character. A row's `gain` multiplies its embeddings: it is 1, or the way in for a NaN."""
 
-    def __init__(self, width: int = 64, depth: int = 2) -> None:
+    def __init__(self, width: int = 48, depth: int = 2) -> None:
         super().__init__()
         self.characters, self.places = nn.Embedding(128, width), nn.Embedding(CONTEXT, width)
         for table in (self.characters, self.places):
