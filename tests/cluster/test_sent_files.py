@@ -1,0 +1,147 @@
+"""Which files travel, and that a config still finds them on arrival. No Ray is started."""
+
+import io
+import os
+import shutil
+import subprocess
+import sys
+import zipfile
+
+import pytest
+import ray
+from kit import Project, output, succeeded
+
+import distrain
+from distrain import data
+from distrain.config.loading import load_config
+from distrain.launch import preflight
+from distrain.ray import luggage, parcel
+from distrain.ray.jobs.bundle import bundle
+from distrain.storage import Location
+
+LEVEL = {"task": "samples.py:Level", "data": {"train": "t.parquet"}, "steps": 2, "batch_size": 2}
+SCALED = """
+from pathlib import Path
+from layers.scale import FACTOR
+import distrain, torch
+
+class Scaled(distrain.Task):
+    def __init__(self, offset: Path, label: str):
+        super().__init__()
+        self.w = torch.nn.Parameter(torch.zeros(()))
+        self.shift = float(offset.read_text()) + len(label) + float(Path(__file__).with_name("more.txt").read_text())
+
+    def loss(self, batch, ctx):
+        return self.w * 0 + batch["v"].float().mean() * FACTOR + self.shift
+"""
+
+
+def write(folder, files):
+    for name, content in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(content)
+
+
+def sent(work, folder):
+    return {os.path.relpath(file, folder) for file in work.files}
+
+
+def run_as_job(work, folder):
+    """As Ray does: in the unpacked archive, which is on the import path."""
+    zipfile.ZipFile(io.BytesIO(work.archive)).extractall(folder)
+    path = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
+    environment = os.environ | {"PYTHONPATH": str(folder), "PATH": path}
+    return subprocess.run(work.command, shell=True, cwd=folder, env=environment, capture_output=True, text=True)
+
+
+def test_code_and_named_inputs_travel_and_runs_secrets_and_other_data_stay(tmp_path):
+    project = Project(tmp_path, **LEVEL, cluster={"include": "assets/*.txt"}).table(v=[1.0])
+    write(tmp_path, dict.fromkeys(["src/lib/deep.py", "src/lib/vocab.json", "assets/words.txt", "notes.md"], "1"))
+    staying = [".env", "keys.json", "runs/a/run.json", "runs/a/copy.py", "env/pyvenv.cfg", "env/x.py", "images/1.png"]
+    write(tmp_path, dict.fromkeys(staying, "1") | {".gitignore": "keys.json\n", "big.bin": "x" * 2_000_000})
+    subprocess.run(["git", "init", "-q"], cwd=tmp_path, check=True)
+    expected = {"run.yaml", "samples.py", "t.parquet", "src/lib/deep.py", "src/lib/vocab.json", "assets/words.txt"}
+    assert sent(bundle(str(project.config), []), tmp_path) == expected | {"notes.md"}
+
+
+def test_large_data_and_runs_stay_even_when_named_and_keep_their_paths(tmp_path):
+    project = Project(tmp_path, **LEVEL, init_from="earlier")
+    write(tmp_path, {"earlier/run.json": "{}", "earlier/checkpoints/step-1/weights.pt": ""})
+    with open(tmp_path / "t.parquet", "wb") as table:
+        table.truncate(luggage.INPUT_BYTES + 1)
+    work = bundle(str(project.config), [])
+    assert sent(work, tmp_path) == {"run.yaml", "samples.py"}
+    assert [note.partition(":")[0] for note in work.notes] == ["data.train", "init_from"]
+    for key, name in (("data.train", "t.parquet"), ("init_from", "earlier"), ("dir", "out")):
+        assert f'{key}="{tmp_path / name}"' in work.command
+
+
+def test_a_job_needs_none_of_the_senders_files_and_resumes_from_another_working_directory(tmp_path, monkeypatch):
+    home, label = tmp_path / "laptop", "it's $(touch pwned) `x` é"
+    files = {"lib/scaled.py": SCALED, "lib/layers/scale.py": "FACTOR = 10", "lib/more.txt": "0.5", "here/o.txt": "100"}
+    task = {"use": "../lib/scaled.py:Scaled", "offset": "overridden", "label": "overridden"}
+    jobs = []
+    for steps in (2, 3):
+        write(home, files | {"data/part-1.csv": "v\n2\n2\n"})
+        Project(home / "my conf", **LEVEL | {"task": task, "data": {"train": str(home / "data" / "*.csv")}})
+        monkeypatch.chdir(home / "here")
+        overrides = ["task.offset=o.txt", f'task.label="{label}"', f"dir={tmp_path / 'out'}", f"steps={steps}"]
+        jobs.append(bundle("../my conf/run.yaml", overrides))
+        monkeypatch.chdir(tmp_path)
+        shutil.rmtree(home)
+
+    succeeded(run_as_job(jobs[0], tmp_path / "first"))
+    shutil.rmtree(tmp_path / "first")
+    assert "Resuming at step 2" in output(succeeded(run_as_job(jobs[1], tmp_path / "second")))
+    succeeded(run_as_job(bundle(str(tmp_path / "out"), ["steps=4"]), tmp_path / "third"))
+
+    run = distrain.open(tmp_path / "out")
+    assert run.step == 4 and [change["key"] for change in run.changes] == ["steps", "steps"]
+    assert {line["metrics"]["loss"] for line in run.records} == {2 * 10 + 100 + len(label) + 0.5}
+    assert not list(tmp_path.rglob("pwned"))
+
+
+@pytest.fixture
+def post(monkeypatch):
+    """With the archive itself in place of Ray's reference to it."""
+    monkeypatch.setattr(ray, "put", lambda content: content)
+    monkeypatch.setattr(ray, "get", lambda content: content)
+    return parcel.Post()
+
+
+def test_a_worker_uses_shared_files_where_they_are(post, tmp_path):
+    config = load_config(Project(tmp_path / "p", **LEVEL).table(v=[1.0]).config)
+    assert post.parcel(config).open(str(tmp_path / "shelf")).config(config) is config
+    assert not (tmp_path / "shelf").exists()
+
+
+def test_a_worker_with_other_code_at_that_path_gets_the_drivers(post, tmp_path):
+    project = Project(tmp_path / "p", **LEVEL).table(v=[1.0])
+    write(project.folder, {"images/1.png": "not sent"})
+    config, original = load_config(project.config), (project.folder / "samples.py").read_text()
+    post.parcel(config)
+    (project.folder / "samples.py").write_text("edited since the start")
+    arrived = post.parcel(config).open(str(tmp_path / "shelf")).config(config)
+    code = type(tmp_path)(arrived.task.use.rpartition(":")[0])
+    assert code.read_text() == original and (code.parent / "images" / "1.png").read_text() == "not sent"
+    assert (arrived.data, arrived.dir) == (config.data, config.dir)
+
+
+def test_a_worker_finds_what_the_driver_prepared_from_a_table_that_was_sent(post, tmp_path):
+    project = Project(tmp_path / "p", **LEVEL | {"data": {"train": "t.csv"}})
+    write(project.folder, {"t.csv": "v\n" + "".join(f"{row}.25\n" for row in range(200_000))})
+    config, cache = preflight.check_code(load_config(project.config)), Location(str(tmp_path / "cache"))
+    data.prepare(config, cache)
+    packed, expected = post.parcel(config), data.open_train(config, cache)
+    assert cache.names(), "this table is long enough to be converted"
+    shutil.rmtree(project.folder)
+    found = data.open_train(packed.open(str(tmp_path / "shelf")).config(config), cache)
+    assert (found.rows, found.fingerprint) == (200_000, expected.fingerprint)
+
+
+def test_what_is_not_sent_is_asked_of_each_worker(post, tmp_path, monkeypatch):
+    monkeypatch.setattr(luggage, "INPUT_BYTES", 10)
+    tables = {"train": "t.parquet", "valid": "s3://bucket/valid"}
+    project = Project(tmp_path, **LEVEL | {"data": tables}).table(v=[1.0])
+    needs = post.parcel(load_config(project.config)).needs
+    assert needs == {"data.train": str(tmp_path / "t.parquet"), "data.valid": "s3://bucket/valid"}
