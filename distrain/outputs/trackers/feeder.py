@@ -86,7 +86,7 @@ def _persist(name: str, descriptor: int, say: Say) -> None:
             if last_try:
                 say(f"it lacks some of the history, which is complete in {layout.METRICS}. {problem}")
                 return
-            if type(error) not in warned:
+            if type(error) not in warned and not spool.is_complete(descriptor):
                 warned.add(type(error))
                 say(f"training goes on, and the tracker catches up when it works again. {problem}")
         else:
@@ -110,6 +110,7 @@ def main() -> None:
     channel = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # what a client prints is not a message
     _persist(name, int(descriptor), lambda message: print(json.dumps(message), file=channel, flush=True))
+    os._exit(0)  # the run is waiting, and a client's exit handlers may take seconds
 
 
 if __name__ == "__main__":

@@ -51,3 +51,4 @@ class Client:
 
     def close(self, outcome: str) -> None:
         self._run.finish(exit_code={"finished": 0, "failed": 1, "interrupted": 255}[outcome])
+        wandb.teardown()
