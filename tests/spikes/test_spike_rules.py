@@ -5,6 +5,7 @@ import math
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from kit import TESTS, vectors
@@ -142,8 +143,11 @@ def test_spikes_in_the_norm_that_leave_the_loss_unharmed_are_clipped_and_lose_no
     assert [found[step].alarm.signal for step in (10822, 10868, 10959)] == ["grad_norm"] * 3
 
 
-def test_bumps_that_heal_themselves_are_not_taken_for_divergence():
-    assert {verdict.action for verdict in curve("gpt2large_spikes").values()} <= {"clip", "skip"}
+def test_bumps_that_heal_themselves_cost_at_most_one_step_and_draw_no_warning():
+    assert [verdict.action for verdict in curve("gpt2large_spikes").values() if verdict.action != "clip"] in (
+        [],
+        ["skip"],
+    )
 
 
 def test_the_unstable_curve_draws_a_warning_of_slow_divergence():
@@ -159,8 +163,6 @@ def test_a_loss_that_creeps_up_warns_once_and_skips_nothing(level):
 
 
 def test_the_loss_scale_follows_torchs_scaler():
-    import torch
-
     theirs, ours, weight = torch.amp.GradScaler("cpu"), LossScale(), torch.zeros(1, requires_grad=True)
     optimizer = torch.optim.SGD([weight])
     theirs.scale(weight)

@@ -1,0 +1,66 @@
+"""Ordinary things that a run goes through, which must not be taken for spikes."""
+
+import numpy as np
+import pyarrow.parquet as pq
+import pytest
+import torch
+from kit import ROOT, Project, series
+from spikekit import ADAM, gauge, regression, use
+
+from distrain.errors import SpikeError
+
+SHUFFLED = {"train": "t.parquet"}
+ORDINARY = {
+    "the factor rises": (16 * 32 * 3, {"epochs": 16, "accumulate": {2: 32}}),
+    "the factor falls": (16 * 32 * 6, {"epochs": 31, "accumulate": {0: 32, 30: 1}}),
+    "each epoch ends on one row": (16 * 12 + 1, {"epochs": 24}),
+    "the rate warms up": (16 * 300, {"optimizer": ADAM | {"lr": {"cosine": [0.03, 0.01], "warmup": 200}}}),
+}
+
+
+@pytest.mark.parametrize("what", ORDINARY)
+def test_no_step_is_lost_when(tmp_path, what):
+    rows, config = ORDINARY[what]
+    run = regression(tmp_path, rows, data=SHUFFLED, micro_batch_size=512, **config).train()
+    assert run.step > 200 and run.skipped == 0
+    assert len(run.events) <= run.step / 100 and {event["kind"] for event in run.events} <= {"alarm"}
+
+
+def test_a_change_of_factor_does_not_change_the_loss_that_running_mean_sees(tmp_path):
+    project = gauge(tmp_path, 16, epochs=3, accumulate={0: 8, 1: 1, 2: 4}, spike={"rule": "running_mean", "rtol": 0.01})
+    run = project.train()
+    assert (run.updates, run.events) == (2 + 16 + 4, [])
+
+
+def test_fp16_overflows_lower_the_scale_and_raise_no_alarm(tmp_path):
+    project = regression(tmp_path, 16 * 80, task=use("Net", times=2000.0), precision="fp16", log={"every": 1})
+    run = project.train("spike.action=raise")
+    scales = [scale for _, scale in series(run, "loss_scale")]
+    assert run.skipped >= 8 and scales[-1] == 65536 / 2**run.skipped
+    assert (run.status, run.events, project.skips()) == ("finished", [], [])
+
+
+def test_fp16_gradients_that_no_scale_mends_do_raise_alarms(tmp_path):
+    project = gauge(tmp_path, 60, g={range(1, 61): np.nan}, precision="fp16")
+    with pytest.raises(SpikeError):
+        project.train()
+    assert (project.open().events[0]["step"], project.open().step) == (17, 16 + 32)
+
+
+def test_a_rare_class_keeps_its_recall(tmp_path):
+    """Digits with 8 a hundred times rarer. `running_mean` flags its batches, and so shows what skipping them costs."""
+    train, valid = (pq.read_table(ROOT / "examples" / "data" / f"digits-{name}.parquet") for name in ("train", "valid"))
+    pixels, labels = np.array(train["pixels"].to_pylist(), np.float32), train["label"].to_numpy()
+    eights = torch.tensor(valid["pixels"].to_pylist())[valid["label"].to_numpy() == 8] / 16
+    chances = np.where(labels == 8, 0.01, 1)
+    rows = np.random.default_rng(0).choice(len(labels), 64 * 1000, p=chances / chances.sum())
+    settings = {"task": use("Reader"), "data": SHUFFLED, "epochs": 1, "batch_size": 64, "optimizer": ADAM, "clip": 1.0}
+    project = Project(tmp_path, **settings).table(pixels=list(pixels[rows]), label=labels[rows])
+
+    def recall(rule, action):
+        run = project.train(f"dir={tmp_path / rule / action}", f"spike.rule={rule}", f"spike.action={action}")
+        return (run.task().net(eights).argmax(1) == 8).float().mean().item()
+
+    unguarded = recall("quantile", "warn")
+    assert recall("quantile", "recover") >= 0.95 * unguarded > 0.3
+    assert recall("running_mean", "skip") < 0.75 * unguarded < recall("running_mean", "recover")
