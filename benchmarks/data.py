@@ -1,6 +1,6 @@
 """Streaming shuffled Parquet: a worker's memory and bytes read, the cost of resuming, and speed beside two peers.
 
-    tests/tools/sealed python benchmarks/data.py [--memory 32MB] [--no-ray]
+    tests/tools/sealed python benchmarks/data.py [--memory 32MB] [--only memory|speed]
 
 Linux only, as it reads /proc. Each measurement is made in a fresh process. The exit status is 1 if a target is missed.
 """
@@ -102,39 +102,41 @@ def start_times(config: Config) -> list[float]:
     return [statistics.median(taken) for taken in times.values()]
 
 
-def speed(epoch: Callable[[], Iterable[Any]], rows: int) -> float:
-    """Rows a second, as the median of a few epochs."""
-    times = []
-    for _ in range(REPEATS):
-        began = time.perf_counter()
-        seen = sum(batch["x"].shape[0] for batch in epoch())
-        times.append(time.perf_counter() - began)
-        if seen != rows:
-            raise RuntimeError(f"an epoch had {seen} rows, not {rows}")
-    return rows / statistics.median(times)
+def speed(epoch: Iterable[Any], rows: int) -> float:
+    began = time.perf_counter()
+    seen = sum(batch["x"].shape[0] for batch in epoch)
+    if seen != rows:
+        raise RuntimeError(f"an epoch had {seen} rows, not {rows}")
+    return rows / (time.perf_counter() - began)
 
 
-def own_speed(config: Config, rows: int) -> float:
-    return speed(lambda: batches(config), rows)
+def by_turns(config: Config, rows: int, peer: Callable[[], float]) -> list[float]:
+    """Rows a second of distrain and of a peer. They take turns, so that a busy machine slows both."""
+    pairs = [(speed(batches(config), rows), peer()) for _ in range(REPEATS)]
+    return [statistics.median(speeds) for speeds in zip(*pairs, strict=True)]
 
 
-def loader_speed(table: Path, rows: int, batch: int = BATCH) -> float:
-    """The best case for a DataLoader: all rows are in memory as tensors before the clock starts."""
-    whole = pq.read_table(table)
+def beside_loader(config: Config, rows: int) -> list[float]:
+    """The best case for a DataLoader: all rows are in memory as tensors, and it reads only a tenth of them."""
+    whole = pq.read_table(config.data.train)
     x = torch.tensor(whole["x"].combine_chunks().flatten().to_numpy()).view(-1, FEATURES)
     tensors = torch.utils.data.TensorDataset(x, *(torch.tensor(whole[name].to_numpy()) for name in ("id", "label")))
-    loader = torch.utils.data.DataLoader(tensors, batch, shuffle=True)
-    return speed(lambda: ({"x": columns[0]} for columns in loader), rows)
+    loader = torch.utils.data.DataLoader(
+        tensors, config.batch_size, sampler=torch.randperm(rows)[: rows // 10].tolist()
+    )
+    return by_turns(config, rows, lambda: speed(({"x": columns[0]} for columns in loader), rows // 10))
 
 
-def ray_speed(table: Path, rows: int, buffer: int) -> float:
+def beside_ray(config: Config, rows: int) -> list[float]:
+    """Its shuffle buffer holds as many rows as `data.memory` would."""
     import ray
 
     ray.init(include_dashboard=False, logging_level="ERROR", log_to_driver=False)
     try:
         ray.data.DataContext.get_current().enable_progress_bars = False
-        dataset = ray.data.read_parquet(str(table))
-        return speed(lambda: dataset.iter_torch_batches(batch_size=BATCH, local_shuffle_buffer_size=buffer), rows)
+        dataset = ray.data.read_parquet(config.data.train)
+        options = {"batch_size": BATCH, "local_shuffle_buffer_size": rows // 10}
+        return by_turns(config, rows, lambda: speed(dataset.iter_torch_batches(**options), rows))
     finally:
         ray.shutdown()
 
@@ -146,57 +148,58 @@ def apart(function: Callable[..., Any], *arguments: Any) -> Any:
         return pool.submit(function, *arguments).result()
 
 
+def report(what: str, figure: str, target: str = "", met: bool = True) -> bool:
+    print(f"  {what:<42}{figure:<48}{target}{'' if met else '  MISSED'}", flush=True)
+    return met
+
+
+def measure_memory(ten: Config, hundred: Config, idle: Config) -> list[bool]:
+    budget, driver = idle.data.memory, apart(prepare, idle)
+    extra = [(apart(prepare, config) - driver) / budget for config in (ten, hundred)]
+    report("driver's peak memory, 10x and 100x", f"{extra[0]:.2f} and {extra[1]:.2f} budgets")
+    base = apart(peak_memory, idle)
+    small, large = ((apart(peak_memory, config) - base) / budget for config in (ten, hundred))
+    share = max(apart(bytes_read, ten, idle)) / sum(part.stat().st_size for part in Path(str(ten.data.train)).iterdir())
+    first, late = apart(start_times, hundred)
+    starts = f"{late / first:.2f}x ({late * 1e3:.0f} and {first * 1e3:.0f} ms)"
+    return [
+        report("worker's peak memory, 10x", f"{small:.2f} budgets", "at most 2", small <= 2),
+        report("worker's peak memory, 100x", f"{large:.2f} budgets", "as at 10x", large <= min(2, small + 0.25)),
+        report("most read by one of 4 workers", f"{share:.1%} of the bytes", "at most 35%", share <= 0.35),
+        report("start at 90% over start at 0%, 100x", starts, "the same", late <= 1.2 * first),
+    ]
+
+
+def measure_speed(peer: str, target: int, beside: Callable[..., list[float]], config: Config, rows: int) -> bool:
+    apart(prepare, config)
+    own, other = apart(beside, config, rows)
+    figure = f"{own / other:.1f}x ({own:,.0f} and {other:,.0f} rows/s)"
+    return report(f"speed over {peer}", figure, f"at least {target}", own >= target * other)
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--memory", default="32MB", help="data.memory; the tables are 10 and 100 times as large")
-    parser.add_argument("--no-ray", action="store_true", help="leave out the comparison with Ray Data")
-    options = parser.parse_args()
-    missed = []
-
-    def report(what: str, figure: str, target: str = "", met: bool = True) -> None:
-        print(f"{what:<58}{figure:<34}{target}{'' if met else '  MISSED'}", flush=True)
-        missed.extend([] if met else [what])
-
+    parser.add_argument("--only", choices=["memory", "speed"], help="make half of the measurements")
+    options, met = parser.parse_args(), []
     with tempfile.TemporaryDirectory() as scratch:
         top = Path(scratch)
         idle = config_for(apart(write_table, top / "idle", 1, BATCH, BATCH), options.memory)
-        budget = int(idle.data.memory)
-        part = budget // ROW_BYTES
-        rows, base, idle_driver = 10 * part, apart(peak_memory, idle), apart(prepare, idle)
-        # Row groups that are streamed where they lie, and one row group a file, which is converted first.
-        for layout, group in (("small row groups", part // 64), ("converted", part)):
-            tables = [apart(write_table, top / f"{layout}-{n}", n, part, group) for n in (10, 100)]
-            ten, hundred = (config_for(table, options.memory) for table in tables)
-            for times, config in ((10, ten), (100, hundred)):
-                extra = (apart(prepare, config) - idle_driver) / budget
-                if group == part:
-                    report(f"{layout}: peak memory while converting {times}x", f"{extra:.2f} budgets")
-            small, large = ((apart(peak_memory, config) - base) / budget for config in (ten, hundred))
-            report(f"{layout}: worker's peak memory at 10x", f"{small:.2f} budgets", "at most 2", small <= 2)
-            same = large <= min(2, small + 0.25)
-            report(f"{layout}: worker's peak memory at 100x", f"{large:.2f} budgets", "at most 2, and as at 10x", same)
-            share = max(apart(bytes_read, ten, idle)) / sum(file.stat().st_size for file in tables[0].iterdir())
-            report(
-                f"{layout}: most read by one of 4 workers", f"{share:.1%} of the bytes", "at most 35%", share <= 0.35
-            )
-            first, late = apart(start_times, hundred)
-            figure = f"{late / first:.2f}x ({late * 1e3:.0f} ms, {first * 1e3:.0f} ms)"
-            report(
-                f"{layout}: start at 90% over start at 0%, at 100x", figure, "1, to within noise", late <= 1.2 * first
-            )
-            own = apart(own_speed, ten, rows)
-            report(f"{layout}: speed at 10x", f"{own:,.0f} rows/s")
-            peers = {"a DataLoader": (5, loader_speed, tables[0], rows)}
-            if not options.no_ray and group < part:
-                peers["Ray Data"] = (1, ray_speed, tables[0], rows, part)
-            for name, (target, *measurement) in peers.items():
-                peer = apart(*measurement)
-                figure = f"{own / peer:.1f}x ({peer:,.0f} rows/s)"
-                report(f"{layout}: speed over {name}", figure, f"at least {target}", own >= target * peer)
-        held = apart(own_speed, config_for(tables[0], "2GB", 32), rows)
-        peer = apart(loader_speed, tables[0], rows, 32)
-        report("in memory: a micro-batch of 32, with loading", f"{32e6 / held:.1f} us, {held / peer:.1f}x a DataLoader")
-    return int(bool(missed))
+        part = idle.data.memory // ROW_BYTES
+        for layout, group in (("Small row groups, streamed in place", part // 64), ("One row group a file", part)):
+            print(layout)
+            table = apart(write_table, top / f"{group}-10", 10, part, group)
+            ten = config_for(table, options.memory)
+            if options.only != "speed":
+                hundred = config_for(apart(write_table, top / f"{group}-100", 100, part, group), options.memory)
+                met += measure_memory(ten, hundred, idle)
+            if options.only != "memory":
+                met.append(measure_speed("a DataLoader", 5, beside_loader, ten, 10 * part))
+                met.append(measure_speed("Ray Data", 1, beside_ray, ten, 10 * part))
+        if options.only != "memory":
+            print("In memory, batches of 32, loading included")
+            met.append(measure_speed("a DataLoader", 5, beside_loader, config_for(table, "2GB", 32), 10 * part))
+    return int(not all(met))
 
 
 if __name__ == "__main__":

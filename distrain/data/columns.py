@@ -10,9 +10,13 @@ from pyarrow import types
 
 from distrain.errors import InputError, suggest
 
+_DEEPEST = 20
+
 
 def is_list(kind: pa.DataType) -> bool:
-    return isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType | pa.ListViewType)
+    return isinstance(
+        kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType | pa.ListViewType | pa.LargeListViewType
+    )
 
 
 def is_bytes(kind: pa.DataType) -> bool:
@@ -35,6 +39,8 @@ def plain_type(kind: pa.DataType) -> pa.DataType:
         return plain_type(kind.value_type)
     if types.is_map(kind):
         return pa.large_list(plain_type(pa.struct([("key", kind.key_type), ("value", kind.item_type)])))
+    if isinstance(kind, pa.ListViewType | pa.LargeListViewType):  # pyarrow 27 cannot be trusted to cast them
+        raise TypeError(kind)
     if is_list(kind):
         item = plain_type(kind.value_type)
         return pa.list_(item, kind.list_size) if types.is_fixed_size_list(kind) else pa.large_list(item)
@@ -60,6 +66,8 @@ def plain_schema(fields: Iterable[pa.Field], where: object) -> pa.Schema:
     for field in fields:
         if field.name in plain:
             raise InputError(f"{where} has two columns called {field.name}; rename one")
+        if _depth(field.type) > _DEEPEST:
+            raise InputError(f"{where}: column {field.name} is nested more than {_DEEPEST} deep, too deep for a tensor")
         try:
             plain[field.name] = plain_type(field.type)
         except TypeError:
@@ -67,6 +75,13 @@ def plain_schema(fields: Iterable[pa.Field], where: object) -> pa.Schema:
                 f"{where}: column {field.name} is {field.type}, which no batch can hold; leave it out with data.columns"
             ) from None
     return pa.schema(plain)
+
+
+def _depth(kind: pa.DataType) -> int:
+    depth, level = 0, [kind]
+    while level := [outer.field(index).type for outer in level for index in range(outer.num_fields)]:
+        depth += 1
+    return depth
 
 
 def common_type(a: pa.DataType, b: pa.DataType, mix_numbers: bool = False) -> pa.DataType | None:

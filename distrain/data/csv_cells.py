@@ -49,6 +49,16 @@ def _match(cells: pa.Array, pattern: str) -> pa.Array:
     return pc.match_substring_regex(cells, f"^(?:{pattern})$", ignore_case=True)
 
 
+def _parsed(cells: pa.Array, reading: Reading) -> pa.Array | None:
+    """Numbers as programs write them, which Arrow parses many times faster than a pattern can be matched."""
+    # Floats go by way of float64, so that a text file and a Parquet file of the same numbers round alike.
+    kind = {("", "int64"): pa.int64(), (".", "float32"): pa.float64()}.get(reading)
+    try:
+        return None if kind is None else cells.cast(kind)
+    except pa.ArrowInvalid:
+        return None
+
+
 @dataclass
 class Evidence:
     """What one column's cells have shown so far. Rows count from 0."""
@@ -68,7 +78,7 @@ class Evidence:
             self.first_empty = self.rows + pc.index(cells.is_null(), True).as_py()
         cells = pc.utf8_trim_whitespace(cells)
         self._narrow(cells)
-        if self.possible and self.possible[0][0] and self.marked is None:
+        if len(self.marks) > 1 and all(mark for mark, _ in self.possible) and self.marked is None:
             self.marked = cells[pc.index(pc.match_substring_regex(cells, "[.,]"), True).as_py()].as_py()
         if not self.possible:
             words = pc.invert(_match(cells, f"{_NUMBER}|true|false"))
@@ -80,12 +90,14 @@ class Evidence:
 
     def _narrow(self, cells: pa.Array) -> None:
         held: list[Reading] = []
-        for mark, kind in self.possible:
+        first = [cell for cell in cells[:4].to_pylist() if cell is not None]
+        for reading in self.possible:
+            (mark, kind), pattern = reading, _READINGS[reading]
             # An integer is a float too, and a number with no mark suits either mark: those need no second look.
             implied = kind != "bool" and any(m in ("", mark) and k in ("int64", kind) for m, k in held)
-            pattern = _READINGS[mark, kind]
-            if implied or not any(_match(some, pattern).false_count for some in (cells[:4], cells)):
-                held.append((mark, kind))
+            likely = implied or all(re.fullmatch(pattern, cell, re.IGNORECASE) for cell in first)
+            if implied or (likely and (_parsed(cells, reading) is not None or not _match(cells, pattern).false_count)):
+                held.append(reading)
         self.possible = held
 
     @property
@@ -132,13 +144,12 @@ def convert(cells: pa.Array, reading: Reading, file: object, name: str) -> pa.Ar
     cells = pc.utf8_trim_whitespace(cells)
     if kind == "bool":
         return pc.equal(pc.utf8_lower(cells), "true")
-    # Floats go by way of float64, so that a text file and a Parquet file of the same numbers round alike.
-    wide = pa.int64() if kind == "int64" else pa.float64()
-    if mark == "," or pc.match_substring_regex(cells, "[^-0-9.eE]").true_count or reading == (".", "int64"):
-        gaps = _GAPS + {".": ",", ",": ".", "": ""}[mark]
-        cells = pc.replace_substring_regex(cells, f"^[+]|[{gaps}]", "")
-        cells = pc.replace_substring(pc.replace_substring(cells, ",", "."), "\u2212", "-")
+    if (parsed := _parsed(cells, reading)) is not None:
+        return parsed
+    gaps = _GAPS + {".": ",", ",": ".", "": ""}[mark]
+    cells = pc.replace_substring_regex(cells, f"^[+]|[{gaps}]", "")
+    cells = pc.replace_substring(pc.replace_substring(cells, ",", "."), "\u2212", "-")
     try:
-        return cells.cast(wide)
+        return cells.cast(pa.int64() if kind == "int64" else pa.float64())
     except pa.ArrowInvalid as error:
-        raise InputError(f"{file}: column {name} does not fit int64 ({error}); list it in data.csv.text") from None
+        raise InputError(f"{file}: column {name} does not fit {kind} ({error}); list it in data.csv.text") from None

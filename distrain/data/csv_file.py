@@ -174,7 +174,10 @@ class CsvFile:
 
 def _without_blank_rows(cells: pa.RecordBatch) -> pa.RecordBatch:
     def blank(column: pa.Array) -> pa.Array:
-        return pc.equal(pc.utf8_trim_whitespace(column), "").fill_null(True)
+        empty = pc.equal(pc.utf8_trim_whitespace(column), "")
+        if cells.num_columns == 1:  # a lone "" is how a missing value is written, so that it is no blank line
+            empty = pc.and_(empty, pc.not_equal(column, ""))
+        return empty.fill_null(True)
 
     if not blank(cells.column(0)).true_count:
         return cells

@@ -52,8 +52,8 @@ def find_layout(text: str, file: File, options: Csv) -> Layout | None:
     hint = re.match(r'"?sep=([ -~\t])"?[^\S\r\n]*[\r\n]', text)  # Excel's way of saying it
     separators = options.separator or (hint[1] if hint else _SEPARATORS)
     start = max(0, options.header_line - 1) if options.header_line else int(bool(hint))
-    readings = {mark: _rows(text, mark, options.quotes, start) for mark in separators}
-    if not all(readings.values()):
+    readings = {mark: rows for mark in separators if (rows := _rows(text, mark, options.quotes, start))}
+    if not readings or not text.strip(" \r\n" + _SEPARATORS):
         return None
     fixed = options.header_line is not None
     headers = {mark: 0 if fixed else _header(rows) for mark, rows in readings.items()}
@@ -62,7 +62,7 @@ def find_layout(text: str, file: File, options: Csv) -> Layout | None:
         fits = {mark: _fit(rows, 0) for mark, rows in readings.items()}
         headers = dict.fromkeys(readings, 0)
     separator = max(fits, key=lambda mark: fits[mark])
-    if not fits[separator][0] and len(separators) > 1:
+    if not fits[separator][0] and len(readings) == len(_SEPARATORS):
         separator = _for_one_column(readings["\t"], file)
         headers[separator] = 0 if fixed else _below_title(readings[separator], 1)
     header = readings[separator][headers[separator] or 0]
@@ -108,15 +108,16 @@ def _header(rows: list[_Row]) -> int | None:
     if at == 0:
         return 0
     header, above = rows[at], rows[at - 1]
-    set_apart = above.end < header.first or above.cells[0].startswith("#") or len(above.cells) > above.width
+    set_apart = above.end < header.first or above.cells[0].startswith("#") or len(above.cells) > above.width == 1
     numbers_below = any(row.numeric for row in rows[at + 1 : at + 2])
     return at if not header.numeric and (set_apart or numbers_below) and rows[at + 1 :] else None
 
 
-def _fit(rows: list[_Row], at: int) -> tuple[bool, float]:
-    """Whether the separator splits the header at all, and the share of rows that then have as many cells."""
+def _fit(rows: list[_Row], at: int) -> tuple[bool, bool, float]:
+    """Whether the separator splits the header, whether all rows agree with no title, and the share that agree."""
     cells = len(rows[at].cells)
-    return cells > 1, sum(len(row.cells) == cells for row in rows[at:]) / len(rows[at:])
+    share = sum(len(row.cells) == cells for row in rows[at:]) / len(rows[at:])
+    return cells > 1, share == 1 and at == 0, share
 
 
 def _for_one_column(rows: list[_Row], file: File) -> str:

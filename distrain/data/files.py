@@ -5,6 +5,7 @@ import os
 import posixpath
 import re
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Literal
 from urllib.parse import unquote
@@ -22,6 +23,7 @@ _FORMATS |= {".csv": "csv", ".tsv": "csv", ".tab": "csv", ".txt": "csv"}
 _FORMATS |= {".jsonl": "json", ".ndjson": "json", ".json": "json"}
 _CODECS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd", ".zstd": "zstd", ".lz4": "lz4", ".xz": "xz"}
 _NOTES = (".json", ".txt")  # beside files of another kind, these describe the table and are no part of it
+_LEFTOVERS = (".crc", ".tmp", ".bak", ".old", ".orig", ".part", ".partial", ".inprogress", "~")
 _KNOWN = "Parquet, CSV, TSV or JSON Lines"
 
 
@@ -66,7 +68,10 @@ def find_files(path: str) -> tuple[Format, list[File]]:
         if (kind := _format(file)) is None:
             raise InputError(f"{file} is not {_KNOWN}; if it is, end its name with .parquet, .csv, .tsv or .jsonl")
         return kind, [file]
-    kinds = {file: kind for file in _list(top, pattern) if (kind := _format(file))}
+    files = [file for file in _list(top, pattern) if not file.name.lower().endswith(_LEFTOVERS)]
+    with ThreadPoolExecutor(32) as pool:  # each part without a suffix takes a request
+        formats = (map if top.local else pool.map)(_format, files)
+        kinds = {file: kind for file, kind in zip(files, formats, strict=True) if kind}
     plain = {kind for file, kind in kinds.items() if file.suffix not in _NOTES}
     if plain:
         kinds = {file: kind for file, kind in kinds.items() if file.suffix != ".txt" and kind in plain}
@@ -91,7 +96,13 @@ def _split_glob(path: str) -> tuple[Location, list[str]]:
 
 
 def _list(top: Location, pattern: list[str]) -> list[File]:
-    infos = retrying(top, lambda: top.filesystem.get_file_info(fs.FileSelector(top.path, recursive=True)))
+    def listing(deep: bool) -> list[fs.FileInfo]:
+        return retrying(top, lambda: top.filesystem.get_file_info(fs.FileSelector(top.path, recursive=deep)))
+
+    deep = len(pattern) != 1 or pattern == ["**"]  # *.parquet should not search all the folders beside the files
+    infos = listing(deep)
+    if not deep and any(info.type == fs.FileType.Directory and _matches([info.base_name], pattern) for info in infos):
+        infos = listing(deep := True)
     skip = len(top.path.rstrip("/")) + 1
     found = {info.path[skip:]: info for info in infos}
 
@@ -106,6 +117,8 @@ def _list(top: Location, pattern: list[str]) -> list[File]:
         for path in (posixpath.join(folder, name) for name in names):
             if path[skip:] not in found and wanted(path[skip:]) and os.path.islink(path):
                 raise InputError(f"{path} is a link to a file that is not there")
+        if not deep:
+            break
     files = {name: info for name, info in found.items() if info.type == fs.FileType.File and info.size and wanted(name)}
     return [File(top / name, name, info.size, info.mtime_ns) for name, info in files.items()]
 

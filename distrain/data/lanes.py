@@ -63,7 +63,7 @@ class Lanes:
         self.count = (budget.lanes(table) or 16) if recipe.shuffle else 1
         self.room = budget.window(max(self.count, 16))
         self.period = recipe.batch_size * ceil_div(self.count, recipe.batch_size)
-        self.edges = np.arange(self.count + 1) * self.period // self.count
+        self.edges = np.array([lane * self.period // self.count for lane in range(self.count + 1)])
         self.widths = np.diff(self.edges)
         self._recent: dict[int, Epoch] = {}
 

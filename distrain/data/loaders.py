@@ -3,6 +3,7 @@
 It never runs on another thread, where it would race with the forward pass for the global generators.
 """
 
+import gc
 from collections.abc import Callable, Generator, Iterable
 from typing import Any
 
@@ -26,6 +27,11 @@ class _Work(Dataset[Any]):
 
 def _unchanged(batch: Any) -> Any:
     return batch
+
+
+def _freeze(loader: int) -> None:
+    """A garbage collection writes to every object it visits, which would copy the pages shared with the worker."""
+    gc.freeze()
 
 
 def _pinned(item: Any) -> Any:
@@ -57,6 +63,7 @@ def load(work: Callable[[Any], Any], jobs: Iterable[Any], loaders: int, pin: boo
         sampler=jobs,
         num_workers=loaders,
         collate_fn=_unchanged,
+        worker_init_fn=_freeze,
         pin_memory=pin,
         generator=torch.Generator(),  # or else starting it would draw from the global one
     )

@@ -65,17 +65,19 @@ class Shelf:
         kind, files = find_files(path)
         if kind != "parquet":
             name = self._contents("text", files, columns, self.csv, self.budget)
+            if (manifest := self.find(f"{name}/{MANIFEST}")) is not None:
+                return CopiedTable(self.folder / name, manifest)
             if not self._is_short(files):
                 text = TextFiles(kind, files, columns, self.csv, self.budget)
                 return self._copy(name, lambda to: write_copy(to, text.schema, text.scan(), text.digest, self.budget))
             held = self._text(kind, files, columns)
             return held if self.budget.holds(held) else self.copy(held, name)
         name = self._listing("footers", files, columns)
-        if _few(files):
-            found = survey(files, columns)
-        else:
-            found = self.note(name, lambda: _latest_surveys.pop(name, None) or survey(files, columns))
+        noted = self.find(f"{name}.json")
+        found = noted or _latest_surveys.pop(name, None) or survey(files, columns)
         table = ParquetTable(files, found, self.budget)
+        if self.writes and not noted and not (_few(files) and self.budget.holds(table)):
+            (self.folder / f"{name}.json").write_json(found)
         if self.budget.holds(table) or (self.budget.lanes(table) and not table.top_heavy):
             return table
         return self.copy(table, self._contents("blocks", files, columns, self.budget))

@@ -94,6 +94,15 @@ def test_loaders_leave_the_global_generator_alone_and_end_with_the_reading(tmp_p
     assert set(multiprocessing.active_children()) <= before
 
 
+def test_loaders_can_start_for_a_validation_while_a_streamed_reading_is_open(tmp_path):
+    path = write(tmp_path / "t.parquet", 50, id=range(5000))
+    train, sets = opened_with_valid(tmp_path, path, valid=0.1, memory="20kB", loaders=1, transform=jitter)
+    reading = train.read(share(4500, 100))
+    first = next(reading)
+    held = column(validation_of(sets[None], 100))
+    assert sorted(column([first, *reading]) + held) == list(range(5000))
+
+
 def test_building_is_seeded_and_validation_draws_the_same_numbers_each_time(tmp_path):
     def built(seed):
         noise()
@@ -183,11 +192,11 @@ def _count(batch):
 
 @pytest.mark.skipif(not hasattr(psutil.Process(), "memory_maps"), reason="needs proportional memory")
 def test_loaders_do_not_come_to_hold_their_own_copies_of_a_text_table(tmp_path):
-    rows, size = 100_000, 100_000 * 500
-    path = write(tmp_path / "t.parquet", 5000, text=[f"{row:0500}" for row in range(rows)])
+    rows, size = 100_000, 100_000 * 2000
+    path = write(tmp_path / "t.parquet", 5000, text=[f"{row:02000}" for row in range(rows)])
     source, used, processes = opened(tmp_path, path, loaders=4, transform=_count, batch_size=1000), [], {os.getpid()}
     for step, batch in enumerate(source.read(share(rows, 1000, epochs=3))):
-        assert batch["characters"] == 500_000
+        assert batch["characters"] == 2_000_000
         processes.add(batch["process"])
         if step in (20, 295):
             used.append(sum(psutil.Process(pid).memory_full_info().pss for pid in processes))

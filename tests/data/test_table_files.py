@@ -26,6 +26,7 @@ def test_thousands_of_parts_are_read_once_each_with_few_files_open(tmp_path, few
     for part in range(2000):
         write(parts / f"part-{part}.snappy.parquet", id=range(5 * part, 5 * part + 5))
     write(parts / "empty.parquet", other=pa.array([], pa.string()))
+    write(parts / "part-0.snappy.parquet.bak", id=[-1])
     write(parts / "_temporary" / "part-0.parquet", id=[-1])
     for name, content in {"_SUCCESS": "", "zero.parquet": "", ".part-0.crc": "c", "a.md5": "5", "b.json": "{}"}.items():
         (parts / name).write_text(content)
