@@ -43,6 +43,7 @@ def connected(cluster: Cluster, log: Location, pools: int = 1) -> Iterator[None]
                 most = cluster.bounds[1] if cluster.bounds else 1
                 stack.enter_context(embedded.running(math.ceil(pools * most * cluster.cpus)))
             internals.divert_worker_logs(write)
+            stack.enter_context(internals.notices_diverted(write))
         if not ipaddress.ip_address(ray.util.get_node_ip_address()).is_loopback:  # or no other host could join
             stack.enter_context(parcel.posting())
         yield

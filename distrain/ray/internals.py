@@ -86,3 +86,18 @@ def session_folder() -> str:
     from ray._private.worker import global_worker
 
     return str(global_worker.node.get_session_dir_path())
+
+
+@contextlib.contextmanager
+def notices_diverted(write: Callable[[str], None]) -> Iterator[None]:
+    """Ray prints its notices, of a dead host for one, past the handlers that other output goes through."""
+    from ray._private import worker
+
+    def handle(data: dict[str, Any], ignore_prefix: bool) -> None:
+        write("".join(f"({data.get('pid')}) {line}\n" for line in data["lines"]))
+
+    before, worker.print_to_stdstream = worker.print_to_stdstream, handle  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        worker.print_to_stdstream = before

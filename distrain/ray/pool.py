@@ -10,7 +10,7 @@ from distrain.outputs.watcher import Watcher
 from distrain.outputs.words import counted
 from distrain.ray import internals
 from distrain.ray.crew import Crew, Lost, Steer
-from distrain.ray.room import Demand
+from distrain.ray.room import Demand, Wish
 from distrain.runs import layout
 from distrain.runs.attempt import Ending
 from distrain.runs.owner import OwnedRun
@@ -24,7 +24,7 @@ class Pool:
         self._cluster, self._demand = cluster, demand
         self._crew: Crew | None = None
         self._dismissed: list[Crew] = []
-        self._surveyed = 0.0
+        self._surveyed, self._wish = 0.0, Wish()
         self._roomy_since: float | None = None
         self._reason = ""
 
@@ -69,6 +69,7 @@ class Pool:
 
     def rest(self) -> None:
         """Let the workers go. The next run gets fresh ones."""
+        self._wish.drop()
         if crew := self._crew:
             self._crew = None
             self._dismissed = [*(earlier for earlier in self._dismissed if not earlier.wait(0)), crew]
@@ -102,6 +103,7 @@ class Pool:
         if not len(crew.members) == crew.size < self._demand.most:
             return ""
         room = min(self._demand.room(member.node for member in crew.members.values()), self._demand.most)
+        self._wish.renew(self._demand, crew.size, room)
         self._roomy_since = (self._roomy_since or time.monotonic()) if room > crew.size else None
         lasted = self._roomy_since and time.monotonic() - self._roomy_since >= SETTLE_SECONDS
         return f"there is now room for {counted(room, 'worker')}" if lasted else ""

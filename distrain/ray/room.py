@@ -133,6 +133,29 @@ class Demand:
         return max(min(self.room(), self.most), self.least)
 
 
+class Wish:
+    """Asks an autoscaler for the workers that an elastic run lacks, by a reservation that has to wait.
+
+    Not `request_resources`, which replaces other drivers' requests and outlives this one.
+    """
+
+    def __init__(self) -> None:
+        self._group: PlacementGroup | None = None
+
+    def renew(self, demand: Demand, size: int, room: int) -> None:
+        """Once it is granted, or there is some room, it is given up so that the workers can move in."""
+        if room > size or (self._group is not None and self._group.wait(0.1)):
+            self.drop()
+        elif self._group is None and internals.node_types():
+            lacking = min(demand.most, demand.capacity()) - size
+            if lacking > 0:
+                self._group = ray.util.placement_group([demand.bundle] * lacking, demand.placement.upper())
+
+    def drop(self) -> None:
+        _release(self._group)
+        self._group = None
+
+
 def _release(group: PlacementGroup | None) -> None:
     if group is not None:
         ray.util.remove_placement_group(group)
