@@ -3,6 +3,7 @@
 import os
 import random
 import signal
+import threading
 import time
 from pathlib import Path
 
@@ -77,9 +78,9 @@ class Noisy(torch.utils.data.Dataset):
 
 
 class Fragile(distrain.Task):
-    """Dropout and noise. It notes each micro-batch in `notes`, and one process meets `fate` once at each step in `at`."""
+    """Dropout and noise. It notes each micro-batch, and one process meets `fate` once at each step in `at`."""
 
-    def __init__(self, notes: Path, at: tuple = (), fate: str = "raise", norm: bool = False, nan_at: int = -1):
+    def __init__(self, notes: Path, at: tuple = (), fate="raise", norm: bool = False, nan_at: int = -1):
         super().__init__()
         middle = nn.BatchNorm1d(12) if norm else nn.Identity()
         self.net = nn.Sequential(nn.Linear(5, 12), middle, nn.Dropout(0.25), nn.Tanh(), nn.Linear(12, 1))
@@ -91,7 +92,7 @@ class Fragile(distrain.Task):
         with open(self.notes / "seen", "a") as seen:
             seen.write(f"{place} {' '.join(map(str, batch['id'].tolist()))}\n")
         if place in self.at and once(self.notes / f"met-{place}"):
-            self.meet()
+            self.meet(self.fate if isinstance(self.fate, str) else self.fate[self.at.index(place)])
         x = (
             x * (np.nan if self.training and ctx.step == self.nan_at else 1)
             + random.gauss(0, 0.01)
@@ -99,15 +100,17 @@ class Fragile(distrain.Task):
         )
         return (self.net(x).squeeze(1) - y).square().mean()
 
-    def meet(self):
+    def meet(self, fate):
         (self.notes / "victim").write_text(str(os.getpid()))
-        if self.fate == "raise":
+        if fate == "raise":
             print("about to look for a walrus")
             raise KeyError("walrus")
-        while self.fate == "wait" and not (self.notes / "go").exists():
+        while fate == "wait" and not (self.notes / "go").exists():
             time.sleep(0.02)
-        if self.fate != "wait":
-            os.kill(os.getpid(), {"kill": signal.SIGKILL, "freeze": signal.SIGSTOP}[self.fate])
+        if fate == "stick":
+            threading.Event().wait()
+        if fate in ("kill", "freeze"):
+            os.kill(os.getpid(), signal.SIGKILL if fate == "kill" else signal.SIGSTOP)
 
 
 class Tally(distrain.Callback):

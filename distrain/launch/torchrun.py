@@ -77,7 +77,10 @@ class Member:
 
     def _post(self, key: str, value: Any) -> Any:
         """Returns what is there: this, unless another worker was first."""
-        return pickle.loads(self._store.compare_set(key, "", pickle.dumps(value)))  # type: ignore[arg-type]
+        try:
+            return pickle.loads(self._store.compare_set(key, "", pickle.dumps(value)))  # type: ignore[arg-type]
+        except dist.DistError:  # the store has died with its host, which the next collective will say
+            return value
 
     def _read(self, key: str) -> Any:
         return pickle.loads(self._store.get(key))
@@ -92,6 +95,9 @@ class Member:
         """Worker 0 says how the run ended, also to those that still wait for it to begin."""
         self._post("attempt", None)
         self._post("ending", ending)
+        if not _broken:  # without torchrun's agent, the store lives in this process
+            with contextlib.suppress(dist.DistError):
+                self._store.wait([f"heard/{rank}" for rank in range(1, self.team.size)], timedelta(seconds=30))
 
     def follow(self, config: Config, signals: Signals) -> Ending:
         attempt: Attempt | None = self._read("attempt")
@@ -102,6 +108,7 @@ class Member:
                 with signals.caught(patient=True):
                     loop.run()
         ending: Ending = self._read("ending")
+        self._store.set(f"heard/{self.team.rank}", "")
         return ending
 
     @contextlib.contextmanager
@@ -113,8 +120,8 @@ class Member:
             own = Ending.crash(error, f"worker {self.team.rank}")
             if is_lost_peer(error):
                 own = Ending.failure(RunFailed(f"lost contact with a worker; run the command again to go on\n{error}"))
+            _broken.append(own)
             first = self._post("failure", own)
-            _broken.append(first)
             if first == own and not self.team.leads and self._folder.exists():
                 with contextlib.suppress(OSError):  # worker 0 may be ended before it learns of this
                     (self._folder / layout.ERROR).write(first.message.encode(errors="replace"))

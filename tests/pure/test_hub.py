@@ -1,0 +1,100 @@
+import itertools
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from distrain.config.loading import load_config
+from distrain.hub.hub import Hub
+from distrain.hub.messages import WAITING, Mark, Report, Saved
+from distrain.hub.watchdog import Watchdog
+from distrain.metrics.totals import Totals
+from distrain.progress import Counts, Position
+from distrain.runs import checkpoints
+from distrain.runs.checkpoints import Checkpoint
+from distrain.runs.owner import OwnedRun
+from distrain.runs.run import open_run
+from distrain.storage import Location
+
+
+@pytest.fixture
+def run(tmp_path):
+    settings = {"task": "t.py:T", "data": {"train": "t", "valid": "v"}, "optimizer": "torch.optim:SGD"}
+    config = load_config(settings | {"batch_size": 2, "epochs": 1, "dir": tmp_path / "out"})
+    with OwnedRun(config, str(tmp_path), print) as run:
+        run.meet_data(10, {})
+        yield run
+
+
+def totals(**pairs):
+    found = Totals()
+    for name, (total, count) in pairs.items():
+        found.add(name, [total], [count])
+    return found
+
+
+def report(index, rank, train, valid=None, memory=0, **what):
+    mark = Mark(Position(step=index + 1, row=2 * index + 2, turns={"": Counts()}), **what) if rank == 0 else None
+    return Report(index, rank, train, Totals(), memory, valid, mark)
+
+
+def test_reports_in_any_order_and_with_different_keys_give_the_same_history(run):
+    reports = [
+        report(0, 0, totals(a=(1, 1), b=(10, 1)), memory=2e9, closes_window=True),
+        report(0, 1, totals(c=(7, 1), a=(3, 1)), memory=3e9),
+        report(1, 0, totals(a=(4, 1)), closes_window=True, closes_epoch=True),
+        report(1, 1, totals(a=(0, 3))),
+    ]
+    for order in itertools.permutations(reports):
+        hub = Hub(run.attempt(2, 2), lambda news: None)
+        for each in order:
+            hub.receive(each)
+        hub.close()
+        lines = open_run(run.folder).records
+        whole = {"a": 8 / 6, "b": 10, "c": 7}
+        assert [line["metrics"] for line in lines] == [{"a": 2, "b": 10, "c": 7}, {"a": 1}, whole]
+        assert [line["time"].get("gpu_memory_gb") for line in lines] == [3, None, 3]
+
+
+def test_a_mean_with_no_weight_is_null_and_warns_once(run):
+    news = []
+    hub = Hub(run.attempt(1, 1), news.append)
+    for index in range(2):
+        hub.receive(report(index, 0, totals(a=(0, 0)), closes_window=True))
+    assert [line["metrics"] for line in open_run(run.folder).records] == [{"a": None}] * 2
+    assert [each["kind"] for each in news].count("warning") == 1
+
+
+def test_a_checkpoint_is_committed_only_with_every_workers_history(run):
+    hub = Hub(run.attempt(2, 2), lambda news: None)
+    hub.receive(report(0, 0, totals(a=(1, 1)), saves=True))
+    hub.saved(Saved(0, "step-1", {}))
+    assert not checkpoints.committed(run.folder)
+    hub.receive(report(0, 1, totals(a=(2, 1))))
+    [saved] = checkpoints.committed(run.folder)
+    assert Totals.restore(saved.manifest["hub"]["window"]["train"]).means() == {"a": 1.5}
+
+
+@given(st.lists(st.none() | st.integers(0, 5), min_size=1, max_size=12), st.integers(1, 3), st.integers(1, 3))
+def test_retention_keeps_just_the_newest_and_the_best(values, keep, keep_best):
+    kept = []
+    for step, value in enumerate(values):
+        kept.append(Checkpoint(step, value, Location(f"/{step}"), {}))
+        kept = [each for each in kept if each not in checkpoints.surplus(kept, keep, keep_best, "max")]
+    best = sorted((-value, step) for step, value in enumerate(values) if value is not None)[:keep_best]
+    assert {each.step for each in kept} == {*range(len(values))[-keep:], *(step for _, step in best)}
+
+
+def test_the_watchdog_waits_for_the_first_step_and_then_names_the_culprit():
+    dog = Watchdog(10)
+    dog.beat(0, 0, "starting", 0)
+    assert not dog.culprits(1000)
+    for now in (1000, 1009):
+        dog.beat(0, 5, WAITING, now)
+        dog.beat(1, 5, "loading data", now)
+    assert not dog.culprits(1009)
+    assert dog.culprits(1011) == {1: "is stuck (loading data)"}
+    dog.beat(1, 5, WAITING, 1020)
+    assert dog.culprits(1020) == {0: "is frozen or cut off"}
+    dog.excuse(1020)
+    assert not dog.culprits(1021)

@@ -1,0 +1,135 @@
+"""Whatever dies and whenever, the run ends as an unbroken one."""
+
+import os
+import shutil
+import signal
+
+import pytest
+import torch
+from forks import finish, launch
+from kit import Project, assert_same_run, fragile, seen, series, wait_until
+
+import distrain
+
+EVERYWHERE = [0, 1, 2, "v2", 3, 4, 5, "v5", 6, 7, "v7", 8, 9, "v9"]
+SCHEDULED = {
+    "optimizer": {"use": "torch.optim:SGD", "lr": 0.05, "momentum": 0.9},
+    "lr_scheduler": {"use": "torch.optim.lr_scheduler:StepLR", "step_size": 2, "gamma": 0.5},
+    "precision": "fp16",
+    "ema": 0.9,
+    "spike": {"rule": "running_mean", "rtol": 0.3, "action": "skip"},
+}
+
+
+@pytest.mark.parametrize(
+    ("ranks", "settings"), [(0, {}), (3, {}), (3, SCHEDULED)], ids=["alone", "three", "more state"]
+)
+def test_a_run_killed_in_every_step_and_validation_ends_bit_for_bit_the_same(tmp_path, ranks, settings):
+    task = {"norm": True, "fate": "kill", "nan_at": 4}
+    calm, killed = (
+        fragile(tmp_path / "a", task, **settings),
+        fragile(tmp_path / "b", task | {"at": EVERYWHERE}, **settings),
+    )
+    for _ in EVERYWHERE:
+        assert -signal.SIGKILL in launch(killed, ranks=ranks).wait()
+    assert_same_run(finish(calm, ranks=ranks), finish(killed, ranks=ranks))
+    assert calm.skips() and calm.skips() == killed.skips()
+    starts = [attempt["step"] for attempt in killed.open().attempts]
+    assert starts == sorted(starts) and starts[-1] >= 8
+    assert len(seen(killed)[1]) <= 4 * len(seen(calm)[1])
+    assert killed.open().progress["batch"]["total"]["completed"] == 12
+
+
+def test_a_resize_keeps_the_rows_augmentation_and_dropout_of_every_step(tmp_path):
+    settings = {"micro_batch_size": None, "checkpoint": {"every": 100}}
+    calm, moved = fragile(tmp_path / "a", **settings), fragile(tmp_path / "b", **settings)
+    finish(calm, "steps=10", ranks=3)
+    finish(moved, "steps=10", "time_limit=0.001ms", ranks=3)
+    for ranks, steps in ((2, 4), (0, 7), (4, 10)):
+        finish(moved, f"steps={steps}", ranks=ranks)
+    assert seen(moved) == seen(calm)
+    assert all(sorted(seen(calm)[a] + seen(calm)[a + 1]) == list(range(36)) for a in (6, 8))
+    assert seen(calm)[6] != seen(calm)[8] and moved.open().config.micro_batch_size == 4
+    torch.testing.assert_close(moved.open().weights("latest"), calm.open().weights("latest"), rtol=0, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("number", "ranks", "at"), [(signal.SIGTERM, 0, 1), (signal.SIGINT, 0, 2), (signal.SIGTERM, 2, 9)]
+)
+def test_a_signal_finishes_the_step_and_saves_before_any_validation(tmp_path, number, ranks, at):
+    calm = fragile(tmp_path / "a", checkpoint={"every": "1h"})
+    hit = fragile(tmp_path / "b", {"at": [at], "fate": "wait"}, checkpoint={"every": "1h"})
+    started = launch(hit, ranks=ranks)
+    victim = int(wait_until(lambda: (hit.folder / "victim").exists() and (hit.folder / "victim").read_text()))
+    assert hit.open().status == "running"
+    with pytest.raises(distrain.InputError, match=f"in use by process {started.processes[0].pid}"):
+        hit.train()
+    os.kill(victim, number)
+    (hit.folder / "go").touch()
+    assert 128 + number in started.wait() and "distrain resume" in started.output
+    run = hit.open()
+    assert (run.status, run.step, run.latest.step, run.latest.value) == ("interrupted", at + 1, at + 1, None)
+    assert_same_run(finish(calm, ranks=ranks), finish(hit, ranks=ranks, words=["resume", str(hit.dir)]))
+    assert seen(hit) == seen(calm)
+
+
+def test_an_exception_is_shown_once_kept_and_resumable(tmp_path):
+    calm, hit = fragile(tmp_path / "a"), fragile(tmp_path / "b", {"at": [4]}, checkpoint={"every": 2})
+    started = launch(hit)
+    assert started.wait() == [1] and started.output.count("KeyError: 'walrus'") == 1
+    assert "samples.py" in started.output and "engine" not in started.output
+    run = hit.open()
+    assert run.status == "failed" and 'raise KeyError("walrus")' in run.error
+    run = finish(hit)
+    assert_same_run(finish(calm), run)
+    assert run.error is None and run.progress["batch"]["total"] == {
+        "ready": 13,
+        "started": 13,
+        "processed": 12,
+        "completed": 12,
+    }
+
+
+def test_a_scheduler_and_the_history_go_on_from_the_checkpoint(tmp_path):
+    halving = {"use": "torch.optim.lr_scheduler:StepLR", "step_size": 1, "gamma": 0.5}
+    settings = {"optimizer": {"use": "torch.optim:SGD", "lr": 0.8}, "lr_scheduler": halving, "log": {"every": 1}}
+    project = fragile(tmp_path, {"at": [6]}, **settings, batch_size=4, steps=8, checkpoint={"every": 4})
+    with pytest.raises(KeyError):
+        project.train("clip=0.01")
+    assert (project.open().latest.step, len(project.open().records)) == (4, 6)
+    assert series(project.train("clip=0.01"), "lr") == [(n + 1, 0.8 / 2**n) for n in range(8)]
+
+
+def test_a_longer_run_holds_its_curve_and_records_the_change(tmp_path):
+    project = fragile(tmp_path, log={"every": 1})
+    project.train()
+    assert (project.train().attempts, project.train("epochs=2").step) == (project.open().attempts[:1], 10)
+    run = distrain.resume(project.dir, ["epochs=5", "checkpoint.keep=1"])
+    assert series(run, "lr")[-3:] == [(10, 0.002), (11, 0.002), (12, 0.002)]
+    assert [(change["step"], change["key"], change["new"]) for change in run.changes] == [
+        (10, "epochs", 5),
+        (10, "checkpoint.keep", 1),
+    ]
+
+
+def test_another_run_is_refused_but_may_start_from_these_weights(tmp_path):
+    project = fragile(tmp_path)
+    before = project.train().summary()
+    with pytest.raises(distrain.InputError, match=r"(?s)seed: 5 -> 6.*batch_size: 12 -> 6.*dir=NEW.*init_from="):
+        project.train("seed=6", "batch_size=6", "epochs=9")
+    assert project.open().summary() == before
+    frozen = ["optimizer={use: 'torch.optim:SGD', lr: 0}", "callbacks=[]", "seed=6", "steps=1"]
+    child = project.train(*frozen, f"dir={tmp_path}/child", f"init_from={project.dir}")
+    torch.testing.assert_close(child.weights(), project.open().weights("best"), rtol=0, atol=0)
+
+
+def test_changed_data_is_refused_but_a_moved_project_goes_on(tmp_path, monkeypatch):
+    project = Project(tmp_path / "here", task="samples.py:Level", data={"train": "t.parquet"}, batch_size=1, epochs=1)
+    project.table(v=[1, 2]).train()
+    shutil.move(tmp_path / "here", tmp_path / "there")
+    monkeypatch.chdir("/")
+    assert distrain.resume(tmp_path / "there/out", ["epochs=2"]).step == 4
+    shutil.move(tmp_path / "there", tmp_path / "here")
+    assert project.train("epochs=3").step == 6
+    with pytest.raises(distrain.InputError, match=r"data\.train: the data is not what the run was trained with"):
+        project.table(v=[2, 1]).train("epochs=4")
