@@ -20,6 +20,7 @@ from distrain.errors import InputError
 
 _HASHED = 32 << 20  # bytes of a table that go into its digest besides the footers, shared among its files
 _LEAST_HASHED = 64 << 10
+TAIL = 64 << 10  # what pyarrow reads of a file's end to find the footer, however short that is
 _CHUNK_METADATA = 1000  # bytes that a parsed footer takes for one column of one row group (pyarrow 27)
 
 
@@ -40,7 +41,7 @@ class _Part:
     schema: pa.Schema
     groups: list[tuple[int, int, int]]  # number, rows, decoded bytes
     digest: bytes
-    footer: int
+    footer: int  # bytes read to get it
     parsed: int
 
 
@@ -93,7 +94,9 @@ def _survey_file(file: File, columns: Sequence[str] | None, keys: dict[str, pa.S
         else:  # the footer has each row group's statistics and exact size, so little can change behind its back
             tail = footer.serialized_size + 8
             digest.update(stream.read_at(_LEAST_HASHED, 0) + stream.read_at(tail, file.size - tail))
-    return _Part(schema, groups, digest.digest(), footer.serialized_size, parsed_size(footer))
+    return _Part(
+        schema, groups, digest.digest(), max(footer.serialized_size, min(TAIL, file.size)), parsed_size(footer)
+    )
 
 
 def leaves(reader: pq.ParquetFile, schema: pa.Schema) -> list[tuple[int, str, pa.DataType]]:

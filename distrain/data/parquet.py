@@ -1,8 +1,7 @@
 """Reads Parquet files where they lie. A block is a row group."""
 
-import threading
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from typing import Any
 
 import numpy as np
@@ -11,7 +10,7 @@ import pyarrow.parquet as pq
 
 from distrain.data.columns import conform
 from distrain.data.files import File
-from distrain.data.footers import leaves, parsed_size, read_schema
+from distrain.data.footers import TAIL, leaves, parsed_size, read_schema
 from distrain.data.partitions import partition_values
 from distrain.data.retries import retrying
 from distrain.data.table import Budget, Table
@@ -26,7 +25,7 @@ class ParquetTable(Table):
         self._files, self._partitions = files, partition_values(files)
         self._file_of, self._groups = np.array(survey["files"]), np.array(survey["groups"])
         self._footers: dict[int, tuple[pq.FileMetaData, list[int]]] = {}
-        self._room, self._lock = budget.footers, threading.Lock()
+        self._room = budget.footers
         self.remote = not files[0].location.local
         # Footers that do not fit are read again for each row group, which is ruinous if they are large.
         self.top_heavy = survey["parsed"] > budget.footers and survey["reread"] > sum(f.size for f in files) / 4
@@ -44,12 +43,14 @@ class ParquetTable(Table):
         return pieces[0] if len(pieces) == 1 else pa.concat_batches(pieces)
 
     def scan(self, piece: int) -> Iterator[pa.RecordBatch]:
-        for block, size in enumerate(self.sizes.tolist()):
-            if size <= piece:
-                yield self.read(block)
-            else:
-                count = int(self.starts[block + 1] - self.starts[block])
-                yield from self._conformed(self._pieces(block, max(1, count * piece // size)), block, self.schema)
+        sizes = self.sizes.tolist()
+        with closing(self.in_turn(self.read, [block for block, size in enumerate(sizes) if size <= piece])) as small:
+            for block, size in enumerate(sizes):
+                if size <= piece:
+                    yield next(small)
+                else:
+                    rows = max(1, int(self.starts[block + 1] - self.starts[block]) * piece // size)
+                    yield from self._conformed(self._pieces(block, rows), block, self.schema)
 
     def _pieces(self, block: int, rows: int) -> Iterator[pa.RecordBatch]:
         """A large row group bit by bit. After a storage error it is decoded again up to where it had come."""
@@ -94,11 +95,12 @@ class ParquetTable(Table):
         with file.location.filesystem.open_input_file(file.location.path) as stream:
             if stream.size() != file.size:
                 raise InputError(f"{file} has changed since the run began; put it back, or start a new run")
-            with self._lock:  # so that threads which start on one file together do not each parse its footer
-                if index not in self._footers and self._room > 0:
-                    reader = pq.ParquetFile(stream)
-                    self._footers[index] = reader.metadata, [number for number, _, _ in leaves(reader, self.schema)]
-                    self._room -= parsed_size(reader.metadata)
             footer, wanted = self._footers.get(index, (None, None))
-            reader = pq.ParquetFile(stream, metadata=footer, page_checksum_verification=True, **options)
-            yield reader, [number for number, _, _ in leaves(reader, self.schema)] if wanted is None else wanted
+            # Looking for the footer would read most of a small file, and then its rows would be asked for again.
+            source = pa.BufferReader(stream.read_buffer()) if footer is None and file.size <= 2 * TAIL else stream
+            reader = pq.ParquetFile(source, metadata=footer, page_checksum_verification=True, **options)
+            if wanted is None:
+                wanted = [number for number, _, _ in leaves(reader, self.schema)]
+                if (size := parsed_size(reader.metadata)) <= self._room and index not in self._footers:
+                    self._footers[index], self._room = (reader.metadata, wanted), self._room - size
+            yield reader, wanted

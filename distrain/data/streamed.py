@@ -32,7 +32,7 @@ def weigh_blocks(table: Table, recipe: Recipe) -> list[float]:
         weights = measure(table.read(block, name).column(0))[ids - table.starts[block]]
         return float(check_weights(weights, ids, name).sum(dtype=np.float64))
 
-    sums = list(map(weigh, range(len(table.sizes))))
+    sums = list(table.in_turn(weigh, range(len(table.sizes))))
     require_weight(max(sums), name)
     return sums
 

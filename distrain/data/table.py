@@ -2,8 +2,11 @@
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from typing import TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -11,6 +14,10 @@ from numpy.typing import ArrayLike
 
 from distrain.data.columns import take
 from distrain.data.selection import Split
+
+T = TypeVar("T")
+
+_REQUESTS = 16
 
 
 @dataclass(frozen=True)
@@ -65,7 +72,7 @@ class Budget:
 
     @property
     def footers(self) -> int:
-        return self.memory // 4
+        return self.memory // 16
 
 
 class Table(ABC):
@@ -88,7 +95,21 @@ class Table(ABC):
 
     def scan(self, piece: int) -> Iterator[pa.RecordBatch]:
         """All rows in order, without ever decoding much more than `piece` bytes or one small block."""
-        return map(self.read, range(len(self.sizes)))
+        return self.in_turn(self.read, range(len(self.sizes)))
+
+    def in_turn(self, fetch: Callable[[int], T], blocks: Iterable[int]) -> Generator[T, None, None]:
+        """`fetch` of each block, in order. Several requests to a store are kept under way."""
+        if not self.remote:
+            yield from map(fetch, blocks)
+            return
+        with ThreadPoolExecutor(_REQUESTS, "distrain-read") as pool:
+            pending: deque[Future[T]] = deque()
+            for block in blocks:
+                pending.append(pool.submit(fetch, block))
+                if len(pending) == _REQUESTS:
+                    yield pending.popleft().result()
+            while pending:
+                yield pending.popleft().result()
 
 
 class HeldTable(Table):

@@ -23,11 +23,11 @@ GROUPS = ROWS // GROUP
 
 @pytest.fixture(scope="module")
 def table(tmp_path_factory):
-    """Five times `MEMORY`, in row groups that can be streamed as they are."""
+    """Five times `MEMORY`, in parts that can be streamed as they are."""
     x = pa.FixedSizeListArray.from_arrays(np.random.default_rng(0).random(ROWS * 60, np.float32), 60)
     folder = tmp_path_factory.mktemp("table")
-    for at in range(0, ROWS, 1000):
-        write(folder / f"part-{at}.parquet", GROUP, id=np.arange(at, at + 1000), x=x[at : at + 1000])
+    for at in range(0, ROWS, GROUP):
+        write(folder / f"part-{at}.parquet", id=np.arange(at, at + GROUP), x=x[at : at + GROUP])
     return folder
 
 
