@@ -53,7 +53,9 @@ def test_a_ray_dataset_is_written_once_in_its_own_order_and_read_as_a_table(tmp_
 
     def rows(fail: bool = False):
         def expand(batch):
-            time.sleep(1 if batch["id"][0] == 0 else 1 / (not fail) - 1)  # the first block ends last
+            if fail:
+                raise ZeroDivisionError
+            time.sleep(int(batch["id"][0] == 0))  # the first block ends last
             ids = batch["id"]
             ragged = np.array([np.full((1 + row % 2, 2), row) for row in ids], dtype=object)
             return {"id": ids, "image": np.ones((len(ids), 2, 3), np.uint8) * ids[:, None, None], "boxes": ragged}

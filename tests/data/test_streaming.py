@@ -154,13 +154,11 @@ def test_passing_storage_errors_change_nothing(tmp_path, table, failing, caplog,
 
 
 def test_an_error_in_the_middle_of_a_huge_row_group_repeats_and_drops_no_row(tmp_path, failing, monkeypatch):
-    class Breaking(pq.ParquetFile):
+    class Breaking:
         armed = True
 
-        def __init__(self, *args, **options):
-            super().__init__(*args, **options)
-            if options.get("page_checksum_verification"):
-                self.real, self.reader = self.reader, self
+        def __init__(self):
+            self.real = pq.ParquetReader()
 
         def __getattr__(self, name):
             return getattr(self.real, name)
@@ -174,7 +172,7 @@ def test_an_error_in_the_middle_of_a_huge_row_group_repeats_and_drops_no_row(tmp
 
     path = write(tmp_path / "t.parquet", id=np.arange(200_000))
     failing(itertools.repeat(None))
-    monkeypatch.setattr(pq, "ParquetFile", Breaking)
+    monkeypatch.setattr(pq.core, "ParquetReader", Breaking)
     assert column(epoch_of(opened(tmp_path, path, memory="1MB", shuffle=False), 5000)) == list(range(200_000))
     assert not Breaking.armed
 
