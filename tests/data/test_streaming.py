@@ -157,8 +157,8 @@ def test_an_error_in_the_middle_of_a_huge_row_group_repeats_and_drops_no_row(tmp
     class Breaking:
         armed = True
 
-        def __init__(self):
-            self.real = pq.ParquetReader()
+        def __init__(self, **options):
+            self.real = pq.ParquetReader(**options)
 
         def __getattr__(self, name):
             return getattr(self.real, name)
