@@ -159,7 +159,7 @@ def _use_logarithm(axes: Axes, name: str) -> None:
 def _draw(axes: Axes, curve: Curve) -> None:
     """A long series becomes its means over equal stretches, in a band that keeps every spike in sight."""
     steps, values = np.asarray(curve.series.steps), np.clip(curve.series.values, -LARGEST, LARGEST)
-    depth = 2 if curve.label else 1
+    depth = 2 + curve.width / 10 if curve.label else 1
     if len(steps) > MOST_POINTS:
         starts = np.linspace(0, len(steps), MOST_POINTS, endpoint=False).astype(int)
         low, high = np.fmin.reduceat(values, starts), np.fmax.reduceat(values, starts)

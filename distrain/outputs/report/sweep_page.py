@@ -42,7 +42,7 @@ def sweep_page(sweep: Sweep, gallery: Gallery) -> str:
 def _text(value: Any) -> str:
     if isinstance(value, float):
         return f"{value:.4g}"
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False).replace('"', "")
 
 
 def _tiles(sweep: Sweep) -> list[Markup]:
@@ -118,7 +118,7 @@ def _scores(sweep: Sweep, colours: dict[str, str], gallery: Gallery) -> list[Mar
             for (t, score), value in zip(scored, values, strict=True)
         ]
         if dots:
-            picture = drawing.scatter(f"best {sweep.metric}", key, dots)
+            picture = drawing.scatter(f"{sweep.metric} by {key}", key, dots)
             figures.append(gallery.add(f"score by {key}", picture, f"best {sweep.metric} against {key}"))
     return figures
 

@@ -19,7 +19,7 @@ from distrain.runs.attempt import Attempt
 from distrain.storage import Location
 
 PATIENCE_SECONDS = 30.0  # how long an attempt's end waits for a tracker that shows no sign of progress
-NOTICE_SECONDS = 3.0
+NOTICE_SECONDS = 10.0
 LATER = "metrics.jsonl is complete, and the tracker catches up if the run is continued"
 
 
