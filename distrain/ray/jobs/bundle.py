@@ -57,7 +57,10 @@ def _of_config(file: str, config: Any, overrides: Sequence[str]) -> Bundle:
         return os.path.normpath(os.path.join(FILES, os.path.relpath(path, root)))
 
     sent = {each.key for each, path in found if path in luggage.inputs or (each.kind == "code" and path in files)}
-    words = [os.path.join(".", os.path.relpath(file)), *overrides, *_pins(file, overrides, values, sent)]
+    pins = list(_pins(file, overrides, values, sent))
+    pinned = {pin.partition("=")[0] for pin in pins}
+    kept = [word for word in overrides if word.partition("=")[0] not in pinned]
+    words = [os.path.join(".", os.path.relpath(file)), *kept, *pins]
     words += ["cluster.address=null"] if config.cluster.address else []
     command = f"cd {shlex.quote(inside(here))} && {_distrain('tune' if values.get('tune') else 'train', *words)}"
     archive = zipped(own_files() | {inside(path): path for path in files}, [inside(here)])
