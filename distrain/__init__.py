@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from distrain.api import open, resume, train, tune
+    from distrain.api import check, evaluate, open, resume, train, tune
     from distrain.config.settings import Config
     from distrain.errors import DistrainError, InputError, Interrupted, RunFailed, SpikeError
     from distrain.runs.run import Run
@@ -25,6 +25,8 @@ __all__ = [
     "State",
     "Sweep",
     "Task",
+    "check",
+    "evaluate",
     "open",
     "resume",
     "train",

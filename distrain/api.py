@@ -3,16 +3,17 @@
 import os
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from distrain.config.loading import Given, Overrides, load_config
+from distrain.config.loading import Given, Overrides, load_config, parse_overrides
 from distrain.config.settings import Config
 from distrain.runs import layout
-from distrain.runs.run import Run, open_run, stored_config
+from distrain.runs.run import Run, Which, open_run, stored_config
 from distrain.runs.sweep import Sweep
 from distrain.storage import Location, is_url
 
 if TYPE_CHECKING:
+    from distrain.checking.finding import Finding
     from distrain.launch.signals import Signals
     from distrain.outputs.console import Console
     from distrain.runs.attempt import Ending
@@ -49,6 +50,29 @@ def open(dir: Dir) -> Run | Sweep:
     folder = _location(dir)
     facts = layout.read_facts(folder, layout.SWEEP)
     return Sweep(folder, facts) if facts else open_run(folder)
+
+
+def evaluate(dir: Dir, overrides: Overrides = (), *, which: Which = None, data: Any = None) -> dict[str, float]:
+    """A checkpoint's exact metrics on `data`, or on the run's validation data. For a sweep, the best trial's.
+
+    It runs in this process, unless `overrides` give `cluster.workers`. A named set's metrics are keyed `set/metric`.
+    """
+    from distrain.launch import evaluation
+
+    opened = open(dir)
+    run = opened if isinstance(opened, Run) else opened.best_run()
+    folder = _location(run.dir)
+    facts = layout.read_facts(folder) or {}
+    changes = {"cluster.workers": 0} | ({} if data is None else {"data.valid": data}) | parse_overrides(overrides)
+    config, base = stored_config(folder, facts, changes)
+    return evaluation.evaluate(config, base, run.checkpoint(which), facts["curve_steps"], _on_ray)
+
+
+def check(config: Given, overrides: Overrides = ()) -> "list[Finding]":
+    """Run a few steps of the task in this process, and say whether it keeps the Split and Resume promises."""
+    from distrain import checking
+
+    return checking.check(load_config(config, overrides), _base(config))
 
 
 def _location(dir: Dir) -> Location:

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from distrain.progress import Counters
+from distrain.storage import Location
 
 
 class Mean(NamedTuple):
@@ -53,6 +54,11 @@ class State:
     dir: str
     rank: int
     workers: int
+
+    def write(self, name: str, content: bytes) -> None:
+        """Put a file under `outputs/` in the run's folder, wherever that is. Only worker 0's call does anything."""
+        if self.rank == 0:
+            (Location(self.dir) / "outputs" / name).write(content, durable=False)
 
 
 class Callback:

@@ -8,13 +8,15 @@ from typing import Any, NoReturn
 
 import typer
 
-from distrain.cli import report, results, runs, submit
+from distrain.cli import report, results, runs, submit, trying
 from distrain.errors import DistrainError, Interrupted
 
 COMMANDS: list[Any] = [
     runs.train,
     runs.tune,
     runs.resume,
+    trying.check,
+    trying.evaluate,
     results.show,
     results.export,
     *report.COMMANDS,
@@ -61,5 +63,5 @@ def main() -> None:
         pretty_exceptions_enable=False,
     )
     for command in COMMANDS:
-        app.command()(_with_statuses(command))
+        app.command(command.__name__.replace("evaluate", "eval"))(_with_statuses(command))
     app(prog_name="distrain")

@@ -26,7 +26,8 @@ def export(
     folder: Folder,
     out: Annotated[str, typer.Argument(metavar="OUT", help="The safetensors file to write.", show_default=False)],
     which: Which = None,
+    module: Annotated[str | None, typer.Option(help="Only this attribute of the task, under its own names.")] = None,
 ) -> None:
     """Write the task's state_dict as safetensors; for a sweep, the best trial's."""
-    checkpoint = distrain.open(folder).export(out, which)
+    checkpoint = distrain.open(folder).export(out, which, module=module)
     print(f"wrote the weights of step {checkpoint.step} to {out}")

@@ -34,10 +34,16 @@ def decode(values: Any, place: Place, overrides: Overrides = ()) -> Config:
         place.fail("the config contains itself, or is nested too deeply")
     if not isinstance(values, dict):
         place.fail(f"a config is a mapping of settings, not {describe(values)}")
-    changes = overrides if isinstance(overrides, Mapping) else dict(map(_parse_override, overrides))
+    changes = parse_overrides(overrides)
     for key, value in changes.items():
         assign(values, key, plain(value))
     return read_section(Config, values, replace(place, overridden=tuple(changes)))
+
+
+def parse_overrides(overrides: Overrides) -> dict[str, Any]:
+    if isinstance(overrides, Mapping):
+        return dict(overrides)
+    return dict(map(_parse_override, [overrides] if isinstance(overrides, str) else overrides))
 
 
 def _parse_override(word: str) -> tuple[str, Any]:

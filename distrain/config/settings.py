@@ -5,6 +5,7 @@ from typing import Literal
 
 from distrain.config.cluster import Cluster
 from distrain.config.data import Data
+from distrain.config.formulas import Formula
 from distrain.config.log import Log
 from distrain.config.optimizers import Optimizer, Scheduler
 from distrain.config.references import Use
@@ -83,6 +84,9 @@ class Config:
     params: dict[str, Curve] = setting(
         dict, read=read_params, kind="mapping of curves", doc="Scheduled values for `ctx.params`. They are logged."
     )
+    derived: dict[str, Formula] = setting(
+        dict, doc="Metrics worked out from the merged means, such as `{perplexity: exp(loss)}`."
+    )
     clip: float | None = setting(None, at_least=0, doc="Largest gradient norm; unset or 0 only measures it.")
     ema: float | None = setting(
         None, doc="Decay, such as 0.999, of a moving average of the weights that is used for validation and export."
@@ -122,6 +126,8 @@ class Config:
             (place / "params" / name).fail("distrain logs a value of its own under this name; choose another")
         if self.data.exclude and self.data.exclude == self.spike.skips_copy:
             (place / "data" / "exclude").fail("spike.exclude_batches_path would overwrite this file; give it a copy")
+        for name in set(self.derived) & {"loss", *ENGINE_METRICS, *self.params}:
+            (place / "derived" / name).fail("a value is logged under this name already; choose another")
         if not self.data.valid:
             if self.validate != Validate():
                 (place / "validate").fail("there is nothing to validate on; add data.valid")

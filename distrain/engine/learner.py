@@ -7,9 +7,11 @@ import torch
 from torch import nn
 
 from distrain.config.schema import Place
+from distrain.config.settings import Config
 from distrain.engine.average import Average
 from distrain.engine.buffers import Buffers
 from distrain.engine.forward import Forward
+from distrain.engine.gauges import Gauges
 from distrain.engine.optimizers import Stepper, matching, trained_parameters
 from distrain.engine.reduction import Reduction
 from distrain.engine.team import Team
@@ -40,13 +42,12 @@ class Turn:
         return f"{self.name}/" if self.name else ""
 
 
-def build_task(attempt: Attempt, device: torch.device) -> Task:
-    config = attempt.config
+def build_task(config: Config, device: torch.device, resuming: bool = False) -> Task:
     seed_globals(derive(config.seed, Purpose.BUILD), device)
     task = config.task.build()
     if not isinstance(task, Task):
         config.task.place.fail(f"{config.task.name} gave a {type(task).__name__}; it must give a distrain.Task")
-    if config.init_from and not attempt.checkpoint:
+    if config.init_from and not resuming:
         load_into(task, read_weights(Location(config.init_from)), config.init_from)
     named = {plain_name(name): parameter for name, parameter in task.named_parameters()}
     for name in matching(named, config.freeze, Place("freeze")):
@@ -59,7 +60,8 @@ def build_task(attempt: Attempt, device: torch.device) -> Task:
 class Learner:
     def __init__(self, attempt: Attempt, team: Team) -> None:
         config = attempt.config
-        self.task = build_task(attempt, team.device)
+        self.task = build_task(config, team.device, attempt.checkpoint is not None)
+        self.gauges = Gauges(self.task, team)
         self.forward = Forward(self.task, config, team.device)
         self.buffers = Buffers(self.task)
         self.turns: list[Turn] = []

@@ -1,6 +1,7 @@
 """The training loop of one worker. Every branch in it is taken by all workers alike."""
 
 import contextlib
+import json
 from time import perf_counter
 
 from distrain import data
@@ -14,7 +15,7 @@ from distrain.engine.validation import evaluating, measure
 from distrain.hub.messages import Decision, Link, Mark
 from distrain.progress import Counts, Position
 from distrain.runs import checkpoints
-from distrain.runs.attempt import TIME_LIMIT, Attempt, Ending
+from distrain.runs.attempt import TIME_LIMIT, Attempt, Ending, Evaluating
 from distrain.runs.checkpoints import Checkpoint
 from distrain.task import Context
 
@@ -42,6 +43,8 @@ class Loop:
         self._began = self._saved_at - self._position.seconds
 
     def run(self) -> Ending:
+        if self._attempt.evaluating:
+            return self._evaluate(self._attempt.evaluating)
         position, every = self._position, self._config.log.every
         self._link.pulse.position = position
         with contextlib.closing(self._steps), contextlib.closing(self._saver):
@@ -86,7 +89,7 @@ class Loop:
             self._report(closes_window=bool(ending), closes_epoch=ends_epoch)
         due = ends_epoch or ending or (fresh and validate_every and step % validate_every == 0)
         if validated := bool(due and self._sets and position.validated < step):
-            decision = self._validate()
+            decision = self._validate(self._attempt.curve_steps)
             if decision.value is None:
                 return self._save(INTERRUPTED)
             if decision.stop and not ending:
@@ -104,8 +107,12 @@ class Loop:
             self._save(ending)
         return ending
 
-    def _validate(self) -> Decision:
-        position, length = self._position, self._attempt.curve_steps
+    def _evaluate(self, where: Evaluating) -> Ending:
+        self._position.step, self._position.epoch = where.step, where.epoch
+        return Ending("finished", message=json.dumps(self._validate(where.curve_steps).metrics))
+
+    def _validate(self, length: int) -> Decision:
+        position = self._position
         curves = self._config.params.items()
         params = {name: c.at(position.step - 1, length) if c.eval is None else c.eval for name, c in curves}
         ctx = Context(position.step - 1, position.epoch, params)

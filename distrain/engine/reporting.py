@@ -16,7 +16,7 @@ from distrain.metrics.totals import Totals
 class Reporter:
     def __init__(self, config: Config, team: Team) -> None:
         self._team = team
-        self.results = Results(config.task.name, frozenset([*ENGINE_METRICS, *config.params]))
+        self.results = Results(config.task.name, frozenset([*ENGINE_METRICS, *config.params, *config.derived]))
         self.events: list[dict[str, Any]] = []
         self.skips: list[dict[str, Any]] = []
         self.index = 0

@@ -6,7 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch import nn
 
+from distrain.engine.gauges import is_gauge
 from distrain.errors import InputError
 from distrain.metrics.totals import Totals
 from distrain.task import Mean
@@ -40,6 +42,7 @@ class Results:
         self._task, self._reserved, self._strict = task, reserved, strict
         self._waiting: dict[str, list[Scalar]] = {}  # value, weight and count of each entry, in a row
         self._entries = 0
+        self.gauges: dict[str, Any] = {}
         self._totals = Totals()
 
     def take(self, returned: Any, rows: int, prefix: str = "") -> Loss:
@@ -50,6 +53,9 @@ class Results:
             raise InputError(f'{self._task}.loss returned {found}; return a scalar, or a mapping that has "loss"')
         for name, value in returned.items():
             if value is None:
+                continue
+            if isinstance(value, nn.Module) and name != "loss" and is_gauge(value):
+                self.gauges[name] = value
                 continue
             if isinstance(value, Mean):
                 entry = (self._scalar(value.sum, name), 1, self._scalar(value.count, name))

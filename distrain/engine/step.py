@@ -68,6 +68,7 @@ class Steps:
             learner.buffers.remember()
             reduced = self._backpropagate(turn, step, share, iter(batches), ctx, votes)
             outcomes.append(self._conclude(turn, step, reduced))
+        learner.gauges.reset()
         applied = any(outcome.applied for outcome in outcomes)
         if applied and learner.average:
             learner.average.update()

@@ -31,7 +31,7 @@ def evaluating(learner: Learner, team: Team) -> Iterator[None]:
 def measure(
     learner: Learner, team: Team, sets: Mapping[str | None, Source], size: int, ctx: Context, pulse: Pulse
 ) -> dict[str | None, Totals]:
-    """This worker's totals. Shares may be unequal or empty, as no collective is involved."""
+    """This worker's totals. Shares may be unequal or empty, as the passes involve no collective."""
     totals = {}
     for name, source in sets.items():
         results = Results(type(learner.task).__name__, strict=True)
@@ -41,6 +41,7 @@ def measure(
             for where, batch in zip(share, batches, strict=True):
                 pulse.ticks += 1
                 results.take(learner.forward(batch, where, ctx), where.rows)
-        totals[name] = results.drain()
-    pulse.doing = WAITING
+        totals[name], pulse.doing = results.drain(), WAITING
+        for metric, value in learner.gauges.compute(results.gauges).items():
+            totals[name].add(metric, [value], [1], strict=True)
     return totals

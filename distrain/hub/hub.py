@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import asdict
 from typing import Any
 
+from distrain.config.formulas import with_derived
 from distrain.errors import InputError, suggest
 from distrain.hub.messages import Decision, Mark, Pulse, Report, Saved
 from distrain.hub.records import Records
@@ -122,7 +123,11 @@ class Hub:
         for share in shares:
             for name, totals in share.items():
                 sets[name].merge(totals)
-        watched = next(iter(sets.values())).means()
+        means = {name: with_derived(totals.means(), self._attempt.config.derived) for name, totals in sets.items()}
+        watched = next(iter(means.values()))
+        for name in self._attempt.config.derived.keys() - watched.keys():
+            missing = next(each for each in self._attempt.config.derived[name].names if each not in watched)
+            self._warn(f"derived.{name}: the task reports no {missing} in validation; {suggest(missing, watched)}")
         if rule.metric not in watched:
             problem = (
                 f"validate.metric: the task reports no {rule.metric} in validation; {suggest(rule.metric, watched)}"
@@ -137,14 +142,15 @@ class Hub:
             line = {"phase": "valid", "step": position.step, "epoch": position.epoch, "rows": position.rows_seen}
             line |= {} if name is None else {"set": name}
             self._write(line | {"metrics": totals.means(), "counts": totals.counts()}, best=improved and not metrics)
-            metrics |= {key if name is None else f"{name}/{key}": mean for key, mean in totals.means().items()}
+            metrics |= {key if name is None else f"{name}/{key}": mean for key, mean in means[name].items()}
         return Decision(metrics, value, PATIENCE if self._standing.out_of_patience(rule.patience) else "")
 
     def _write(self, line: dict[str, Any], best: bool = False) -> None:
+        line["metrics"] = with_derived(line["metrics"], self._attempt.config.derived)
         self._records.metrics.append(line)
         self._tell({"kind": "line", "line": line, "best": best})
         for name, mean in line["metrics"].items():
-            if math.isnan(mean) and not line["counts"][name]:
+            if math.isnan(mean) and line["counts"].get(name) == 0:
                 self._warn(f"{name} ({line['phase']}) has no mean: its weights sum to 0, or no value was finite")
 
     def _warn(self, message: str) -> None:

@@ -1,5 +1,6 @@
 """One run from start to end, under whichever launcher its config and environment call for."""
 
+import functools
 import shlex
 import signal
 from collections.abc import Callable
@@ -12,7 +13,7 @@ from distrain.launch.inline import train_alone
 from distrain.launch.signals import Signals
 from distrain.outputs import summary, words
 from distrain.outputs.console import Console
-from distrain.runs.attempt import Ending
+from distrain.runs.attempt import Ending, Evaluating
 from distrain.runs.owner import OwnedRun
 from distrain.runs.run import Run, open_run
 from distrain.storage import Location
@@ -22,18 +23,23 @@ Trainer = Callable[[OwnedRun, Console, Signals], Ending]
 
 def train(config: Config, base: str, on_ray: Trainer) -> Run:
     """`base` is the folder that the config's paths started from."""
+    run_to_end(config, base, on_ray)
+    return open_run(Location(str(config.dir)))
+
+
+def run_to_end(config: Config, base: str, on_ray: Trainer, evaluating: Evaluating | None = None) -> Ending:
+    """Raises unless the run finishes or stops early."""
     with Signals().caught() as signals:
+        own = functools.partial(_as_owner, config, base, signals, evaluating)
         if torchrun.is_active():
-            ending = _as_member(config, base, signals)
-        elif config.cluster.workers == 0:
-            ending = _as_owner(config, base, signals, _prepared(train_alone))
+            ending = _as_member(config, signals, own)
         else:
-            ending = _as_owner(config, base, signals, on_ray)
+            ending = own(_prepared(train_alone) if config.cluster.workers == 0 else on_ray)
     if ending.status == "failed":
         raise ending.error(ending.message)
     if ending.status == "interrupted":
         raise Interrupted(signals.received or signal.SIGTERM)
-    return open_run(Location(str(config.dir)))
+    return ending
 
 
 def _prepared(trainer: Trainer) -> Trainer:
@@ -48,12 +54,12 @@ def _prepared(trainer: Trainer) -> Trainer:
     return prepare_and_train
 
 
-def _as_member(config: Config, base: str, signals: Signals) -> Ending:
+def _as_member(config: Config, signals: Signals, own: Callable[[Trainer], Ending]) -> Ending:
     member = torchrun.Member(config)
     if not member.team.leads:
         return member.follow(preflight.check_code(config), signals)
     try:
-        ending = _as_owner(config, base, signals, _prepared(member.lead))
+        ending = own(_prepared(member.lead))
     except BaseException as error:
         member.announce(Ending.crash(error))
         raise
@@ -61,9 +67,10 @@ def _as_member(config: Config, base: str, signals: Signals) -> Ending:
     return ending
 
 
-def _as_owner(config: Config, base: str, signals: Signals, trainer: Trainer) -> Ending:
-    console = Console(signals)
+def _as_owner(config: Config, base: str, signals: Signals, evaluating: Evaluating | None, trainer: Trainer) -> Ending:
+    console = Console(signals, quiet=evaluating is not None)
     with OwnedRun(preflight.check(config), base, console.warn) as run:
+        run.evaluating = evaluating
         ending = trainer(run, console, signals)
         if run.lease.lost:
             raise InputError(f"{run.folder} was taken over by another process while this one could not renew its lease")

@@ -17,9 +17,10 @@ from distrain.runs.attempt import Attempt
 
 
 class Console:
-    def __init__(self, signals: object = None) -> None:
-        """`signals` becomes true when the user asks the run to end."""
-        self.screen = rich.console.Console(highlight=False, soft_wrap=True, force_jupyter=False)
+    def __init__(self, signals: object = None, quiet: bool = False) -> None:
+        """`signals` becomes true when the user asks the run to end. If `quiet`, only warnings get out, on stderr."""
+        self._quiet = quiet
+        self.screen = rich.console.Console(highlight=False, soft_wrap=True, force_jupyter=False, stderr=quiet)
         self._lock = threading.RLock()
         self._bar: Progress | None = None
         self._steps = 0
@@ -27,14 +28,18 @@ class Console:
         self._signals = signals
 
     def say(self, message: str, style: str = "") -> None:
+        if not self._quiet:
+            self._write(message, style)
+
+    def _write(self, message: str, style: str) -> None:
         with self._lock, contextlib.suppress(OSError):  # a closed pipe or terminal must not end the run
             if self.screen.is_terminal:
                 self.screen.print(Text(words.printable(message), style))
             else:
-                print(words.printable(message), flush=True)
+                print(words.printable(message), file=self.screen.file, flush=True)
 
     def warn(self, message: str) -> None:
-        self.say(message, "yellow")
+        self._write(message, "yellow")
 
     @contextlib.contextmanager
     def showing(self, attempt: Attempt, device: str) -> Iterator[None]:
@@ -45,7 +50,7 @@ class Console:
         self.say(f"{doing} {what}, {size}, in {words.short_path(str(attempt.folder))}", "bold")
         self._steps = plan.length
         self._recent.clear()
-        if not self.screen.is_interactive:
+        if self._quiet or not self.screen.is_interactive:
             yield
             return
         columns = (TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn())
@@ -73,7 +78,11 @@ class Console:
                 self.warn(news["message"])
             case "output":
                 with self._lock, contextlib.suppress(OSError):
-                    print(news["text"], file=sys.stderr if news["stream"] == "stderr" else sys.stdout, flush=True)
+                    print(
+                        news["text"],
+                        file=sys.stderr if self._quiet or news["stream"] == "stderr" else sys.stdout,
+                        flush=True,
+                    )
 
     def _advance(self, news: dict[str, Any]) -> None:
         if self._signals:

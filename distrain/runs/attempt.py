@@ -3,7 +3,7 @@
 import os
 import traceback
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from distrain.config.loading import decode, storable
 from distrain.config.schema import Place
@@ -20,6 +20,14 @@ TIME_LIMIT = "reached its time limit"
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
+class Evaluating(NamedTuple):
+    """Where, in its own run, the checkpoint stood that is only to be validated."""
+
+    step: int
+    epoch: int
+    curve_steps: int
+
+
 @dataclass(frozen=True)
 class Attempt:
     """`cache` holds prepared data. `curve_steps` is the run's length at its first start. `token` names the lease."""
@@ -33,6 +41,7 @@ class Attempt:
     workers: int
     checkpoint: Checkpoint | None
     token: str
+    evaluating: Evaluating | None = None
 
     def without_code(self) -> "Attempt":
         """For a process that should not have to import the user's code, or torch, to unpickle it."""

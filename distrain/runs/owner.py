@@ -16,7 +16,7 @@ from distrain.config.settings import Config
 from distrain.errors import InputError
 from distrain.plan import Plan, ceil_div
 from distrain.runs import checkpoints, layout
-from distrain.runs.attempt import SCHEDULER, TIME_LIMIT, Attempt, Ending
+from distrain.runs.attempt import SCHEDULER, TIME_LIMIT, Attempt, Ending, Evaluating
 from distrain.runs.checkpoints import Checkpoint
 from distrain.runs.lease import Lease
 from distrain.runs.run import stored_values
@@ -59,6 +59,7 @@ class OwnedRun:
         assert config.dir
         self.config, self.folder = config, Location(config.dir)
         self.cache = self.folder / layout.PREPARED
+        self.evaluating: Evaluating | None = None
         self._base, self._say, self._free = base, say, free
         self._facts: dict[str, Any] = {}
         self._changes: list[Change] = []
@@ -132,7 +133,9 @@ class OwnedRun:
         self._facts["attempts"].append({"step": step, "workers": workers, "started": started, "reason": reason})
         self._store()
         sizes = (self._facts["curve_steps"], size, workers)
-        return Attempt(self.config, self.folder, self.cache, self._plan, *sizes, self.checkpoint, self.lease.token)
+        return Attempt(
+            self.config, self.folder, self.cache, self._plan, *sizes, self.checkpoint, self.lease.token, self.evaluating
+        )
 
     def begin(self) -> Ending | None:
         """After `meet_data`: show as running or, if under this config there is nothing left to do, say how it ended."""

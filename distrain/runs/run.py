@@ -138,12 +138,15 @@ class Run:
         load_into(built, self.weights(which), self.checkpoint(which).path)
         return built.eval()
 
-    def export(self, out: str | os.PathLike[str], which: Which = None) -> Checkpoint:
-        """Write the task's `state_dict` as safetensors. Returns the checkpoint that it came from."""
-        from distrain.runs.weights import write_safetensors
+    def export(self, out: str | os.PathLike[str], which: Which = None, *, module: str | None = None) -> Checkpoint:
+        """Write the `state_dict` of the task, or of one `module` in it, as safetensors. Returns the checkpoint used."""
+        from distrain.runs.weights import part_of, write_safetensors
 
         chosen = self.checkpoint(which)
-        write_safetensors(chosen.load(checkpoints.WEIGHTS), Location(os.fspath(out)), {"step": str(chosen.step)})
+        weights = chosen.load(checkpoints.WEIGHTS)
+        write_safetensors(
+            part_of(weights, module) if module else weights, Location(os.fspath(out)), {"step": str(chosen.step)}
+        )
         return chosen
 
     def summary(self) -> dict[str, Any]:

@@ -99,19 +99,19 @@ class Sweep:
         }
         return pa.table(columns | {key: _column([trial.params.get(key) for trial in trials]) for key in self.keys})
 
-    def _best_run(self) -> Run:
+    def best_run(self) -> Run:
         if not self.best or not self.best.run:
             raise InputError(f"{self.dir} has no best trial, as no validation has given a score yet")
         return self.best.run
 
     def weights(self, which: Which = None) -> "dict[str, torch.Tensor]":
-        return self._best_run().weights(which)
+        return self.best_run().weights(which)
 
     def task(self, which: Which = None, *, use: Any = None) -> Any:
-        return self._best_run().task(which, use=use)
+        return self.best_run().task(which, use=use)
 
-    def export(self, out: str | os.PathLike[str], which: Which = None) -> Checkpoint:
-        return self._best_run().export(out, which)
+    def export(self, out: str | os.PathLike[str], which: Which = None, *, module: str | None = None) -> Checkpoint:
+        return self.best_run().export(out, which, module=module)
 
     def summary(self) -> dict[str, Any]:
         """What `show --json` prints."""

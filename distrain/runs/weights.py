@@ -8,7 +8,7 @@ import safetensors.torch
 import torch
 from pyarrow import fs
 
-from distrain.errors import InputError
+from distrain.errors import InputError, suggest
 from distrain.runs import checkpoints
 from distrain.runs.run import open_run
 from distrain.storage import Location
@@ -64,6 +64,16 @@ def read_weights(source: Location) -> Mapping[str, Any]:
         return safetensors.torch.load_file(source.path) if source.local else safetensors.torch.load(source.read())
     except safetensors.SafetensorError as error:
         raise InputError(f"init_from: {source} is damaged: {error}") from None
+
+
+def part_of(weights: Mapping[str, Any], module: str) -> dict[str, Any]:
+    """A submodule's weights, under the names that it gives them itself."""
+    prefix = f"{module}."
+    part = {name.removeprefix(prefix): value for name, value in weights.items() if name.startswith(prefix)}
+    if not part:
+        modules = dict.fromkeys(name.partition(".")[0] for name in weights if "." in name)
+        raise InputError(f"the task has no weights in a module called {module}; {suggest(module, modules)}")
+    return part
 
 
 def write_safetensors(weights: Mapping[str, Any], out: Location, notes: dict[str, str]) -> None:

@@ -5,7 +5,20 @@ import sys
 from kit import ROOT, Project
 
 LAYERS = ["errors", "storage", "plan", "curves", "seeding", "config", "metrics", "progress", "spikes", "runs", "hub"]
-LAYERS += ["task", "data", "engine", "outputs", "launch", "sweeps", "ray", "api", "cli", "__init__", "__main__"]
+LAYERS += [
+    "task",
+    "data",
+    "engine",
+    "outputs",
+    "launch",
+    "checking",
+    "sweeps",
+    "ray",
+    "api",
+    "cli",
+    "__init__",
+    "__main__",
+]
 
 
 def imports():
@@ -37,5 +50,6 @@ def loaded_by(*words):
 
 def test_training_in_process_needs_no_ray_and_looking_needs_no_torch(tmp_path):
     project = Project(tmp_path, task="samples.py:Level", data={"train": "t.parquet"}, epochs=1, batch_size=1)
-    assert not loaded_by("train", project.table(v=[1]).config) & {"ray", "pydantic"}
+    code = "import sys, distrain; distrain.train(sys.argv[1]); assert not {'ray', 'pydantic'} & set(sys.modules)"
+    subprocess.run([sys.executable, "-c", code, project.table(v=[1]).config], check=True)
     assert not (loaded_by("--help") | loaded_by("show", project.dir)) & {"ray", "torch"}

@@ -1,0 +1,11 @@
+"""The outcome of checking one promise."""
+
+from typing import NamedTuple
+
+
+class Finding(NamedTuple):
+    """`detail` says what was compared and, if the promise is not kept, the likely cause."""
+
+    promise: str
+    kept: bool
+    detail: str

@@ -1,0 +1,95 @@
+"""Resume: three steps in one go against the same with a stop after the first, through real checkpoints."""
+
+import random
+import signal
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from distrain.checking.finding import Finding
+from distrain.config.references import Use
+from distrain.config.settings import Checkpointing, Config
+from distrain.engine.team import Team
+from distrain.launch import preflight
+from distrain.launch.inline import lead
+from distrain.launch.signals import Signals
+from distrain.outputs.console import Console
+from distrain.runs.owner import OwnedRun
+from distrain.runs.run import Run, open_run
+from distrain.storage import Location
+from distrain.task import Callback, State
+
+STEPS = 3
+
+
+def _loose_state(task: nn.Module) -> dict[str, Any]:
+    """What the modules hold outside their state_dict, as text that can be compared."""
+    saved, usual, found = task.state_dict().keys(), vars(nn.Module()).keys(), {}
+    for path, module in task.named_modules():
+        if type(module).__module__.startswith("torchmetrics"):
+            continue
+        for name, value in [*vars(module).items(), *module.named_buffers(recurse=False)]:
+            if name not in usual and (full := f"{path}.{name}".lstrip(".")) not in saved:
+                found[full] = repr(_gist(value))
+    return found
+
+
+def _gist(value: Any) -> Any:
+    if isinstance(value, torch.Generator):
+        return value.get_state().tolist()
+    if isinstance(value, random.Random):
+        return value.getstate()
+    if isinstance(value, np.random.Generator):
+        return value.bit_generator.state
+    return value.detach().double().sum().item() if torch.is_tensor(value) else value
+
+
+def check_resume(config: Config, base: str, cache: Location, device: torch.device) -> Finding:
+    drifted: set[str] = set()
+
+    class Watch(Callback):
+        def on_start(self, state: State) -> None:
+            self.before = _loose_state(state.task)
+
+        def on_step(self, state: State, loss: float, applied: bool) -> None:
+            drifted.update(name for name, value in _loose_state(state.task).items() if self.before.get(name) != value)
+
+    config = replace(config, steps=STEPS, epochs=None, time_limit=None, checkpoint=Checkpointing(keep=1))
+    config = replace(config, callbacks=[*config.callbacks, Use(Watch)])
+
+    def attempt(name: str, stop_at_once: bool = False) -> Run:
+        signals, console = Signals(), Console(quiet=True)
+        signals.received = signal.SIGTERM if stop_at_once else None
+        with OwnedRun(replace(config, dir=f"{config.dir}/{name}"), base, console.warn) as run:
+            run.cache = cache
+            ending = preflight.meet_data(run) or lead(run, run.attempt(1, 1), Team(device), console, signals)
+            run.end(ending)
+        if ending.status == "failed":
+            raise ending.error(ending.message)
+        return open_run(run.folder)
+
+    whole = attempt("whole")
+    attempt("broken", stop_at_once=True)
+    if _same(whole, attempt("broken")):
+        return Finding("Resume", True, f"{STEPS} steps end bit for bit the same with a restart after the first")
+    what = f"{STEPS} steps end differently with a restart after the first"
+    if drifted:
+        names, fix = ", ".join(sorted(drifted)[:4]), "register_buffer or get_extra_state, or work it out from ctx.step"
+        return Finding("Resume", False, f"{what}. Likely cause: {names} changes but is not in state_dict; use {fix}.")
+    if _same(whole, attempt("again")):
+        cause = "state outside state_dict, in a callback, the optimizer or the Dataset"
+    else:
+        cause = (
+            "a global variable, the clock, an unseeded generator or a nondeterministic kernel: unbroken runs differ too"
+        )
+    return Finding("Resume", False, f"{what}. Likely cause: {cause}.")
+
+
+def _same(a: Run, b: Run) -> bool:
+    if [line["metrics"] for line in a.records] != [line["metrics"] for line in b.records]:
+        return False
+    theirs = b.weights()
+    return all(torch.equal(value, theirs[name]) for name, value in a.weights().items() if torch.is_tensor(value))

@@ -1,0 +1,119 @@
+"""Split: one batch against the same rows in two micro-batches of unequal size."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from distrain import data
+from distrain.checking.finding import Finding
+from distrain.config.settings import Config
+from distrain.engine.forward import Forward
+from distrain.engine.learner import build_task
+from distrain.engine.results import Results
+from distrain.plan import MicroBatch
+from distrain.storage import Location
+from distrain.task import Context, Task
+
+TOLERANCE = 1e-3
+
+
+class _Steady(TorchDispatchMode):
+    """Gives constants for random numbers: dropout and noise rightly differ from one split to another."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = func.overloadpacket.__name__.rstrip("_"), kwargs or {}
+        if name == "native_dropout":
+            return args[0].clone(), torch.ones_like(args[0], dtype=torch.bool)
+        out = func(*args, **kwargs)
+        if name in ("rand", "rand_like", "uniform", "randn", "randn_like", "normal", "exponential"):
+            out.fill_(0.5)
+        elif name == "bernoulli":
+            out.fill_(1)
+        elif name in ("randint", "randint_like", "random"):
+            bounds = [arg for arg in args if type(arg) is int]
+            out.fill_(bounds[-1] - 1 if bounds else 0)
+        elif name == "randperm":
+            out.copy_(torch.arange(len(out)))
+        return out
+
+
+def _gradient(
+    task: Task, config: Config, device: torch.device, batch: Any, rows: int, turn: str
+) -> tuple[torch.Tensor, float, bool]:
+    """Of the loss's sum; then its count, and whether the task gave that count itself."""
+    ctx = Context(0, 0, {name: curve.first for name, curve in config.params.items()}, turn or None)
+    buffers = [(buffer, buffer.clone()) for buffer in task.buffers()]
+    with _Steady(), nn.attention.sdpa_kernel(nn.attention.SDPBackend.MATH):
+        returned = Forward(task, config, device)(batch, MicroBatch(0, 0, 0, 0, rows), ctx)
+    loss = Results(config.task.name).take(returned, rows)
+    parameters = [each for each in task.parameters() if each.requires_grad]
+    found: Any = [None] * len(parameters)
+    if loss.objective is not None:
+        found = torch.autograd.grad(loss.objective * loss.weight, parameters, allow_unused=True)
+    for buffer, before in buffers:
+        buffer.detach().copy_(before)
+    flat = [
+        torch.zeros(p.numel()) if g is None else g.flatten().float().cpu()
+        for p, g in zip(parameters, found, strict=True)
+    ]
+    return torch.cat(flat), float(loss.count), loss.weight == 1
+
+
+def check_split(config: Config, cache: Location, device: torch.device) -> Finding:
+    config = replace(config, precision="fp32")
+    task, source = build_task(config, device), data.open_train(config, cache)
+    rows = min(config.batch_size, source.rows)
+    if rows < 4:
+        return Finding("Split", True, f"not tried: it takes 4 rows, and there are {rows}")
+
+    def gradient(start: int, stop: int, turn: str) -> tuple[torch.Tensor, float, bool]:
+        [batch] = source.read([MicroBatch(0, 0, 0, start, stop)])
+        return _gradient(task, config, device, batch, stop - start, turn)
+
+    worst = 0.0
+    for turn in config.turns:
+        whole, count, weighted = gradient(0, rows, turn)
+        whole = whole / (count or 1)
+        for cut in sorted({2, min(3, rows - 2), rows // 2}):  # at any one cut, wrong weights may happen to be right
+            (first, first_count, _), (second, second_count, _) = gradient(0, cut, turn), gradient(cut, rows, turn)
+            error = float(
+                (whole - (first + second) / (first_count + second_count or 1)).norm() / (whole.norm() + 1e-30)
+            )
+            if error != error:
+                return Finding("Split", False, "the first batch's gradient is not finite, so nothing can be compared")
+            if error > TOLERANCE:
+                what = f"{rows} rows as {cut} + {rows - cut} change the gradient{f' of {turn}' if turn else ''}"
+                return Finding("Split", False, f"{what} by {error:.1%}. {_cause(task, whole, first, second, weighted)}")
+            worst = max(worst, error)
+    return Finding("Split", True, f"{rows} rows give the same gradient whole and in two parts, to {worst:.0e}")
+
+
+def _cause(task: Task, whole: torch.Tensor, first: torch.Tensor, second: torch.Tensor, weighted: bool) -> str:
+    norms = [
+        name
+        for name, each in task.named_modules()
+        if isinstance(each, nn.modules.batchnorm._BatchNorm) and each.training
+    ]
+    if norms:
+        return (
+            f"{norms[0]} is a BatchNorm, which uses each micro-batch's own statistics. Use GroupNorm or LayerNorm, "
+            "or set micro_batch_size, which makes the micro-batches the same on any number of workers."
+        )
+    # If other weights for the two parts would give the whole, only the weights are wrong.
+    parts = (first, second)
+    products = torch.tensor([[float(a @ b) for b in (*parts, whole)] for a in parts], dtype=torch.float64)
+    a, b = (torch.linalg.pinv(products[:, :2]) @ products[:, 2]).tolist()
+    if (whole - a * first - b * second).norm() > TOLERANCE * whole.norm():
+        return (
+            "Likely cause: rows affect one another, as in a contrastive loss or through padding that is not masked, "
+            "or the loss adds up means that have different counts."
+        )
+    if weighted:
+        return "Likely cause: in its distrain.Mean, `sum` is not a sum, or `count` is not the number of its terms."
+    return (
+        "Likely cause: the loss is a mean over tokens, or a sum, and is returned as a plain value, which is taken for "
+        "a mean over rows. Return distrain.Mean(sum=..., count=tokens)."
+    )

@@ -1,0 +1,39 @@
+"""The commands that run a task without training it."""
+
+import json
+import os
+from typing import Annotated
+
+import typer
+
+import distrain
+from distrain.cli.arguments import AsJson, ConfigFile, Folder, Overrides, Which
+
+
+def check(config: ConfigFile, overrides: Overrides = None) -> None:
+    """Run a few steps here, and say whether the task keeps the Split and Resume promises."""
+    from distrain.outputs.words import printable
+
+    findings = distrain.check(config, overrides or ())
+    for finding in findings:
+        print(printable(f"{finding.promise}: {'kept' if finding.kept else 'BROKEN'}. {finding.detail}"))
+    raise typer.Exit(0 if all(finding.kept for finding in findings) else 1)
+
+
+def evaluate(
+    folder: Folder,
+    overrides: Overrides = None,
+    which: Which = None,
+    data: Annotated[str | None, typer.Option(help="A table, or {use: ...}; default the run's data.valid.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Print a checkpoint's exact metrics. Add cluster.workers=N to spread the work."""
+    from distrain.config import text
+    from distrain.metrics.totals import finite_or_none
+    from distrain.outputs.words import printable
+
+    origin = text.parse(data, "--data") if data and data.startswith("{") else data
+    metrics = distrain.evaluate(folder, overrides or (), which=which, data=origin)
+    if os.environ.get("RANK", "0") == "0":
+        lines = "\n".join(f"{name}  {value:.6g}" for name, value in metrics.items())
+        print(json.dumps(finite_or_none(metrics), indent=2) if as_json else printable(lines))

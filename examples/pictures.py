@@ -1,0 +1,20 @@
+"""A callback that saves a sheet of a model's digits at each validation."""
+
+import io
+
+import torch
+from PIL import Image
+
+import distrain
+
+
+class SaveSamples(distrain.Callback):
+    """The task's `sample(labels)` gives 64 pixels from -1 to 1 for each label."""
+
+    def on_validation(self, state, metrics):
+        if state.rank == 0:
+            labels = torch.arange(10, device=next(state.task.parameters()).device).repeat(6)
+            sheet = state.task.sample(labels).reshape(6, 10, 8, 8).permute(0, 2, 1, 3).reshape(48, 80)
+            picture = Image.fromarray(((1 - sheet.clamp(-1, 1)) * 127).byte().cpu().numpy())
+            picture.resize((480, 288), Image.NEAREST).save(file := io.BytesIO(), "PNG")
+            state.write(f"samples-{state.step:05}.png", file.getvalue())

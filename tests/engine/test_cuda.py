@@ -1,0 +1,86 @@
+"""On a GPU. Only the last test needs Ray."""
+
+import warnings
+
+import pytest
+import torch
+from forks import finish, launch
+from kit import Project, assert_same_run, fragile, series
+from test_split import plain_pytorch, ragged
+
+import distrain
+from distrain.data.moving import to_device
+
+pytestmark = pytest.mark.cuda
+ON_GPU = "cluster.gpus=1"
+
+
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-5), ("bf16", 0.03)])
+@pytest.mark.parametrize("ranks", [0, 1], ids=["alone", "nccl"])
+def test_micro_batches_on_a_gpu_equal_plain_pytorch(tmp_path, precision, tolerance, ranks):
+    project, net, loss = ragged(tmp_path, clip=0.9, precision=precision, micro_batch_size=3)
+    run = finish(project, ON_GPU, ranks=ranks)
+    torch.testing.assert_close(run.weights("latest"), plain_pytorch(net, loss, clip=0.9)[0], rtol=0, atol=tolerance)
+    assert run.records[0]["time"]["gpu_memory_gb"] > 0 and "(cuda)" in project.log
+
+
+def test_an_fp16_overflow_lowers_the_scale_with_no_alarm(tmp_path):
+    project, _, _ = ragged(
+        tmp_path, precision="fp16", log={"every": 1}, optimizer={"use": "torch.optim:SGD", "lr": 1e-3}
+    )
+    run = finish(project.table(x=[[90.0, 0, 0]] * 40, y=[[1.0]] * 40), ON_GPU, ranks=1)
+    scales = [scale for _, scale in series(run, "loss_scale")]
+    assert run.skipped and run.updates and scales[run.skipped] <= 65536 / 2 and not run.events
+    assert all(value.isfinite().all() for value in run.weights().values())
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_a_killed_run_ends_bit_for_bit_the_same_under_nccl(tmp_path, precision):
+    task = {"norm": True, "fate": "kill", "nan_at": 4}
+    calm = fragile(tmp_path / "a", task, precision=precision, ema=0.9)
+    killed = fragile(tmp_path / "b", task | {"at": [3, "v7"]}, precision=precision, ema=0.9)
+    for _ in range(2):
+        assert launch(killed, ON_GPU, ranks=1).wait() == [-9]
+    assert_same_run(finish(calm, ON_GPU, ranks=1), finish(killed, ON_GPU, ranks=1))
+
+
+def test_nested_batches_reach_the_device():
+    moved = to_device({"a": [torch.ones(1), (torch.ones(2), "text")]}, torch.device("cuda", 0))
+    assert moved["a"][0].is_cuda and moved["a"][1][0].is_cuda and moved["a"][1][1] == "text"
+
+
+class Dense(distrain.Task):
+    def __init__(self):
+        super().__init__()
+        self.net = torch.nn.Sequential(torch.nn.Linear(3, 8), torch.nn.BatchNorm1d(8), torch.nn.Linear(8, 1))
+
+    def loss(self, batch, ctx):
+        errors = self.net(batch["x"]).square()
+        return {"loss": distrain.Mean(errors.sum(), (errors >= 0).sum()), "largest": errors.max()}
+
+
+def test_a_step_waits_for_the_device_once_however_many_micro_batches_it_has(tmp_path):
+    waits = []
+
+    class Count(distrain.Callback):
+        def on_step(self, state, loss, applied):
+            waits.append(sum("synchroniz" in str(each.message) for each in caught))
+            torch.cuda.set_sync_debug_mode("warn" if state.step < 20 else "default")
+
+    project = Project(
+        tmp_path, task="test_cuda:Dense", data={"train": "t.parquet"}, steps=20, batch_size=4, accumulate=3
+    )
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        distrain.train(project.table(x=torch.randn(240, 3).tolist()).config, {"callbacks": [Count], "cluster.gpus": 1})
+    assert waits[-1] - waits[-11] == 10
+
+
+@pytest.mark.ray
+@pytest.mark.parametrize("cluster", [{}, {"workers": 2, "gpus": 0.5}], ids=["nccl", "a shared gpu"])
+def test_ray_workers_train_on_the_gpu(tmp_path, cluster):
+    pytest.importorskip("ray")
+    project, net, loss = ragged(tmp_path, cluster=cluster)
+    done = project.run()
+    assert done.returncode == 0 and "(cuda)" in done.stdout, done.stdout + done.stderr
+    torch.testing.assert_close(project.open().weights("latest"), plain_pytorch(net, loss)[0], rtol=0, atol=1e-5)

@@ -1,0 +1,85 @@
+"""What can be said of a sweep without starting Ray."""
+
+import math
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from kit import Project
+
+import distrain
+from distrain.config.schema import Place, read_section
+from distrain.config.tune import Tune
+from distrain.hub.messages import Decision
+from distrain.ray.hub_actor import Question
+from distrain.ray.room import fits
+from distrain.ray.tune.space import SeededSearch, Space
+from distrain.ray.tune.stint import Stint
+
+SPACE = {
+    "a": {"grid": [1, 2]},
+    "b": {"grid": [{0: 1}, {4: 2}, None]},
+    "c": {"loguniform": [1e-4, 1e-1]},
+    "d": {"integers": [1, 3]},
+}
+
+
+def points(seed, count, **options):
+    tune = read_section(Tune, {"space": SPACE} | options, Place())
+    space = Space(tune.space)
+    return [space.params(SeededSearch(space, seed).suggest(str(number))) for number in range(count)]
+
+
+@given(st.integers(0, 2**40))
+def test_a_search_walks_the_grid_in_order_and_depends_on_its_seed_alone(seed):
+    found = points(seed, 7)
+    assert [(each["a"], each["b"]) for each in found[:6]] == [(a, b) for a in (1, 2) for b in SPACE["b"]["grid"]]
+    assert points(seed, 3) == found[:3] != points(seed + 1, 3)
+    assert all(1e-4 <= each["c"] <= 1e-1 for each in found)
+
+
+def test_ranges_include_their_ends_and_loguniform_is_even_in_the_exponent():
+    found = points(0, 600)
+    assert {each["d"] for each in found} == {1, 2, 3}
+    assert sum(math.log10(each["c"]) for each in found) / 600 == pytest.approx(-2.5, abs=0.1)
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("tune.space={batch_sise: {grid: [1]}}", "did you mean batch_size?"),
+        ("tune.space={batch_size: {integers: [0, 4]}}", "batch_size: it is 0; it must be at least 1"),
+        ("tune.space={task.depht: {grid: [1]}}", "takes no argument called depht"),
+        ("tune.space={data.train: {grid: [t.parquet, gone.parquet]}}", "gone.parquet"),
+        ("tune={scheduler: pbt, space: {batch_size: {choice: [1, 2]}}}", "batch_size cannot change mid-run"),
+        ("tune={scheduler: pbt, space: {task.norm: {choice: [false, true]}}}", "task.norm shapes the task's weights"),
+        ("data.valid=null", "a sweep needs validation data"),
+        ("cluster.workers=0", "needs at least 1"),
+        ("tune=null", "a sweep needs this section"),
+    ],
+)
+def test_a_bad_sweep_is_refused_before_anything_starts(tmp_path, override, message):
+    settings = {
+        "task": {"use": "samples.py:Fragile", "notes": "."},
+        "data": {"train": "t.parquet", "valid": "t.parquet"},
+    }
+    settings |= {"epochs": 1, "batch_size": 1, "cluster": {"workers": 1}, "tune": {"space": {"seed": {"grid": [1]}}}}
+    project = Project(tmp_path, **settings).table(v=[1])
+    with pytest.raises(distrain.InputError) as caught:
+        distrain.tune(project.config, [override])
+    assert message in str(caught.value) and not project.dir.exists()
+
+
+def test_tune_hears_each_validation_once_and_nan_as_a_very_bad_score():
+    stint, question = Stint("max"), Question(0, 2, 0, 8, Decision({"f1": math.nan}, math.nan))
+    stint.length = 9
+    stint.say("go")
+    assert stint.steer(question, halted=False).stop == stint.steer(question, halted=False).stop == ""
+    heard = stint.results.get_nowait()
+    assert heard["score"] < -1e9 and heard["rows"] == 8 and stint.results.empty()
+
+
+def test_workers_fit_host_by_host():
+    nodes = [{"CPU": 3, "GPU": 2}, {"CPU": 9, "GPU": 1}, {"CPU": 64}]
+    assert [fits({"CPU": 2, "GPU": 1}, nodes, how) for how in ("pack", "strict_pack", "strict_spread")] == [2, 1, 2]
+    assert fits({"GPU": 0.4}, nodes) == 6
