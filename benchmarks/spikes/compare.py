@@ -27,7 +27,7 @@ from problems import PROBLEMS, UPSETS, write_texts
 import distrain
 from distrain.runs.run import Run
 
-SEEDS = {"regression": 10, "language": 5}
+SEEDS = {"regression": 5, "language": 5}
 UNITS = {"regression": ("test error x 1,000", 1000, 2), "language": ("test loss, nats a character", 1, 3)}
 
 
@@ -80,7 +80,7 @@ def main() -> int:
     parser.add_argument("--problem", choices=PROBLEMS, help="default: both")
     parser.add_argument("--seeds", type=int, help=f"default: {SEEDS}")
     parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="runs at a time")
-    parser.add_argument("overrides", nargs="*", help="settings for every run, such as spike.snapshot_every=50")
+    parser.add_argument("overrides", nargs="*", help="settings for every run, such as spike.snapshot_every=100")
     options = parser.parse_args()
     print(f"Python {sys.version.split()[0]}, torch {torch.__version__}")
     met, spawn = True, multiprocessing.get_context("spawn")

@@ -17,7 +17,7 @@ class Spike:
         None, at_least=0, doc="Steps before a finite value can be an alarm: 32 for `quantile`, 1 for `running_mean`."
     )
     snapshot_every: int = setting(
-        100, at_least=0, doc="Steps between the snapshots that `recover` rolls back to; 0 turns rollback off."
+        50, at_least=0, doc="Steps between the snapshots that `recover` rolls back to; 0 turns rollback off."
     )
     mode: Literal["min", "max"] = setting("min", doc="`running_mean`: whether a lower or a higher loss is better.")
     atol: float | None = setting(None, doc="`running_mean`: the least distance from the mean that is a spike.")

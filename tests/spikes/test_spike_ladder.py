@@ -1,4 +1,4 @@
-"""The rungs of `recover`. Snapshots are of steps 32, 100, 200, ... or, if OFTEN, of 32, 60, 80, ..."""
+"""The rungs of `recover`. Snapshots are of steps 32, 100, 150, ... or, if OFTEN, of 32, 60, 80, ..."""
 
 import math
 
