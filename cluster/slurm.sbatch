@@ -5,7 +5,7 @@
 #
 #   start:      sbatch --nodes=2 --gpus-per-node=4 cluster/slurm.sbatch train run.yaml dir=runs/first
 #   follow:     tail -f distrain-JOB.out
-#   tear down:  scancel JOB    (it saves if it can; the same sbatch command resumes)
+#   tear down:  scancel --batch --signal=TERM JOB    (it saves first; the same sbatch command resumes)
 #
 #SBATCH --job-name=distrain
 #SBATCH --output=%x-%j.out

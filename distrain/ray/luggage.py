@@ -23,7 +23,8 @@ CODE_BYTES = 30 * 10**6  # with the inputs, this stays under the 100 MiB that Ra
 ASSET_BYTES, ASSETS_BYTES, ASSETS_PER_FOLDER = 10**6, 10**7, 100
 _ENTRIES, _SUBFOLDERS = 5000, 100  # a folder with more is data, and listing it could take minutes
 _NEVER = ("__pycache__", "node_modules", "site-packages")
-_FOREIGN = (layout.FACTS, layout.SWEEP, "pyvenv.cfg", "conda-meta")  # these mark a run, a sweep or an environment
+# A folder with all the names of one of these is a run, a sweep or an environment.
+_FOREIGN = ((layout.FACTS, layout.CONFIG), (layout.SWEEP, layout.CONFIG), ("pyvenv.cfg",), ("conda-meta",))
 _INPUTS = (("data", "train"), ("data", "valid"), ("data", "exclude"), ("init_from",), ("cluster", "include"))
 
 Key = tuple[Any, ...]
@@ -105,7 +106,7 @@ class Luggage:
             )
 
     def _add_input(self, path: str) -> None:
-        if _is_foreign(path) or _is_foreign(os.path.dirname(os.path.dirname(path))):  # or one of a run's checkpoints
+        if _is_foreign(path) or _is_foreign(path.rpartition(os.sep + layout.CHECKPOINTS + os.sep)[0] or path):
             self.left[path] = "it belongs to a run or an environment"
             return
         taken = [file for files in self.inputs.values() for file in files]
@@ -122,7 +123,7 @@ def _size(files: Iterable[str]) -> int:
 
 
 def _is_foreign(folder: str) -> bool:
-    return any(os.path.exists(os.path.join(folder, name)) for name in _FOREIGN)
+    return any(all(os.path.exists(os.path.join(folder, name)) for name in names) for names in _FOREIGN)
 
 
 def _entries(folder: str, most: int) -> tuple[list[str], list[str]]:

@@ -58,21 +58,23 @@ def test_code_and_named_inputs_travel_and_runs_secrets_and_other_data_stay(tmp_p
     project = Project(tmp_path, **LEVEL, cluster={"include": "assets/*.txt"}).table(v=[1.0])
     write(tmp_path, dict.fromkeys(["src/lib/deep.py", "src/lib/vocab.json", "assets/words.txt", "notes.md"], "1"))
     staying = [".env", "keys.json", "runs/a/run.json", "runs/a/copy.py", "env/pyvenv.cfg", "env/x.py", "images/1.png"]
+    staying.append("runs/a/config.yaml")
     write(tmp_path, dict.fromkeys(staying, "1") | {".gitignore": "keys.json\n", "big.bin": "x" * 2_000_000})
     subprocess.run(["git", "init", "-q"], cwd=tmp_path, check=True)
     expected = {"run.yaml", "samples.py", "t.parquet", "src/lib/deep.py", "src/lib/vocab.json", "assets/words.txt"}
     assert sent(bundle(str(project.config), []), tmp_path) == expected | {"notes.md"}
 
 
-def test_large_data_and_runs_stay_even_when_named_and_keep_their_paths(tmp_path):
-    project = Project(tmp_path, **LEVEL, init_from="earlier")
-    write(tmp_path, {"earlier/run.json": "{}", "earlier/checkpoints/step-1/weights.pt": ""})
+@pytest.mark.parametrize("weights", ["earlier", "earlier/checkpoints/step-1"])
+def test_large_data_and_runs_stay_even_when_named_and_keep_their_paths(tmp_path, weights):
+    project = Project(tmp_path, **LEVEL, init_from=weights)
+    write(tmp_path, {"earlier/run.json": "{}", "earlier/config.yaml": "", "earlier/checkpoints/step-1/weights.pt": ""})
     with open(tmp_path / "t.parquet", "wb") as table:
         table.truncate(luggage.INPUT_BYTES + 1)
     work = bundle(str(project.config), [])
     assert sent(work, tmp_path) == {"run.yaml", "samples.py"}
     assert [note.partition(":")[0] for note in work.notes] == ["data.train", "init_from"]
-    for key, name in (("data.train", "t.parquet"), ("init_from", "earlier"), ("dir", "out")):
+    for key, name in (("data.train", "t.parquet"), ("init_from", weights), ("dir", "out")):
         assert f'{key}="{tmp_path / name}"' in work.command
 
 
