@@ -91,7 +91,7 @@ CASES = {
 def bare(case: Case) -> float:
     rank, workers, device = dist.get_rank(), dist.get_world_size(), "cuda" if case.gpu else "cpu"
     model = nn.parallel.DistributedDataParallel(case.task(**case.shape).to(device), gradient_as_bucket_view=True)
-    optimizer, data = torch.optim.AdamW(model.parameters(), lr=1e-4), case.data(workers)
+    optimizer, data = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=case.gpu or None), case.data(workers)
     shares = {name: column[rank::workers].contiguous().to(device).split(case.rows) for name, column in data.items()}
     batches = ({name: parts[n] for name, parts in shares.items()} for n in range(len(shares["x"])))
     for step in range(WARM_UP + case.steps + 1):

@@ -25,7 +25,7 @@ class Position:
     """`step` steps are taken, the last in `epoch` up to place `row` of its order.
 
     It is `settled` once whatever follows that step (a validation, an epoch's end) has been done too.
-    `validated` is the step of the last validation.
+    `validated` is the step of the last validation. `micro_batch_size` is here for when the workers have chosen it.
     """
 
     step: int = 0
@@ -35,6 +35,7 @@ class Position:
     seconds: float = 0.0
     settled: bool = True
     validated: int = 0
+    micro_batch_size: int = 0
     turns: dict[str, Counts] = field(default_factory=dict)
 
     def total(self, name: str) -> int:

@@ -19,8 +19,9 @@ MOST_ROWS = 16
 
 def check(config: Config, base: str) -> list[Finding]:
     with tempfile.TemporaryDirectory(prefix="distrain-check-") as scratch:
-        rows = max(min(config.batch_size, 2 * (config.micro_batch_size or MOST_ROWS), MOST_ROWS), 4)
-        config = preflight.check(replace(config, dir=scratch, tune=None, log=Log(every=1), compile=False))
+        fitting = config.micro_batch_size if isinstance(config.micro_batch_size, int) else MOST_ROWS
+        rows = max(min(config.batch_size, fitting, MOST_ROWS), 4)
+        config = preflight.check(replace(config, dir=scratch, tune=None, log=Log(every=1), compile=False, profile=None))
         if data.needs_ray(config):
             raise InputError("data: `check` runs without Ray; for it, give a sample as data.train=FILE data.valid=FILE")
         scheduler = config.lr_scheduler if config.lr_scheduler and config.lr_scheduler.every != "validation" else None

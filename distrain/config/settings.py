@@ -1,7 +1,7 @@
 """A run's config. Validation, the reference page and the rules for resuming all come from these declarations."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from distrain.config.cluster import Cluster
 from distrain.config.data import Data
@@ -10,13 +10,19 @@ from distrain.config.log import Log
 from distrain.config.optimizers import Optimizer, Scheduler
 from distrain.config.references import Use
 from distrain.config.schedules import read_accumulate, read_params
-from distrain.config.schema import Place, read_path, setting
+from distrain.config.schema import Place, read_int, read_path, setting
 from distrain.config.spike import Spike
 from distrain.config.tune import Tune
 from distrain.config.units import Duration, read_steps_or_time
 from distrain.curves import Curve
 
 ENGINE_METRICS = ("lr", "grad_norm", "batch_rows", "loss_scale")
+
+
+def _read_micro_batch_size(value: Any, place: Place) -> Any:
+    if value != "auto" and read_int(value, place) < 1:
+        place.fail(f"it is {value}; it must be at least 1, or auto")
+    return value if value == "auto" else int(value)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,11 +71,12 @@ class Config:
         kind="integer or mapping",
         doc="A factor, or `{epoch: factor}` with epochs from 0: a step takes `batch_size` x factor rows.",
     )
-    micro_batch_size: int | None = setting(
+    micro_batch_size: int | Literal["auto"] | None = setting(
         None,
-        at_least=1,
+        read=_read_micro_batch_size,
+        kind="integer or `auto`",
         may_change=True,
-        doc="Most rows in one forward pass; default `batch_size` / workers, rounded up, as at the first start.",
+        doc="Most rows in one forward pass; default `batch_size` / workers, at the first start. `auto` fits the GPU.",
     )
     optimizer: Optimizer | None = setting(
         None, doc="`{use: torch.optim:AdamW, lr: ...}`. A number among its arguments may be a curve. Takes `groups`."
@@ -96,6 +103,9 @@ class Config:
     find_unused_parameters: bool = setting(
         False, may_change=True, doc="Allow a forward pass to leave out some trained parameters, at some cost in speed."
     )
+    profile: list[int] | None = setting(
+        None, may_change=True, doc="`[first, last]`: steps, from 1, of which each worker writes a trace to `profiles/`."
+    )
     init_from: str | None = setting(
         None,
         read=read_path,
@@ -120,6 +130,8 @@ class Config:
                 (place / "optimizers" / name).fail("add `module`: the part of the task that this optimizer trains")
         if self.lr_scheduler and any(optimizer.lr_is_curve for optimizer in self.turns.values()):
             (place / "lr_scheduler").fail("the optimizer's lr is a curve already; use one or the other")
+        if self.profile is not None and not (len(self.profile) == 2 and 1 <= self.profile[0] <= self.profile[1]):
+            (place / "profile").fail("expected [first, last], with 1 <= first <= last, such as [10, 12]")
         if self.ema is not None and not 0 < self.ema < 1:
             (place / "ema").fail(f"it is {self.ema:g}; a decay is between 0 and 1, such as 0.999")
         for name in set(self.params) & {"loss", *ENGINE_METRICS}:

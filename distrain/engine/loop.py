@@ -2,13 +2,16 @@
 
 import contextlib
 import json
+from dataclasses import replace
 from time import perf_counter
 
 from distrain import data
 from distrain.engine.callbacks import Callbacks
 from distrain.engine.learner import Learner
+from distrain.engine.profiling import Profile
 from distrain.engine.reduction import Votes
 from distrain.engine.saving import Saver
+from distrain.engine.sizing import largest_that_fits
 from distrain.engine.step import Steps, advance_scheduler
 from distrain.engine.team import Team
 from distrain.engine.validation import evaluating, measure
@@ -32,12 +35,19 @@ class Loop:
         self._position = Position(turns={name: Counts() for name in self._config.turns})
         if attempt.checkpoint:
             self._position = Position.restore(attempt.checkpoint.manifest["position"])
+        if self._config.micro_batch_size == "auto":
+            attempt = self._attempt = replace(attempt, micro_batch_size=largest_that_fits(attempt, team, source))
+        self._position.micro_batch_size = attempt.micro_batch_size
         self._learner = Learner(attempt, team)
         self._steps = Steps(attempt, team, self._learner, source, self._position, link.pulse)
         self._callbacks = Callbacks(attempt, team, self._learner, self._position, link.pulse)
         self._saver = Saver(attempt.folder, link)
+        self._profile = Profile(self._config.profile, team, attempt.folder)
         if attempt.checkpoint:
             self._restore(attempt.checkpoint)
+        if self._config.micro_batch_size == "auto":
+            message = f"micro_batch_size is {attempt.micro_batch_size}, the most that was found to fit"
+            self._steps.reporter.events.append({"kind": "sizing", "step": 0, "epoch": 0, "message": message})
         self._files()  # state that cannot be saved is refused now, and not at the first checkpoint
         self._saved_at = perf_counter()
         self._began = self._saved_at - self._position.seconds
@@ -47,12 +57,13 @@ class Loop:
             return self._evaluate(self._attempt.evaluating)
         position, every = self._position, self._config.log.every
         self._link.pulse.position = position
-        with contextlib.closing(self._steps), contextlib.closing(self._saver):
+        with contextlib.closing(self._steps), contextlib.closing(self._saver), contextlib.closing(self._profile):
             self._callbacks.call("on_start")
             ending = self._settle(Votes()) if position.step else None
             for step in self._attempt.plan.steps_from(position.step):
                 if ending:
                     break
+                self._profile.before_step(step.index + 1)
                 if not step.start:
                     self._callbacks.call("on_epoch_start", epoch=step.epoch)
                 loss, applied, votes = self._steps.take(step, self._vote)

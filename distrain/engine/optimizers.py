@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from distrain.config.optimizers import Optimizer, Scheduler
+from distrain.config.references import Use
 from distrain.config.schema import Place
 from distrain.curves import Curve
 from distrain.errors import InputError, suggest
@@ -52,6 +53,8 @@ class Stepper:
             groups.append(([left.pop(name) for name in list(left) if name in matched], group.options))
         groups = [group for group in [(list(left.values()), {}), *groups] if group[0]]
         maker = replace(settings.maker, args=_starting(settings.maker.args))
+        if _can_fuse(maker, parameters.values()):
+            maker.args["fused"] = True
         try:
             self.optimizer: torch.optim.Optimizer = maker.build([{"params": own, **_starting(o)} for own, o in groups])
         except (ValueError, TypeError) as error:
@@ -90,6 +93,8 @@ class Stepper:
 
     def restore(self, state: dict[str, Any]) -> None:
         """Where the config differs from the one that saved the state, as under PBT, the config wins."""
+        for saved, own in zip(state["optimizer"]["param_groups"], self.optimizer.param_groups, strict=True):
+            saved.update({name: own[name] for name in ("fused", "foreach") if name in own})  # the device may be another
         self.optimizer.load_state_dict(state["optimizer"])
         if self._scheduler:
             self._scheduler.load_state_dict(state["scheduler"])
@@ -108,6 +113,13 @@ class Stepper:
         """Take back the moments of an earlier state, but keep the rates of now."""
         groups = self.optimizer.state_dict()["param_groups"]
         self.optimizer.load_state_dict({**state["optimizer"], "param_groups": groups})
+
+
+def _can_fuse(maker: Use, parameters: Iterable[nn.Parameter]) -> bool:
+    """These have one CUDA kernel for the whole update, which agrees with the usual ones to rounding."""
+    chosen = {"fused", "foreach", "differentiable"} & maker.args.keys()
+    known = maker.load() in (torch.optim.Adam, torch.optim.AdamW)
+    return known and not chosen and all(each.is_cuda and each.dtype == torch.float32 for each in parameters)
 
 
 def _starting(options: Mapping[str, Any]) -> dict[str, Any]:

@@ -25,12 +25,14 @@ def evaluate(
     name = f"distrain-eval-{os.environ['MASTER_PORT'] if torchrun.is_active() else uuid.uuid4().hex[:8]}"
     folder = (Location(tempfile.gettempdir()) if alone else shared) / name
     data = config.data
-    if not isinstance(data.valid, float):  # then the training data need not be within reach
+    if data.valid and not isinstance(data.valid, float):  # then the training data need not be within reach
         first = next(iter(data.valid.values())) if isinstance(data.valid, dict) else data.valid
         data = replace(data, train=first, weights=None, group_by_length=None, exclude=None)
     # The checkpoint's weights are the averaged ones already.
     config = replace(config, data=replace(data, drop_last=False), ema=None, callbacks=[], log=Log())
-    config = replace(config, dir=str(folder), init_from=checkpoint.path)
+    config = replace(config, dir=str(folder), init_from=checkpoint.path, profile=None)
+    if config.micro_batch_size == "auto":
+        config = replace(config, micro_batch_size=checkpoint.manifest["position"]["micro_batch_size"])
     where = Evaluating(checkpoint.step, checkpoint.manifest["position"]["epoch"], curve_steps)
     try:
         ending = training.run_to_end(config, base, on_ray, where)

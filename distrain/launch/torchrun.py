@@ -104,6 +104,7 @@ class Member:
         if attempt:
             with self._sharing_failures():
                 lease.probe(attempt.folder, attempt.token, f"worker {self.team.rank}")
+                config = replace(config, micro_batch_size=attempt.config.micro_batch_size)
                 loop = Loop(replace(attempt, config=config), self.team, GuestLink(signals.__bool__, self._store))
                 with signals.caught(patient=True):
                     loop.run()

@@ -96,7 +96,7 @@ def notices_diverted(write: Callable[[str], None]) -> Iterator[None]:
     def handle(data: dict[str, Any], ignore_prefix: bool) -> None:
         write("".join(f"({data.get('pid')}) {line}\n" for line in data["lines"]))
 
-    before, worker.print_to_stdstream = worker.print_to_stdstream, handle  # type: ignore[assignment]
+    before, worker.print_to_stdstream = worker.print_to_stdstream, handle
     try:
         yield
     finally:

@@ -51,17 +51,6 @@ def read(folder: Location, name: str) -> Iterator[dict[str, Any]]:
             continue
 
 
-def read_tail(folder: Location, name: str, size: int) -> list[dict[str, Any]]:
-    """The records in about the last `size` bytes, however long the file is."""
-    if _segments(folder, name).names() or not (folder / name).exists():
-        return list(read(folder, name))
-    with (folder / name).open() as file:
-        start = max((folder / name).info().size - size, 0)
-        file.seek(start)
-        lines = file.read().splitlines(keepends=True)[bool(start) :]
-    return [json.loads(line) for line in lines if line.rstrip().endswith(b"}") and line.endswith(b"\n")]
-
-
 class Journal:
     def __init__(self, folder: Location, name: str, keep: int) -> None:
         """Opens it for writing, with only its first `keep` lines."""

@@ -123,8 +123,10 @@ class OwnedRun:
             self._find_checkpoint()
         self._verified = False
         step = self.checkpoint.step if self.checkpoint else 0
-        size = self.config.micro_batch_size or ceil_div(self.config.batch_size, most_workers)
-        self.config = replace(self.config, micro_batch_size=size)
+        self._keep_found_size()
+        given = self.config.micro_batch_size
+        size = given if isinstance(given, int) else ceil_div(self.config.batch_size, most_workers)
+        self.config = replace(self.config, micro_batch_size=given or size)
         for change in self._changes:
             self._say(f"from step {step} on, {change}")
             self._facts["changes"].append({"step": step, **change._asdict()})
@@ -155,6 +157,12 @@ class OwnedRun:
             self._set_status(ending.status, ending.reason)
             if ending.status == "failed":
                 (self.folder / layout.ERROR).write(f"{ending.message.rstrip()}\n".encode(errors="replace"))
+
+    def _keep_found_size(self) -> None:
+        if self.config.micro_batch_size == "auto" and self.checkpoint:
+            self.config = replace(
+                self.config, micro_batch_size=self.checkpoint.manifest["position"]["micro_batch_size"]
+            )
 
     def _set_status(self, status: str, reason: str) -> None:
         known = layout.read_status(self.folder)
@@ -208,7 +216,7 @@ class OwnedRun:
             raise InputError(f"{self.folder} has checkpoints but no {layout.FACTS}; restore it or choose another dir")
         values, base = stored_values(self.folder, self._facts)
         stored = decode(values, Place(file=str(self.folder / layout.CONFIG)))
-        if self.config.micro_batch_size is None:
+        if not isinstance(self.config.micro_batch_size, int):
             self.config = replace(self.config, micro_batch_size=stored.micro_batch_size)
         old, new = storable(stored), storable(self.config)
         changes = differences(followed(old, base, new, self._base), new)

@@ -84,3 +84,28 @@ def test_ray_workers_train_on_the_gpu(tmp_path, cluster):
     done = project.run()
     assert done.returncode == 0 and "(cuda)" in done.stdout, done.stdout + done.stderr
     torch.testing.assert_close(project.open().weights("latest"), plain_pytorch(net, loss)[0], rtol=0, atol=1e-5)
+
+
+class Hungry(distrain.Task):
+    """Takes 256 MiB for each row."""
+
+    def __init__(self):
+        super().__init__()
+        self.w = torch.nn.Parameter(torch.ones(()))
+
+    def loss(self, batch, ctx):
+        torch.empty(len(batch["v"]), 256 << 20, dtype=torch.uint8, device=self.w.device)
+        return {"loss": self.w * batch["v"].float().mean(), "rows": distrain.Mean(len(batch["v"]), 1)}
+
+
+def allow_4_gib():
+    torch.cuda.set_per_process_memory_fraction((4 << 30) / torch.cuda.mem_get_info()[1])
+
+
+def test_auto_finds_the_micro_batch_that_fits_and_a_resume_keeps_it(tmp_path):
+    project = Project(
+        tmp_path, task="test_cuda:Hungry", data={"train": "t.parquet"}, batch_size=64, micro_batch_size="auto"
+    )
+    finish(project.table(v=[1] * 64), ON_GPU, "epochs=1", ranks=1, before=allow_4_gib)
+    run = finish(project, ON_GPU, "epochs=2", ranks=1)
+    assert (series(run, "rows"), run.config.micro_batch_size) == ([(1, 8), (2, 8)], 8)

@@ -197,3 +197,10 @@ def test_a_terminal_gets_a_bar_with_loss_speed_and_time_left(tmp_path):
         finally:
             process.kill()
     assert b"loss 1" in screen and b"rows/s" in screen and "━".encode() in screen
+
+
+def test_a_profile_traces_just_the_chosen_steps(tmp_path):
+    project = marks(tmp_path, [1] * 5, profile=[2, 3], micro_batch_size="auto")
+    project.train()
+    events = json.loads((project.dir / "profiles/steps-2-3.worker-0.json").read_text())["traceEvents"]
+    assert sum(event["name"] == "Optimizer.step#SGD.step" for event in events) == 2

@@ -1,6 +1,8 @@
 """Any workers and micro-batches give the update of one whole batch."""
 
+import functools
 import math
+import shutil
 
 import numpy as np
 import pytest
@@ -8,6 +10,8 @@ import torch
 from forks import finish, launch
 from kit import SGD, Project, series, succeeded
 from safetensors.torch import save_file
+
+import distrain
 
 IN_ORDER = {"train": "t.parquet", "shuffle": False}
 PLAIN_SGD = {"use": "torch.optim:SGD", "lr": 0.1}
@@ -134,3 +138,31 @@ def test_unused_parameters_that_were_not_announced_are_named(tmp_path):
     started = launch(branches(tmp_path), ranks=2)
     assert set(started.wait()) == {2}
     assert "never; set find_unused_parameters: true" in started.output
+
+
+class Compiled(distrain.Task):
+    def __init__(self):
+        super().__init__()
+        self.net = torch.nn.Linear(3, 4)
+
+    def loss(self, batch, ctx):
+        errors = self.net(batch["x"]).square() * ctx.params["gain"]
+        graphs = 0 if torch.compiler.is_compiling() else math.nan
+        return {"loss": errors.mean(), "eager": graphs}
+
+
+def at_most_four_graphs():
+    torch._dynamo.config.recompile_limit, torch._dynamo.config.fail_on_recompile_limit_hit = 4, True
+    torch.compile = functools.partial(torch.compile, backend="inductor" if torch.cuda.is_available() else "aot_eager")
+
+
+@pytest.mark.parametrize(("gpus", "ranks"), [(0, 2), pytest.param(1, 1, marks=pytest.mark.cuda)])
+def test_a_compiled_task_accumulates_resumes_and_stops_recompiling(tmp_path, gpus, ranks):
+    settings = {"task": "test_split:Compiled", "data": IN_ORDER, "params": {"gain": {"linear": [1, 0.5]}}}
+    project, _, _ = ragged(tmp_path, rows=31, **settings, cluster={"gpus": gpus, "workers": 0})
+    expected = finish(project, ranks=ranks).weights()
+    shutil.rmtree(project.dir)
+    for limit in ("0.001ms", "null"):
+        run = finish(project, "compile=true", f"time_limit={limit}", ranks=ranks, before=at_most_four_graphs)
+    torch.testing.assert_close(run.weights(), expected, rtol=0, atol=1e-5)
+    assert [value for _, value in series(run, "eager")] == [0, 0]

@@ -25,7 +25,8 @@ class Proxy(tune.Trainable):
         return True
 
     def step(self) -> Any:
-        pointer, self._pointer = self._pointer, None
+        pointer = self._pointer
+        self._pointer = None
         return ray.get(self._board.call.remote("advance", self.trial_id, self.config, pointer))
 
     def save_checkpoint(self, checkpoint_dir: str) -> None:

@@ -1,0 +1,35 @@
+"""The `profile` setting: a torch profiler trace of some steps."""
+
+import os
+import tempfile
+
+import torch
+
+from distrain.engine.team import Team
+from distrain.storage import Location
+
+
+class Profile:
+    """`steps` are the first and the last to trace, counted from 1."""
+
+    def __init__(self, steps: list[int] | None, team: Team, run: Location) -> None:
+        self._first, self._last = steps or (0, 0)
+        self._team, self._run = team, run
+        self._profiler: torch.profiler.profile | None = None
+
+    def before_step(self, number: int) -> None:
+        if number > self._last:
+            self.close()
+        elif number >= self._first and not self._profiler:
+            self._profiler = torch.profiler.profile(record_shapes=True)
+            self._profiler.start()
+
+    def close(self) -> None:
+        if not (profiler := self._profiler):
+            return
+        self._profiler = None
+        profiler.stop()
+        with tempfile.TemporaryDirectory() as scratch:
+            profiler.export_chrome_trace(trace := os.path.join(scratch, "trace.json"))
+            name = f"steps-{self._first}-{self._last}.worker-{self._team.rank}.json"
+            (self._run / "profiles" / name).write(Location(trace).read(), durable=False)
