@@ -138,11 +138,15 @@ def test_a_null_is_refused_by_file_and_column(tmp_path, values, name, statistics
     assert "holes.parquet" in message and f"column {name} has a null" in message
 
 
-def test_a_null_deep_in_a_streamed_table_is_named_with_its_row(tmp_path):
-    path = write(tmp_path / "t.parquet", 500, x=[[1, None] if row == 41_234 else [1, 2] for row in range(60_000)])
-    source = opened(tmp_path, path, memory="1MB")
-    with pytest.raises(InputError, match=r"t\.parquet: column x has a null .* in row 41235"):
+def test_a_null_deep_in_a_large_table_is_named_with_its_row_when_read_or_converted(tmp_path):
+    rows = [[1, None] if row == 41_234 else [1, 2] for row in range(60_000)]
+    for at in range(0, 60_000, 500):
+        write(tmp_path / f"t/part-{at}.parquet", x=rows[at : at + 500])
+    source = opened(tmp_path, tmp_path / "t", memory="1MB")
+    with pytest.raises(InputError, match=r"part-41000\.parquet: column x has a null .* in row 235"):
         epoch_of(source, 1000)
+    with pytest.raises(InputError, match=r"t\.parquet: column x has a null .* in row 41235"):
+        opened(tmp_path, write(tmp_path / "t.parquet", 20_000, x=rows), memory="1MB")
 
 
 def test_an_integer_past_int64_is_refused_and_not_wrapped(tmp_path):
