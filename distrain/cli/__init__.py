@@ -11,7 +11,7 @@ import typer
 from distrain.cli import report, results, runs, submit, trying
 from distrain.errors import DistrainError, Interrupted
 
-COMMANDS: list[Any] = [
+COMMANDS: list[Callable[..., None]] = [
     runs.train,
     runs.tune,
     runs.resume,
@@ -19,8 +19,8 @@ COMMANDS: list[Any] = [
     trying.evaluate,
     results.show,
     results.export,
-    *report.COMMANDS,
-    *submit.COMMANDS,
+    report.report,
+    submit.submit,
 ]
 
 

@@ -14,6 +14,3 @@ def report(folder: Folder) -> None:
 
     page, plots = write_report(opened)
     print(words.printable(f"wrote {words.short_path(page)} and {words.counted(plots, 'plot')}"))
-
-
-COMMANDS: list[object] = [report]

@@ -35,6 +35,3 @@ def submit(
     from distrain.ray.jobs import submission
 
     raise typer.Exit(submission.submit(target, overrides or (), address, requirements, env or (), detach))
-
-
-COMMANDS: list[object] = [submit]

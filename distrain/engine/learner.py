@@ -73,7 +73,7 @@ class Learner:
             self._trained |= parameters
             stepper = Stepper(settings, config.lr_scheduler, parameters, attempt.curve_steps)
             alone = len(parameters) == sum(each.requires_grad for each in self.task.parameters())
-            reduction = Reduction(parameters, team, config.find_unused_parameters, alone)
+            reduction = Reduction(parameters, team, config, alone)
             scale = LossScale() if config.precision == "fp16" else None
             self.turns.append(Turn(name, number, stepper, reduction, Guard(config.spike, team.size), scale))
         self.average = Average(list(self._trained.values()), config.ema) if config.ema else None

@@ -4,7 +4,6 @@ Those numbers are made the gradient of an extra parameter, the tally, which DDP 
 has a slot for each worker's loss sum and count, and one for each kind of vote.
 """
 
-import contextlib
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -13,6 +12,7 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from distrain.config.settings import Config
 from distrain.engine.results import Loss, Scalar
 from distrain.engine.team import Team
 from distrain.errors import InputError
@@ -52,9 +52,9 @@ class _Passenger(nn.Module):
 class Reduction:
     """Of one optimizer's parameters. If they are not `alone` in the task, gradients stop short of the others."""
 
-    def __init__(self, parameters: dict[str, nn.Parameter], team: Team, find_unused: bool, alone: bool) -> None:
+    def __init__(self, parameters: dict[str, nn.Parameter], team: Team, config: Config, alone: bool) -> None:
         self._names, self._parameters = list(parameters), list(parameters.values())
-        self._team, self._find_unused = team, find_unused
+        self._team, self._find_unused, self._compiled = team, config.find_unused_parameters, config.compile
         slots = 2 * team.size + len(Votes._fields)
         self._tally = nn.Parameter(torch.zeros(slots, dtype=torch.float32, device=team.device))
         self._inputs = None if alone else [*self._parameters, self._tally]
@@ -67,9 +67,9 @@ class Reduction:
         self._multiplier = 1.0
         self._ddp: DistributedDataParallel | None = None
         if team.joined:
-            passenger = _Passenger(self._parameters, self._tally, find_unused)
+            passenger = _Passenger(self._parameters, self._tally, self._find_unused)
             self._ddp = DistributedDataParallel(
-                passenger, gradient_as_bucket_view=True, find_unused_parameters=find_unused
+                passenger, gradient_as_bucket_view=True, find_unused_parameters=self._find_unused
             )
             # DDP lays its buckets out anew after its first backward pass, and the layout decides the order of
             # the sums. Getting that over with on nothing makes a resumed step add up as the unbroken one did.
@@ -86,10 +86,13 @@ class Reduction:
 
     def accumulate(self, compute: Callable[[], Loss]) -> None:
         """A micro-batch that is not this worker's last."""
-        with self._ddp.no_sync() if self._ddp else contextlib.nullcontext():
-            objective, weight, _ = self._forward(compute)
-            if objective is not None:
-                torch.autograd.backward([objective], [self._weight(objective, weight)], inputs=self._inputs)
+        if self._ddp and self._compiled:  # the compiler cuts its graphs at the buckets only within DDP's forward
+            with self._ddp.no_sync():
+                objective, weight, _ = self._forward(compute)
+        else:  # DDP reduces only after its own forward, so going around it is no_sync at no cost
+            objective, weight = self._count_in(compute())
+        if objective is not None:
+            torch.autograd.backward([objective], [self._weight(objective, weight)], inputs=self._inputs)
 
     def last(self, compute: Callable[[], Loss] | None, votes: Callable[[], Votes]) -> Reduced:
         """This worker's last micro-batch, or None if it has none at all. The votes are cast after the forward pass."""
@@ -110,15 +113,18 @@ class Reduction:
         def objective() -> torch.Tensor | None:
             nonlocal weight
             if compute:
-                loss = compute()
-                self._sum, self._count = self._sum + loss.value * loss.weight, self._count + loss.count
-                if loss.objective is not None:
-                    weight = loss.weight * self._multiplier
-                    return loss.objective
+                found, weight = self._count_in(compute())
+                if found is not None:
+                    return found
             return self._nothing() if self._ddp and not self._find_unused else None
 
         result, carrier = self._ddp(objective) if self._ddp else (objective(), self._tally)
         return result, weight, carrier
+
+    def _count_in(self, loss: Loss) -> tuple[torch.Tensor | None, float]:
+        """Returns what to backpropagate, and with which weight."""
+        self._sum, self._count = self._sum + loss.value * loss.weight, self._count + loss.count
+        return loss.objective, 0.0 if loss.objective is None else loss.weight * self._multiplier
 
     def _nothing(self) -> torch.Tensor:
         """DDP joins the all-reduce only once every parameter has a gradient. This gives each one zero, last first."""

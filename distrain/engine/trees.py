@@ -11,10 +11,18 @@ import torch
 from distrain.errors import InputError
 
 _TAG = "__distrain__"
+_PLAIN = {type(None), bool, int, float, str, bytes}
+
+
+def _is_flat(value: Any) -> bool:
+    """Such lists, the spike guard's histories above all, are most of a small model's state."""
+    return type(value) is list and _PLAIN.issuperset(map(type, value))
 
 
 def map_tensors(tree: Any, change: Callable[[torch.Tensor], Any]) -> Any:
     """Visits the tensors of a packed tree in a fixed order."""
+    if type(tree) in _PLAIN or _is_flat(tree):
+        return tree
     if isinstance(tree, torch.Tensor):
         return change(tree)
     if isinstance(tree, dict):
@@ -24,10 +32,12 @@ def map_tensors(tree: Any, change: Callable[[torch.Tensor], Any]) -> Any:
 
 def pack(value: Any, where: str) -> Any:
     """A new tree of only what `weights_only=True` loads. The tensors are shared, not copied."""
+    if type(value) in _PLAIN:
+        return value
+    if _is_flat(value):
+        return list(value)
     if isinstance(value, torch.Tensor):
         return value.detach()
-    if value is None or type(value) in (bool, int, float, str, bytes):
-        return value
     if isinstance(value, np.generic):
         return value.item()
     if isinstance(value, np.ndarray) and value.dtype.kind in "biufcUS":

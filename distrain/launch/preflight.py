@@ -4,6 +4,7 @@ from distrain import data
 from distrain.config.loading import map_uses
 from distrain.config.references import Use
 from distrain.config.settings import Config
+from distrain.data.functions import check_function
 from distrain.outputs import trackers
 from distrain.runs import checkpoints
 from distrain.runs.attempt import Ending
@@ -15,14 +16,14 @@ from distrain.task import Callback, Task
 
 def check_code(config: Config) -> Config:
     """Imports the user's code and checks its arguments. In the result, those annotated `Path` are absolute."""
-    makers = [config.task, *config.callbacks]
-    origins = [
-        config.data.train,
-        *(config.data.valid.values() if isinstance(config.data.valid, dict) else [config.data.valid]),
-    ]
-    makers += [origin for origin in origins if isinstance(origin, Use)]
-    # The others get a first argument from distrain: the parameters, the optimizer, or the batch.
-    config = map_uses(config, lambda use: use.checked(supplied=0 if any(use is each for each in makers) else 1))
+    fed = [each.maker for each in (*config.turns.values(), config.lr_scheduler) if each]
+
+    def checked(use: Use) -> Use:
+        if use is config.data.collate or use is config.data.transform:
+            return check_function(use)
+        return use.checked(supplied=any(use is each for each in fed))  # the parameters, or the optimizer
+
+    config = map_uses(config, checked)
     _check_class(config.task, Task)
     if getattr(config.task.load(), "loss", None) is Task.loss:
         config.task.place.fail(f"{config.task.name} has no loss method; add `def loss(self, batch, ctx)`")

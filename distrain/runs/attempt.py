@@ -13,6 +13,7 @@ from distrain.plan import Plan
 from distrain.runs.checkpoints import Checkpoint
 from distrain.storage import Location
 
+DIVERGED = "diverged"
 PATIENCE = "out of patience"
 SCHEDULER = "stopped by the sweep's scheduler"
 TIME_LIMIT = "reached its time limit"
@@ -59,9 +60,9 @@ class Ending:
 
     @classmethod
     def failure(cls, error: DistrainError) -> "Ending":
-        reasons = {InputError: "bad input", SpikeError: "diverged"}
-        kind = next((kind for kind in reasons if isinstance(error, kind)), RunFailed)
-        return cls("failed", reasons.get(kind, str(error).partition("\n")[0]), str(error), kind)
+        kind = next((kind for kind in (InputError, SpikeError) if isinstance(error, kind)), RunFailed)
+        headline = str(error).partition("\n")[0].rstrip(":")
+        return cls("failed", DIVERGED if headline.startswith(f"the run {DIVERGED}") else headline, str(error), kind)
 
     @classmethod
     def crash(cls, error: BaseException, where: str = "") -> "Ending":

@@ -6,7 +6,6 @@ import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from distrain.errors import SpikeError
 from distrain.launch import preflight
 from distrain.metrics.ranking import ranked
 from distrain.outputs.trials import Board
@@ -17,7 +16,7 @@ from distrain.ray.tune.results import SCORE, Result
 from distrain.ray.tune.space import Point, Space
 from distrain.ray.tune.stint import Stint
 from distrain.runs import adoption, checkpoints, layout
-from distrain.runs.attempt import SCHEDULER, Ending
+from distrain.runs.attempt import DIVERGED, SCHEDULER, Ending
 from distrain.runs.owner import OwnedRun
 from distrain.storage import Location
 from distrain.sweeps.ledger import Entry, Ledger, State
@@ -169,7 +168,7 @@ class Dispatcher:
         folder = self._ledger.folder_of(entry)
         if ending.status == "failed":
             told = (folder / layout.ERROR).exists()
-            state: State = "diverged" if ending.error is SpikeError else "failed"
+            state: State = "diverged" if ending.reason == DIVERGED else "failed"
             self._ledger.update(entry, state=state, error=None if told else ending.message)
         elif ending.status != "interrupted":
             self._ledger.update(entry, state="stopped" if ending.reason == SCHEDULER else "finished")
