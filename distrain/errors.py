@@ -17,6 +17,10 @@ class InputError(DistrainError):
     status = 2
 
 
+class HostError(InputError):
+    """A host cannot do its part, whatever the run: no trial of a sweep would fare better."""
+
+
 class RunFailed(DistrainError):
     """Training began and could not go on."""
 

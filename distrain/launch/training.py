@@ -75,8 +75,8 @@ def _as_owner(config: Config, base: str, signals: Signals, evaluating: Evaluatin
         if run.lease.lost:
             raise InputError(f"{run.folder} was taken over by another process while this one could not renew its lease")
         run.end(ending)
-        if ending.error is InputError:
-            raise InputError(ending.message)
+        if issubclass(ending.error, InputError):
+            raise ending.error(ending.message)
     for line in summary.outcome(open_run(run.folder)):
         console.say(line)
     if ending.status == "interrupted":

@@ -18,7 +18,7 @@ import torch
 import torch.distributed as dist
 
 from distrain.engine.team import Team
-from distrain.errors import InputError
+from distrain.errors import HostError
 from distrain.ray.preflight import Address, Gather, check_peers
 
 MEETING = timedelta(minutes=10)  # the slowest worker may still be importing torch
@@ -32,7 +32,7 @@ def own_device() -> torch.device:
         return torch.device("cpu")
     if not torch.cuda.is_available():
         problem = f"{socket.gethostname()} has a GPU that torch {torch.__version__} cannot use"
-        raise InputError(f"{problem}; install a CUDA build there, or set cluster.gpus=0")
+        raise HostError(f"{problem}; install a CUDA build there, or set cluster.gpus=0")
     device = torch.device("cuda", os.environ["CUDA_VISIBLE_DEVICES"].split(",").index(str(reserved[0])))
     torch.cuda.set_device(device)
     return device

@@ -101,3 +101,16 @@ def notices_diverted(write: Callable[[str], None]) -> Iterator[None]:
         yield
     finally:
         worker.print_to_stdstream = before
+
+
+def pardon(scheduler: Any, trial: Any) -> None:
+    """Median stopping asserts that it never hears again from a trial that it has judged, even in a retelling."""
+    getattr(scheduler, "_stopped_trials", set()).discard(trial)
+
+
+def remind_pbt(scheduler: Any, trial: Any, result: dict[str, Any]) -> None:
+    """Give PBT a trial's last score from before a restart, without its acting on it."""
+    if scheduler._metric in result and scheduler._time_attr in result:
+        state, when = scheduler._trial_state[trial], result[scheduler._time_attr]
+        scheduler._save_trial_state(state, when, result, trial)
+        state.last_perturbation_time = when - when % scheduler._perturbation_interval

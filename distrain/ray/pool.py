@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from typing import Protocol
 
 from distrain.config.cluster import Cluster
 from distrain.errors import RunFailed
@@ -19,9 +20,17 @@ SURVEY_SECONDS = 2.0
 SETTLE_SECONDS = 5.0  # new room must last this long before a run restarts to grow into it
 
 
+class Neighbours(Protocol):
+    """Other pools of the same driver, which may be holding the room that this one needs."""
+
+    def spare(self) -> tuple[Cluster, Crew] | None: ...
+
+    def any_at_work(self) -> bool: ...
+
+
 class Pool:
-    def __init__(self, cluster: Cluster, demand: Demand) -> None:
-        self._cluster, self._demand = cluster, demand
+    def __init__(self, cluster: Cluster, demand: Demand, neighbours: Neighbours | None = None) -> None:
+        self._cluster, self._demand, self._neighbours = cluster, demand, neighbours
         self._crew: Crew | None = None
         self._dismissed: list[Crew] = []
         self._surveyed, self._wish = 0.0, Wish()
@@ -40,6 +49,8 @@ class Pool:
             except Lost as lost:
                 crew.sound, self._reason = False, str(lost)
                 self.rest()
+                if halt():
+                    break
                 failures = 1 if crew.commits else failures + 1
                 if failures > (allowed := run.config.cluster.max_failures):
                     return Ending.failure(RunFailed(_giving_up(lost, failures)))
@@ -56,24 +67,37 @@ class Pool:
         return Ending("interrupted")
 
     def warm_up(self) -> None:
-        """Start the workers ahead of their first run, if there is room for them right now."""
-        if not self._crew and self._demand.room() >= self._demand.most:
-            self._crew = Crew(self._demand, self._demand.most)
+        """Start the workers ahead of their first run. There must be room for them."""
+        self._crew = Crew(self._demand, self._demand.most)
+
+    @property
+    def is_warm(self) -> bool:
+        return self._crew is not None
+
+    def hand_over(self) -> tuple[Cluster, Crew] | None:
+        crew, self._crew = self._crew, None
+        return (self._cluster, crew) if crew else None
+
+    def abort(self) -> None:
+        """From any thread: kill the workers, without saving."""
+        if crew := self._crew:
+            crew.sound = False
+            crew.dismiss()
 
     def suit(self, cluster: Cluster) -> None:
         """The next run may want other workers than the last, when a sweep searches a `cluster` setting."""
         if cluster != self._cluster:
+            demand = Demand.of(cluster)
+            demand.check()
             self.rest()
-            self._cluster, self._demand = cluster, Demand.of(cluster)
-            self._demand.check()
+            self._cluster, self._demand = cluster, demand
 
     def rest(self) -> None:
         """Let the workers go. The next run gets fresh ones."""
         self._wish.drop()
         if crew := self._crew:
             self._crew = None
-            self._dismissed = [*(earlier for earlier in self._dismissed if not earlier.wait(0)), crew]
-            crew.dismiss()
+            self._dismiss(crew)
 
     def close(self) -> None:
         self.rest()
@@ -81,12 +105,29 @@ class Pool:
             crew.wait(30)
 
     def _muster(self, watcher: Watcher, halt: Callable[[], bool]) -> Crew | None:
-        if not self._crew and not halt():
-            if self._dismissed and self._demand.least < self._demand.most:
-                self._demand.await_vacancy((member.node for member in self._dismissed[-1].members.values()), 30)
-            if size := self._demand.wait_for_room(watcher.warn, halt):
-                self._crew = Crew(self._demand, size)
+        if not self._crew and not halt() and self._dismissed and self._demand.least < self._demand.most:
+            self._demand.await_vacancy((member.node for member in self._dismissed[-1].members.values()), 30)
+        while not self._crew and not halt():
+            try:
+                if size := self._demand.wait_for_room(watcher.warn, lambda: halt() or self._borrow()):
+                    self._crew = Crew(self._demand, size)
+            except RunFailed:
+                if not (self._neighbours and self._neighbours.any_at_work()):
+                    raise
         return None if halt() else self._crew
+
+    def _borrow(self) -> bool:
+        """With no room, take over a neighbour's idle workers or, if they are of another kind, let them go."""
+        if self._neighbours and self._demand.room() < self._demand.least and (spare := self._neighbours.spare()):
+            if spare[0] == self._cluster:
+                self._crew = spare[1]
+            else:
+                self._dismiss(spare[1])
+        return self._crew is not None
+
+    def _dismiss(self, crew: Crew) -> None:
+        self._dismissed = [*(earlier for earlier in self._dismissed if not earlier.wait(0)), crew]
+        crew.dismiss()
 
     def _should_halt(self, crew: Crew, watcher: Watcher, halt: Callable[[], bool]) -> bool:
         if not halt() and time.monotonic() - self._surveyed >= SURVEY_SECONDS:

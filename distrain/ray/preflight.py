@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Mapping
 from importlib import metadata
 from typing import Any
 
-from distrain.errors import InputError
+from distrain.errors import HostError, InputError
 from distrain.ray.luggage import WAS_SENT
 from distrain.storage import Location, is_url
 
@@ -34,7 +34,7 @@ def check_versions(drivers: Mapping[str, str]) -> None:
         if (name in own or name in LIBRARIES) and own.get(name, "").split(".")[:2] != version.split(".")[:2]:
             has = f"{name} {own[name]}" if name in own else f"no {name}"
             fix = f"install {name}=={version.partition('+')[0]} there, or start every host from the same image"
-            raise InputError(f"{host} has {has}, and the driver has {name} {version}; {fix}")
+            raise HostError(f"{host} has {has}, and the driver has {name} {version}; {fix}")
 
 
 def check_inputs(needs: Mapping[str, str]) -> None:
@@ -49,7 +49,7 @@ def check_inputs(needs: Mapping[str, str]) -> None:
             problem = f" ({error})"
         shared = "put it on a file system that every host mounts at the same path, or give a URL such as s3://"
         fix = "give every host the driver's credentials" if is_url(path) else f"it is not sent to workers, so {shared}"
-        raise InputError(f"{setting}: {host} does not see {path}{problem}; {fix}")
+        raise HostError(f"{setting}: {host} does not see {path}{problem}; {fix}")
 
 
 def _fixed_part(path: str) -> Location:
@@ -66,7 +66,7 @@ def check_peers(own: str, gather: Gather) -> None:
         # A worker that has died brings nothing to this round, so its silence is never blamed on the network.
         problems = gather("knocks", _knock(others.values())) if others else []
     if problem := next(filter(None, problems), None):
-        raise InputError(problem)
+        raise HostError(problem)
 
 
 def _knock(doors: Iterable[tuple[str, Address]]) -> str:

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 from distrain.config.loading import decode, storable
 from distrain.config.schema import Place
 from distrain.config.settings import Config
-from distrain.errors import DistrainError, InputError, RunFailed, SpikeError
+from distrain.errors import DistrainError, HostError, InputError, RunFailed, SpikeError
 from distrain.plan import Plan
 from distrain.runs.checkpoints import Checkpoint
 from distrain.storage import Location
@@ -60,7 +60,7 @@ class Ending:
 
     @classmethod
     def failure(cls, error: DistrainError) -> "Ending":
-        kind = next((kind for kind in (InputError, SpikeError) if isinstance(error, kind)), RunFailed)
+        kind = next((kind for kind in (HostError, InputError, SpikeError) if isinstance(error, kind)), RunFailed)
         headline = str(error).partition("\n")[0].rstrip(":")
         return cls("failed", DIVERGED if headline.startswith(f"the run {DIVERGED}") else headline, str(error), kind)
 

@@ -15,7 +15,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from distrain.errors import InputError
+from distrain.errors import HostError, InputError
 from distrain.runs import layout
 from distrain.storage import Location
 
@@ -80,13 +80,13 @@ def probe(folder: Location, token: str, who: str) -> None:
         while not holds(folder, token):
             if time.monotonic() > deadline:
                 fix = "put it on a file system that every host mounts at the same path, or give a URL such as s3://"
-                raise InputError(f"dir: {who} does not see the driver's {folder}; {fix}")
+                raise HostError(f"dir: {who} does not see the driver's {folder}; {fix}")
             time.sleep(0.25)
         trial = folder / layout.LEASE / f"probe-{uuid.uuid4().hex}"
         trial.write(b"", durable=False)
         trial.remove()
     except OSError as error:
-        raise InputError(f"dir: {who} cannot use {folder}: {error}") from None
+        raise HostError(f"dir: {who} cannot use {folder}: {error}") from None
 
 
 class Lease:

@@ -23,7 +23,10 @@ TRIALS = "trials"
 
 @dataclass(frozen=True)
 class Trial:
-    """`run` is None until it has begun. `value` and `step` are those of its best validation."""
+    """`run` is None until it has begun. `value` and `step` are those of its best validation.
+
+    `params` are the values that gave that validation, which under PBT may since have been replaced.
+    """
 
     name: str
     params: dict[str, Any]
@@ -77,7 +80,9 @@ class Sweep:
     @staticmethod
     def _open(folder: Location, entry: dict[str, Any]) -> Trial:
         facts = layout.read_facts(folder)
-        return Trial(entry["name"], entry["params"], Run(folder, facts) if facts else None, entry["error"])
+        run = Run(folder, facts) if facts else None
+        then = (params for step, params in entry.get("earlier", ()) if run and run.best and run.best.step <= step)
+        return Trial(entry["name"], next(then, entry["params"]), run, entry["error"])
 
     def __repr__(self) -> str:
         return f"Sweep({self.dir!r}, status={self.status!r}, trials={len(self._trials)})"

@@ -3,7 +3,7 @@
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from distrain.config import text
@@ -12,7 +12,7 @@ from distrain.config.loading import decode, storable
 from distrain.config.schema import Place
 from distrain.config.settings import Config
 from distrain.errors import InputError
-from distrain.runs import checkpoints, layout
+from distrain.runs import checkpoints, layout, lease
 from distrain.runs.owner import claim
 from distrain.runs.run import stored_values
 from distrain.runs.sweep import TRIALS
@@ -23,13 +23,20 @@ State = Literal["open", "finished", "stopped", "failed", "diverged"]
 
 @dataclass
 class Entry:
-    """`point` is `params` as Tune sees them. `error` is for a failure that left no run to tell of it."""
+    """`point` is `params` as Tune sees them. `error` is for a failure that left no run to tell of it.
+
+    `earlier` has the params that PBT has replaced, each with the last step taken under them. `told` is whether the
+    searcher has heard of the trial's end.
+    """
 
     name: str
     params: dict[str, Any]
     point: dict[str, Any]
     state: State = "open"
     error: str | None = None
+    stop_at: int | None = None
+    earlier: list[list[Any]] = field(default_factory=list)
+    told: bool = False
 
 
 class Ledger:
@@ -40,7 +47,7 @@ class Ledger:
         self.config, self.tune, self.base, self.folder = config, config.tune, base, Location(config.dir)
         self.entries: list[Entry] = []
         self._say, self._lock = say, threading.RLock()
-        self._began = time.monotonic()
+        self._began = self._stored = time.monotonic()
 
     def __enter__(self) -> "Ledger":
         self._is_new = self.folder.local and not self.folder.exists()
@@ -48,14 +55,15 @@ class Ledger:
         try:
             facts = layout.read_facts(self.folder, layout.SWEEP)
             self.entries = [Entry(**entry) for entry in facts["trials"]] if facts else []
-            if facts and any(checkpoints.committed(self.folder_of(entry)) for entry in self.entries):
+            if facts and any(map(self._has_saved, self.entries)):
                 self._began -= facts["seconds"]
                 self._compare(facts)
             elif facts:  # nothing has come of it, so any config will do
                 self.entries = []
                 (self.folder / TRIALS).remove()
             for entry in self.entries:
-                if entry.state == "failed":
+                cut_short = entry.stop_at and layout.read_status(self.folder_of(entry)).get("status") != "stopped_early"
+                if entry.state == "failed" or (entry.state == "stopped" and cut_short):
                     entry.state, entry.error = "open", None
             self.store()
             (self.folder / layout.CONFIG).write(text.dump(storable(self.config)).encode())
@@ -65,17 +73,27 @@ class Ledger:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
-        if error is not None and not self.lease.lost:
+        if error is not None:
             self.store(
                 "interrupted" if isinstance(error, KeyboardInterrupt) else "failed", str(error).partition("\n")[0]
             )
         self.lease.release()
-        if isinstance(error, InputError) and self._is_new and not self.entries:
+        if isinstance(error, InputError) and self._is_new and not any(map(self._has_saved, self.entries)):
             self.folder.remove()
 
     @property
     def seconds(self) -> float:
         return time.monotonic() - self._began
+
+    def _has_saved(self, entry: Entry) -> bool:
+        folder = self.folder_of(entry)
+        return bool(layout.read_status(folder).get("saved") or checkpoints.folders(folder))
+
+    def note_time(self) -> None:
+        """Now and then, so that a kill takes little off the time spent."""
+        with self._lock:
+            if time.monotonic() - self._stored > 10:
+                self.store()
 
     def folder_of(self, entry: Entry) -> Location:
         return Location(str(self.folder / TRIALS / entry.name))
@@ -106,7 +124,9 @@ class Ledger:
         }
         facts |= {"metric": rule.metric, "mode": rule.mode, "keys": list(self.tune.space), "seconds": self.seconds}
         with self._lock:
-            (self.folder / layout.SWEEP).write_json(facts | {"trials": [asdict(entry) for entry in self.entries]})
+            self._stored = time.monotonic()
+            if lease.holds(self.folder, self.lease.token):
+                (self.folder / layout.SWEEP).write_json(facts | {"trials": [vars(entry) for entry in self.entries]})
 
     def _compare(self, facts: dict[str, Any]) -> None:
         values, base = stored_values(self.folder, facts)
@@ -118,6 +138,6 @@ class Ledger:
                 f"{self.folder} holds a sweep that this config would make into another:{refused}\n"
                 f"To go on with it, undo that or run `distrain resume {self.folder}`. For a new one give dir=NEW_FOLDER"
             )
-        if any(change.key in ("epochs", "steps", "time_limit") for change in changes):
+        if any(change.key in ("epochs", "steps", "time_limit", "validate.patience") for change in changes):
             for entry in self.entries:
                 entry.state = "open" if entry.state == "finished" else entry.state

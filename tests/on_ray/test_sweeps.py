@@ -12,7 +12,7 @@ import ray
 from forks import finish
 from kit import Project, assert_same_run, cli, fragile, series, succeeded, wait_until
 from ray import tune
-from ray.tune.schedulers import MedianStoppingRule
+from ray.tune.schedulers import HyperBandScheduler, MedianStoppingRule
 from safetensors.torch import load_file
 
 import distrain
@@ -166,6 +166,14 @@ class TestOnOneRay:
         assert len({call[2] for call in calls(project)}) == 2
         with pytest.raises(distrain.InputError, match="with it again"):
             distrain.resume(project.dir)
+
+    def test_hyperband_pauses_and_stops_trials_and_pools_give_way_to_a_larger_one(self, tmp_path):
+        halving = HyperBandScheduler("training_iteration", max_t=3, reduction_factor=3)
+        project = bowl(tmp_path / "a", [9, 3, 5, 7, 8], workers=1, epochs=3)
+        trials = by_x(distrain.tune(project.config, {"tune.scheduler": halving}))
+        assert trials[3].status == "finished" and (trials[7].status, trials[7].run.step) == ("stopped_early", 2)
+        project = bowl(tmp_path / "b", workers=1, epochs=1, space={"cluster.cpus": {"grid": [2, 4]}}, concurrent=2)
+        assert distrain.tune(project.config).trials["status"].to_pylist() == ["finished"] * 2
 
     def test_failures_in_a_row_with_no_checkpoint_end_a_run(self, tmp_path):
         project = fragile(tmp_path, {"at": [0, 1], "fate": "kill"}, checkpoint={"every": 100})

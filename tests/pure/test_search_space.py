@@ -1,6 +1,7 @@
 """What can be said of a sweep without starting Ray."""
 
 import math
+import shutil
 
 import pytest
 from hypothesis import given
@@ -8,6 +9,7 @@ from hypothesis import strategies as st
 from kit import Project
 
 import distrain
+from distrain.config.loading import load_config
 from distrain.config.schema import Place, read_section
 from distrain.config.tune import Tune
 from distrain.hub.messages import Decision
@@ -15,6 +17,7 @@ from distrain.ray.hub_actor import Question
 from distrain.ray.room import fits
 from distrain.ray.tune.space import SeededSearch, Space
 from distrain.ray.tune.stint import Stint
+from distrain.sweeps.ledger import Ledger
 
 SPACE = {
     "a": {"grid": [1, 2]},
@@ -83,3 +86,23 @@ def test_workers_fit_host_by_host():
     nodes = [{"CPU": 3, "GPU": 2}, {"CPU": 9, "GPU": 1}, {"CPU": 64}]
     assert [fits({"CPU": 2, "GPU": 1}, nodes, how) for how in ("pack", "strict_pack", "strict_spread")] == [2, 1, 2]
     assert fits({"GPU": 0.4}, nodes) == 6
+
+
+def test_a_stop_outlasts_a_crash_before_the_checkpoint():
+    stint = Stint("min")
+    stint.length = 9
+    stint.say("stop")
+    asked = [Question(0, step, 0, step, Decision({}, 1.0)) for step in (4, 2, 4)]
+    assert [bool(stint.steer(question, halted=False).stop) for question in asked] == [True, False, True]
+
+
+def test_a_sweep_whose_checkpoints_are_gone_keeps_its_trials(tmp_path):
+    settings = {"task": "samples.py:Level", "data": {"train": "t.parquet", "valid": "t.parquet"}, "epochs": 1}
+    project = Project(tmp_path, **settings, batch_size=1, tune={"space": {"seed": {"grid": [1]}}}).table(v=[1])
+    with Ledger(load_config(project.config), str(tmp_path), print) as ledger:
+        ledger.update(ledger.add({"seed": 1}, {"seed": 1}), state="finished")
+        project.train(f"dir={project.dir}/trials/000")
+    shutil.rmtree(project.dir / "trials/000/checkpoints")
+    with Ledger(load_config(project.config), str(tmp_path), print) as ledger:
+        assert [entry.state for entry in ledger.entries] == ["finished"]
+    assert project.open().ranking()[0].run.records

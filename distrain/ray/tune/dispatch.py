@@ -1,18 +1,20 @@
 """Runs on the warm pools what Tune asks of its trials."""
 
 import math
-import queue
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from distrain import data
+from distrain.config.data import Data
+from distrain.errors import HostError
 from distrain.launch import preflight
-from distrain.metrics.ranking import ranked
 from distrain.outputs.trials import Board
 from distrain.ray.pool import Pool
 from distrain.ray.training import prepare_data
 from distrain.ray.tune import results
-from distrain.ray.tune.results import SCORE, Result
+from distrain.ray.tune.pools import Pools
+from distrain.ray.tune.results import Result
 from distrain.ray.tune.space import Point, Space
 from distrain.ray.tune.stint import Stint
 from distrain.runs import adoption, checkpoints, layout
@@ -37,14 +39,20 @@ class Dispatcher:
     """`advance` and `save` are called for Tune's trials, each from a thread of its own; the rest by Tune's loop."""
 
     def __init__(
-        self, ledger: Ledger, space: Space, pools: list[Pool], board: Board, halted: Callable[[], bool], clones: bool
+        self,
+        ledger: Ledger,
+        space: Space,
+        pools: Pools,
+        board: Board,
+        halted: Callable[[], bool],
+        clones: bool,
+        prepared: Data,
     ) -> None:
         self._ledger, self._space, self._board, self._clones = ledger, space, board, clones
-        self.halted, self.size = halted, len(pools)
+        self._halted, self._pools, self.size = halted, pools, len(pools)
+        self.fatal: BaseException | None = None
         self.global_state = threading.Lock()  # held while importing the user's code, or using the global generators
-        self._free: queue.SimpleQueue[Pool] = queue.SimpleQueue()
-        for pool in pools:
-            self._free.put(pool)
+        self._prepared = [prepared]
         self._entries: dict[str, Entry] = {}
         self._active: dict[str, _Active] = {}
 
@@ -58,9 +66,8 @@ class Dispatcher:
         up_to = math.inf if saved is None else saved[-1].manifest["position"]["validated"] if saved else 0
         return results.stored(folder, rule.metric, rule.mode, up_to)
 
-    def best(self, entry: Entry) -> Result | None:
-        known = self.history(entry) if entry.state in ("finished", "stopped") else []
-        return next(iter(ranked(known, lambda each: each[SCORE], self._ledger.config.validate.mode)), None)
+    def halted(self) -> bool:
+        return self.fatal is not None or self._halted()
 
     def advance(self, trial_id: str, point: Point, pointer: Pointer | None) -> Result:
         """Train up to the next validation, or the end."""
@@ -94,35 +101,38 @@ class Dispatcher:
             active.stint.say("pause")
 
     def stop(self, entry: Entry) -> None:
-        self._ledger.update(entry, state="stopped")  # first, so that a kill cannot undo the scheduler's decision
-        if (active := self._active.get(entry.name)) and not active.stint.paused:
+        active = self._active.get(entry.name)
+        if active and active.stint.history and not active.stint.paused:
+            # First, so that a kill cannot undo the scheduler's decision.
+            self._ledger.update(entry, state="stopped", stop_at=active.stint.history[-1]["step"])
             active.stint.say("stop")
+            return
+        self._wait_for(entry)
+        folder = self._ledger.folder_of(entry)
+        if status := layout.read_status(folder):
+            (folder / layout.STATUS).write_json(status | {"status": "stopped_early", "reason": SCHEDULER})
+        self._record(entry, Ending("stopped_early", SCHEDULER))
 
     def finish(self) -> None:
-        """Waits for the trials that are still saving, and settles those that were stopped while not running."""
+        """Waits for the trials that are still saving."""
         for entry in self._ledger.entries:
-            self.pause(entry)
             self._wait_for(entry)
-            folder = self._ledger.folder_of(entry)
-            status = layout.read_status(folder)
-            if entry.state == "stopped" and status and status["status"] != "stopped_early":
-                (folder / layout.STATUS).write_json(status | {"status": "stopped_early", "reason": SCHEDULER})
-                self._thin(folder)
-        (self._ledger.folder / DONORS).remove()
+        if not self._ledger.lease.lost:
+            (self._ledger.folder / DONORS).remove()
 
     def _wait_for(self, entry: Entry) -> None:
         if active := self._active.get(entry.name):
             active.thread.join()
 
     def _start(self, entry: Entry, point: Point, pointer: Pointer | None) -> _Active:
-        stint = Stint(self._ledger.config.validate.mode)
+        stint = Stint(self._ledger.config.validate.mode, entry.stop_at)
         thread = threading.Thread(target=self._serve, args=(entry, point, pointer, stint), daemon=True)
         active = self._active[entry.name] = _Active(stint, thread)
         thread.start()
         return active
 
     def _serve(self, entry: Entry, point: Point, pointer: Pointer | None, stint: Stint) -> None:
-        pool = self._free.get()
+        pool = self._pools.take()
         try:
             ending = self._train(entry, point, pointer, stint, pool)
         except BaseException as error:
@@ -132,7 +142,7 @@ class Dispatcher:
                 pool.rest()
             self._record(entry, ending)
         finally:
-            self._free.put(pool)
+            self._pools.give_back(pool)
             stint.history = []
             stint.results.put(stint.last | {"done": True})
 
@@ -144,20 +154,34 @@ class Dispatcher:
             self._adopt(entry, folder, pointer)
         params = self._space.params(point)
         if point != entry.point:
-            ledger.update(entry, params=params, point=point)
+            saved = checkpoints.committed(folder)
+            step = saved[-1].step if saved else 0
+            earlier = [[min(until, step), values] for until, values in [*entry.earlier, [step, entry.params]]]
+            ledger.update(entry, params=params, point=point, earlier=earlier)
         with self.global_state:
             config = trial_config(ledger.config, ledger.base, params, str(folder))
         with OwnedRun(config, ledger.base, watcher.warn, free=tuple(params) if self._clones else ()) as run:
             run.cache = ledger.folder / layout.PREPARED
+            self._prepare(run, pool)
             with self.global_state:
-                prepare_data(run.config, run.cache)
                 ending = preflight.meet_data(run)
             if not ending:
                 stint.history, stint.length = self.history(entry), run.length
                 pool.suit(config.cluster)
-                ending = pool.train(run, watcher, self.halted, lambda question: stint.steer(question, self.halted()))
+
+                def halt() -> bool:
+                    return stint.paused or self.halted()
+
+                ending = pool.train(run, watcher, halt, lambda question: stint.steer(question, halt()))
             run.end(ending)
         return ending
+
+    def _prepare(self, run: OwnedRun, pool: Pool) -> None:
+        if run.config.data not in self._prepared:
+            self._prepared = [*self._prepared[-63:], run.config.data]
+            if data.needs_ray(run.config):
+                pool.rest()  # or Ray Data might find every CPU reserved
+        prepare_data(run.config, run.cache)
 
     def _adopt(self, entry: Entry, folder: Location, pointer: Pointer) -> None:
         if donor := checkpoints.read(self._ledger.folder / DONORS / pointer["trial"] / pointer["pin"]):
@@ -166,6 +190,9 @@ class Dispatcher:
 
     def _record(self, entry: Entry, ending: Ending) -> None:
         folder = self._ledger.folder_of(entry)
+        if ending.error is HostError:
+            self.fatal = HostError(ending.message)
+            return
         if ending.status == "failed":
             told = (folder / layout.ERROR).exists()
             state: State = "diverged" if ending.reason == DIVERGED else "failed"

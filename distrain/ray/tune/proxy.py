@@ -14,19 +14,19 @@ class Proxy(tune.Trainable):
     """It owns nothing, as Tune discards idle actors. A subclass names the `switchboard`."""
 
     switchboard: str
-    _pointer: dict[str, str] | None
+    _origin: dict[str, str] | None
 
     def setup(self, config: dict[str, Any]) -> None:
         self._board = ray.get_actor(self.switchboard)
-        self._pointer = None
+        self._origin = None
 
     def reset_config(self, new_config: dict[str, Any]) -> bool:
-        self._pointer = None
+        self._origin = None
         return True
 
     def step(self) -> Any:
-        pointer = self._pointer
-        self._pointer = None
+        pointer: Any = self._origin
+        self._origin = None
         return ray.get(self._board.call.remote("advance", self.trial_id, self.config, pointer))
 
     def save_checkpoint(self, checkpoint_dir: str) -> None:
@@ -35,4 +35,4 @@ class Proxy(tune.Trainable):
         Path(checkpoint_dir, POINTER).write_text(json.dumps(pointer))
 
     def load_checkpoint(self, checkpoint: Any) -> None:
-        self._pointer = json.loads(Path(checkpoint, POINTER).read_text())
+        self._origin = json.loads(Path(checkpoint, POINTER).read_text())

@@ -16,13 +16,15 @@ from ray.tune.schedulers import (
 
 from distrain.config.tune import LISTS
 from distrain.errors import InputError
+from distrain.metrics.ranking import ranked
 from distrain.plan import Plan
+from distrain.ray import internals
 from distrain.ray.tune.dispatch import Dispatcher
 from distrain.ray.tune.results import ROWS, SCORE, Result
 from distrain.ray.tune.searching import Search, Supply
 from distrain.ray.tune.space import Space
 from distrain.seeding import Purpose, derive, seed_globals
-from distrain.sweeps.ledger import Ledger
+from distrain.sweeps.ledger import Entry, Ledger
 
 
 def build_scheduler(ledger: Ledger, space: Space, plan: Plan) -> TrialScheduler:
@@ -85,22 +87,35 @@ class Steering(TrialScheduler):
         self._inner, self._ledger, self._search, self._supply = inner, ledger, search, supply
         self._dispatcher = dispatcher
         self._past = [entry for entry in ledger.entries if entry.state != "open"]
+        self._best: dict[str, Result] = {}
+        self._unstarted: list[Trial] = []
+        for entry in self._past:
+            if not entry.told and search.remembers:  # a kill came first
+                self._note(entry, *dispatcher.history(entry))
+                self._conclude(entry)
 
     def on_trial_add(self, tune_controller: Any, trial: Trial) -> None:
         entry, past, self._past = self._supply.entries[trial.trial_id], self._past, []
         self._dispatcher.know(trial.trial_id, entry)
-        if is_population(self._inner):  # it learns all it needs from the trials' next results
+        self._unstarted.append(trial)
+        history = self._dispatcher.history(entry)
+        self._note(entry, *history)
+        if is_population(self._inner):
             self._inner.on_trial_add(tune_controller, trial)
+            if history and isinstance(self._inner, PopulationBasedTraining):
+                internals.remind_pbt(self._inner, trial, history[-1])
             return
-        retold: list[tuple[Any, Any]] = [(_Past(each.name, each.point), each) for each in past]
-        for stand_in, each in [*retold, (trial, entry)]:
+        retold: list[Any] = [(_Past(each.name, each.point), self._dispatcher.history(each)) for each in past]
+        for stand_in, results in [*retold, (trial, history)]:
             self._inner.on_trial_add(tune_controller, stand_in)
-            for result in self._dispatcher.history(each):
+            for result in results:
                 self._inner.on_trial_result(tune_controller, stand_in, result)
+                internals.pardon(self._inner, stand_in)
 
     def on_trial_result(self, tune_controller: Any, trial: Trial, result: Result) -> str:
         entry = self._supply.entries[trial.trial_id]
         self._search.observe(entry, result)
+        self._note(entry, result)
         with self._dispatcher.global_state:  # PBT draws from the global generators
             seed_globals(derive(self._ledger.config.seed, Purpose.SEARCH, int(entry.name), result["step"]))
             decision: str = self._inner.on_trial_result(tune_controller, trial, result)
@@ -111,29 +126,37 @@ class Steering(TrialScheduler):
         return decision
 
     def on_trial_complete(self, tune_controller: Any, trial: Trial, result: Result) -> None:
-        if self._supply.entries[trial.trial_id].state in ("finished", "stopped") and SCORE in result:
+        entry = self._supply.entries[trial.trial_id]
+        if entry.state in ("finished", "stopped") and SCORE in result:
             self._inner.on_trial_complete(tune_controller, trial, result)
         elif not self._dispatcher.halted():
             self._inner.on_trial_error(tune_controller, trial)
-        self._conclude(trial)
+        self._note(entry, result)
+        self._conclude(entry)
 
     def on_trial_remove(self, tune_controller: Any, trial: Trial) -> None:
         if not self._dispatcher.halted():
             self._inner.on_trial_remove(tune_controller, trial)
             self._dispatcher.stop(self._supply.entries[trial.trial_id])
-            self._conclude(trial)
+            self._conclude(self._supply.entries[trial.trial_id])
 
     def on_trial_error(self, tune_controller: Any, trial: Trial) -> None:
         """Tune's own actor for the trial has died. The trial stays open for the next start."""
         self._dispatcher.pause(self._supply.entries[trial.trial_id])
         self._inner.on_trial_error(tune_controller, trial)
 
-    def _conclude(self, trial: Trial) -> None:
-        entry = self._supply.entries[trial.trial_id]
+    def _note(self, entry: Entry, *results: Result) -> None:
+        known = [each for each in (self._best.get(entry.name), *results) if each and SCORE in each]
+        if known:
+            self._best[entry.name] = ranked(known, lambda each: each[SCORE], self._ledger.config.validate.mode)[0]
+
+    def _conclude(self, entry: Entry) -> None:
+        best = self._best.pop(entry.name, None)
         if entry.state != "open":
-            self._search.conclude(entry, self._dispatcher.best(entry))
+            self._search.conclude(entry, best if entry.state in ("finished", "stopped") else None)
 
     def choose_trial_to_run(self, tune_controller: Any) -> Trial | None:
+        self._ledger.note_time()
         live = list(tune_controller.get_live_trials())
         if self._dispatcher.halted():
             for trial in live:
@@ -143,6 +166,8 @@ class Steering(TrialScheduler):
         if sum(trial.status in (Trial.RUNNING, Trial.PENDING) for trial in live) >= self._dispatcher.size:
             return None
         chosen: Trial | None = self._inner.choose_trial_to_run(tune_controller)
+        chosen = chosen or next(iter(self._unstarted), None)  # HyperBand takes a paused trial for one that it paused
+        self._unstarted = [trial for trial in self._unstarted if trial is not chosen and not trial.is_finished()]
         return chosen
 
     def debug_string(self) -> str:

@@ -1,5 +1,6 @@
 """Where Tune gets its trials: first those left open by an earlier start, then the searcher's new ones."""
 
+import contextlib
 import os
 import tempfile
 from collections.abc import Callable
@@ -23,9 +24,9 @@ class Search:
     def __init__(self, ledger: Ledger, space: Space) -> None:
         self._ledger, self._space, self._file = ledger, space, ledger.folder / MEMORY
         self._searcher, self._most = _searcher(ledger, space), space.most_trials(ledger.tune)
-        self._remembers = not isinstance(self._searcher, SeededSearch)
+        self.remembers = not isinstance(self._searcher, SeededSearch)
         self._spent = False
-        if self._remembers and ledger.entries and self._file.exists():
+        if self.remembers and ledger.entries and self._file.exists():
             with tempfile.TemporaryDirectory() as scratch:
                 Location(scratch, MEMORY).write(self._file.read(), durable=False)
                 self._searcher.restore(os.path.join(scratch, MEMORY))
@@ -43,21 +44,28 @@ class Search:
         return self._ledger.add(self._space.params(point), point)
 
     def observe(self, entry: Entry, result: Result) -> None:
-        self._searcher.on_trial_result(entry.name, result)
+        if not entry.told:
+            self._searcher.on_trial_result(entry.name, result)
 
     def conclude(self, entry: Entry, best: Result | None) -> None:
         """A trial is judged by its best validation, not its last."""
-        self._searcher.on_trial_complete(entry.name, best, error=best is None)
+        if not entry.told:
+            self._searcher.on_trial_complete(entry.name, best, error=best is None)
+        elif best and self.remembers:  # a searcher takes one end for each trial, and this one was retried or extended
+            with contextlib.suppress(NotImplementedError):
+                self._searcher.add_evaluated_point(entry.point, best[self._searcher.metric])
         self._remember()
+        if self.remembers:
+            self._ledger.update(entry, told=True)
 
     def _remember(self) -> None:
-        if not self._remembers:
+        if not self.remembers:
             return
         with tempfile.TemporaryDirectory() as scratch:
             try:
                 self._searcher.save(os.path.join(scratch, MEMORY))
             except NotImplementedError:
-                self._remembers = False
+                self.remembers = False
             else:
                 self._file.write(Location(scratch, MEMORY).read())
 

@@ -15,7 +15,9 @@ Word = Literal["go", "pause", "stop"]
 class Stint:
     """Passes validations from the pool's thread to Tune's, and Tune's word on each back."""
 
-    def __init__(self, mode: str) -> None:
+    def __init__(self, mode: str, stop_at: int | None = None) -> None:
+        """`stop_at` is the step at which Tune has stopped the trial before, if it then did not get to save."""
+        self._stop_at = stop_at
         self.results: queue.SimpleQueue[Result] = queue.SimpleQueue()
         self.history: list[Result] = []
         self.length = 0
@@ -32,6 +34,8 @@ class Stint:
     def steer(self, question: Question, halted: bool) -> Decision | None:
         """None while Tune has not answered."""
         decision = question.decision
+        if self._stop_at is not None:  # a crash may have come between Tune's word and the checkpoint
+            return replace(decision, stop=SCHEDULER) if question.step >= self._stop_at else decision
         if self._asked is not None and question.step != self._asked:
             return decision  # redone after a crash, on the way to the one that Tune is thinking about
         if self._asked is None:
@@ -48,5 +52,5 @@ class Stint:
             word = self._words.get(timeout=0.25)
         except queue.Empty:
             return replace(decision, halt=True) if halted else None
-        self._asked = None
+        self._asked, self._stop_at = None, question.step if word == "stop" else None
         return replace(decision, stop=SCHEDULER if word == "stop" else "", halt=word == "pause")

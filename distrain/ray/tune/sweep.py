@@ -5,7 +5,7 @@ import math
 import shlex
 import signal
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import ray
 from ray import tune
@@ -20,10 +20,10 @@ from distrain.outputs import trials, words
 from distrain.outputs.console import Console
 from distrain.ray import embedded, switchboard
 from distrain.ray.connection import connected
-from distrain.ray.pool import Pool
 from distrain.ray.room import Demand
 from distrain.ray.training import prepare_data
 from distrain.ray.tune.dispatch import Dispatcher
+from distrain.ray.tune.pools import Pools
 from distrain.ray.tune.proxy import Proxy
 from distrain.ray.tune.scheduling import Steering, build_scheduler, is_population
 from distrain.ray.tune.searching import Search, Supply
@@ -59,6 +59,8 @@ def run_sweep(config: Config, typical: Config, base: str) -> Sweep:
             if not halted() and (not search.exhausted or any(entry.state == "open" for entry in ledger.entries)):
                 with connected(config.cluster, ledger.folder / layout.RAY_LOG, ledger.tune.concurrent or 1):
                     _run_trials(ledger, typical, space, search, console, signals, halted)
+            if ledger.lease.lost:
+                raise InputError(f"{ledger.folder} was taken over by another process, as this one's lease had lapsed")
             ledger.store(*_ending(ledger, search, bool(signals)))
     sweep = Sweep(ledger.folder, layout.read_facts(ledger.folder, layout.SWEEP) or {})
     for line in trials.outcome(sweep):
@@ -103,24 +105,25 @@ def _run_trials(
         left = len(waiting) + space.most_trials(ledger.tune) - len(ledger.entries)
         board = trials.Board(console, ledger.config.validate)
         with (
-            _pools(ledger, typical, max(left, len(waiting)), board) as pools,
+            contextlib.closing(_pools(ledger, typical, max(left, len(waiting)), board)) as pools,
             signals.caught(patient=True),
             board.live(),
         ):
             clones = isinstance(scheduler, PopulationBasedTraining)
-            dispatcher = Dispatcher(ledger, space, pools, board, halted, clones)
-            supply = Supply(search, waiting, math.inf if is_population(scheduler) else len(pools), halted)
+            dispatcher = Dispatcher(ledger, space, pools, board, halted, clones, typical.data)
+            supply = Supply(search, waiting, math.inf if is_population(scheduler) else len(pools), dispatcher.halted)
             try:
                 _run_tune(dispatcher, supply, Steering(scheduler, ledger, search, supply, dispatcher))
-            except BaseException:
-                dispatcher.halted = lambda: True
-                raise
-            finally:
                 dispatcher.finish()
+            except BaseException as error:
+                dispatcher.fatal = error
+                pools.abort()
+                dispatcher.finish()
+            if dispatcher.fatal:
+                raise dispatcher.fatal
 
 
-@contextlib.contextmanager
-def _pools(ledger: Ledger, typical: Config, trials_left: float, board: trials.Board) -> Iterator[list[Pool]]:
+def _pools(ledger: Ledger, typical: Config, trials_left: float, board: trials.Board) -> Pools:
     demand, wanted = Demand.of(typical.cluster), ledger.tune.concurrent
     demand.check()
     fit = max(demand.capacity() // demand.most, 1)
@@ -129,16 +132,9 @@ def _pools(ledger: Ledger, typical: Config, trials_left: float, board: trials.Bo
             f"tune.concurrent: it is {wanted}, but only {words.counted(fit, 'trial')} can ever run at once; "
             f"each needs {demand.describe()}"
         )
-    pools = [Pool(typical.cluster, demand) for _ in range(int(min(wanted or fit, trials_left)))]
-    workers = words.counted(demand.most, "worker")
-    board.say(
-        f"Searching {', '.join(ledger.tune.space)}: {words.counted(len(pools), 'trial')} at a time, on {workers} each"
-    )
-    with contextlib.ExitStack() as stack:
-        for pool in pools:
-            stack.callback(pool.close)
-            pool.warm_up()
-        yield pools
+    count, workers = int(min(wanted or fit, trials_left)), words.counted(demand.most, "worker")
+    board.say(f"Searching {', '.join(ledger.tune.space)}: {words.counted(count, 'trial')} at a time, on {workers} each")
+    return Pools(typical.cluster, demand, count)
 
 
 def _run_tune(dispatcher: Dispatcher, supply: Supply, steering: Steering) -> None:
