@@ -3,16 +3,26 @@
 import tempfile
 from dataclasses import replace
 
+import torch
+
 from distrain import data
 from distrain.checking.finding import Finding
 from distrain.checking.resume import check_resume
 from distrain.checking.split import check_split
+from distrain.config.formulas import with_derived
 from distrain.config.log import Log
 from distrain.config.settings import Config, Validate
-from distrain.errors import InputError
+from distrain.engine.forward import Forward
+from distrain.engine.gauges import Gauges
+from distrain.engine.learner import build_task
+from distrain.engine.results import Results
+from distrain.engine.team import Team
+from distrain.errors import InputError, suggest
 from distrain.launch import preflight
 from distrain.launch.inline import pick_device
+from distrain.plan import MicroBatch
 from distrain.storage import Location
+from distrain.task import Context
 
 MOST_ROWS = 16
 
@@ -24,10 +34,26 @@ def check(config: Config, base: str) -> list[Finding]:
         config = preflight.check(replace(config, dir=scratch, tune=None, log=Log(every=1), compile=False, profile=None))
         if data.needs_ray(config):
             raise InputError("data: `check` runs without Ray; for it, give a sample as data.train=FILE data.valid=FILE")
+        cache, device = Location(scratch) / "prepared", pick_device(config.cluster)
+        data.prepare(config, cache)
+        _try_validation(config, cache, device, rows)
         scheduler = config.lr_scheduler if config.lr_scheduler and config.lr_scheduler.every != "validation" else None
         config = replace(config, data=replace(config.data, valid=None, loaders=0, drop_last=False), validate=Validate())
         config = replace(config, batch_size=rows, micro_batch_size=rows, accumulate=1, lr_scheduler=scheduler)
         config = replace(config, spike=replace(config.spike, exclude_batches_path=None))
-        cache, device = Location(scratch) / "prepared", pick_device(config.cluster)
         data.prepare(config, cache)
         return [check_split(config, cache, device), check_resume(config, base, cache, device)]
+
+
+def _try_validation(config: Config, cache: Location, device: torch.device, rows: int) -> None:
+    """A mistake here would otherwise show only after an epoch."""
+    for source in list(data.open_valid(config, cache).values())[:1]:
+        task, where = build_task(config, device).eval(), MicroBatch(-1, 0, -1, 0, min(rows, source.rows))
+        params = {name: curve.first if curve.eval is None else curve.eval for name, curve in config.params.items()}
+        results, [batch] = Results(config.task.name), source.read([where])
+        with torch.no_grad():
+            results.take(Forward(task, config, device)(batch, where, Context(0, 0, params)), where.rows)
+            Gauges(task, Team(device)).add_to(totals := results.drain(), results.gauges)
+        found, metric = with_derived(totals.means(), config.derived), config.validate.metric
+        if metric not in found:
+            raise InputError(f"validate.metric: a validation batch gives no {metric}; {suggest(metric, found)}")

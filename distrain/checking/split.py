@@ -46,19 +46,16 @@ def _gradient(
     """Of the loss's sum; then its count, and whether the task gave that count itself."""
     ctx = Context(0, 0, {name: curve.first for name, curve in config.params.items()}, turn or None)
     buffers = [(buffer, buffer.clone()) for buffer in task.buffers()]
-    with _Steady(), nn.attention.sdpa_kernel(nn.attention.SDPBackend.MATH):
+    task.zero_grad()
+    with _Steady(), nn.attention.sdpa_kernel(nn.attention.SDPBackend.MATH):  # a backward pass may recompute dropout
         returned = Forward(task, config, device)(batch, MicroBatch(0, 0, 0, 0, rows), ctx)
-    loss = Results(config.task.name).take(returned, rows)
-    parameters = [each for each in task.parameters() if each.requires_grad]
-    found: Any = [None] * len(parameters)
-    if loss.objective is not None:
-        found = torch.autograd.grad(loss.objective * loss.weight, parameters, allow_unused=True)
+        loss = Results(config.task.name).take(returned, rows)
+        if loss.objective is not None:
+            (loss.objective * loss.weight).backward()
     for buffer, before in buffers:
         buffer.detach().copy_(before)
-    flat = [
-        torch.zeros(p.numel()) if g is None else g.flatten().float().cpu()
-        for p, g in zip(parameters, found, strict=True)
-    ]
+    trained = [each for each in task.parameters() if each.requires_grad]
+    flat = [torch.zeros(p.numel()) if p.grad is None else p.grad.flatten().float().cpu() for p in trained]
     return torch.cat(flat), float(loss.count), loss.weight == 1
 
 
@@ -69,9 +66,9 @@ def check_split(config: Config, cache: Location, device: torch.device) -> Findin
     if rows < 4:
         return Finding("Split", True, f"not tried: it takes 4 rows, and there are {rows}")
 
-    def gradient(start: int, stop: int, turn: str) -> tuple[torch.Tensor, float, bool]:
+    def gradient(start: int, stop: int, turn: str, seed: int = 0) -> tuple[torch.Tensor, float, bool]:
         [batch] = source.read([MicroBatch(0, 0, 0, start, stop)])
-        return _gradient(task, config, device, batch, stop - start, turn)
+        return _gradient(task, replace(config, seed=seed), device, batch, stop - start, turn)
 
     worst = 0.0
     for turn in config.turns:
@@ -85,6 +82,8 @@ def check_split(config: Config, cache: Location, device: torch.device) -> Findin
             if error != error:
                 return Finding("Split", False, "the first batch's gradient is not finite, so nothing can be compared")
             if error > TOLERANCE:
+                if (gradient(0, rows, turn, seed=1)[0] / (count or 1) - whole).norm() > TOLERANCE * whole.norm():
+                    return Finding("Split", True, "not tried: the task draws random numbers that cannot be held still")
                 what = f"{rows} rows as {cut} + {rows - cut} change the gradient{f' of {turn}' if turn else ''}"
                 return Finding("Split", False, f"{what} by {error:.1%}. {_cause(task, whole, first, second, weighted)}")
             worst = max(worst, error)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from distrain.config import text
-from distrain.config.references import Use, name_of
+from distrain.config.references import Use, name_of, stand_in
 from distrain.config.schema import Place, describe, is_section, plain, read_section, settings_of
 from distrain.config.settings import Config
 from distrain.errors import InputError
@@ -97,9 +97,10 @@ def storable(value: Any) -> Any:
     """A config as values that YAML and JSON hold. An object given in Python is written as its name."""
     value = plain(value)
     if isinstance(value, dict):
-        return {name if isinstance(name, int) else str(name): storable(item) for name, item in value.items()}
+        named = value | {"use": name_of(value["use"])} if callable(value.get("use")) else value
+        return {name if isinstance(name, int) else str(name): storable(item) for name, item in named.items()}
     if isinstance(value, list):
         return [storable(item) for item in value]
     if isinstance(value, os.PathLike):
         return os.fspath(value)
-    return value if value is None or type(value) in (bool, int, float, str) else name_of(value)
+    return value if value is None or type(value) in (bool, int, float, str) else stand_in(value)

@@ -17,6 +17,8 @@ from typing import Any
 from distrain.config.schema import Place, describe, is_number, read_value, split_optional
 from distrain.errors import suggest
 
+_OBJECT = "<Python object "
+
 
 @dataclass(frozen=True)
 class Use:
@@ -50,6 +52,9 @@ class Use:
 
     def load(self) -> Any:
         """Import the class or function."""
+        for name, value in self.args.items():
+            if isinstance(value, str) and value.startswith(_OBJECT):
+                (self.place / name).fail("this was given as an object in Python, which is not stored; pass it again")
         if not isinstance(self.use, str):
             return self.use
         source, _, name = self.use.rpartition(":")
@@ -96,6 +101,12 @@ def name_of(target: Any) -> str:
     """How an object given in Python is written in a stored config."""
     module = getattr(target, "__module__", None) or type(target).__module__
     return f"{_FILES.get(module, module)}:{getattr(target, '__qualname__', type(target).__qualname__)}"
+
+
+def stand_in(value: Any) -> str:
+    """How any other object is written. An array's digest is there so that a change to it is noticed."""
+    digest = f" {hashlib.sha256(repr(value.tolist()).encode()).hexdigest()[:12]}" if hasattr(value, "shape") else ""
+    return f"{_OBJECT}{name_of(value)}{digest}>"
 
 
 def _hints(target: Any) -> dict[str, Any]:

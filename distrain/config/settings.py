@@ -140,6 +140,9 @@ class Config:
             (place / "data" / "exclude").fail("spike.exclude_batches_path would overwrite this file; give it a copy")
         for name in set(self.derived) & {"loss", *ENGINE_METRICS, *self.params}:
             (place / "derived" / name).fail("a value is logged under this name already; choose another")
+        for index, (name, formula) in enumerate(self.derived.items()):
+            if later := set(formula.names) & set(list(self.derived)[index:]):
+                (place / "derived" / name).fail(f"it uses {min(later)}, which must be defined before it")
         if not self.data.valid:
             if self.validate != Validate():
                 (place / "validate").fail("there is nothing to validate on; add data.valid")

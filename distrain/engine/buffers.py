@@ -10,8 +10,8 @@ class Buffers:
         self._places = [
             (module, name)
             for prefix, module in task.named_modules()
-            for name, _ in module.named_buffers(recurse=False)
-            if f"{prefix}.{name}".lstrip(".") in stored
+            for name, buffer in module.named_buffers(recurse=False)
+            if f"{prefix}.{name}".lstrip(".") in stored and buffer.layout == torch.strided
         ]
         self._live: list[torch.Tensor] = []
         self._copies: list[torch.Tensor] = []

@@ -4,10 +4,10 @@ from typing import Any
 
 from distrain.engine.learner import Learner
 from distrain.engine.team import Team
-from distrain.engine.trees import pack, unpack
 from distrain.hub.messages import Pulse
 from distrain.progress import Position, counters
 from distrain.runs.attempt import Attempt
+from distrain.runs.packing import pack, unpack
 from distrain.seeding import Purpose, derive, seed_globals
 from distrain.task import Callback, State
 

@@ -1,5 +1,6 @@
 """torchmetrics objects among the task's attributes: metrics, such as AUROC, that are not means."""
 
+import numbers
 import sys
 from typing import Any
 
@@ -9,6 +10,7 @@ from torch import nn
 
 from distrain.engine.team import Team
 from distrain.engine.trees import map_tensors
+from distrain.metrics.totals import Totals
 
 
 def is_gauge(value: Any) -> bool:
@@ -29,10 +31,12 @@ class Gauges:
         for path in self._outermost:
             self._all[path].reset()
 
-    def compute(self, returned: dict[str, Any]) -> dict[str, float]:
-        """A collective; the values are worker 0's to report. `returned` names those that `loss` gave back."""
+    def add_to(self, totals: Totals, returned: dict[str, Any]) -> None:
+        """A collective; the values are worker 0's to report. `returned` names the objects that `loss` gave back."""
         if not self._all:
-            return {}
+            return
+        # Calling a gauge gives its value on one micro-batch. A mean of those must not mix with the true value.
+        totals.discard(name for name in totals.counts() if name.partition("/")[0] in self._outermost)
         names = {path: name for path in self._outermost for name, each in returned.items() if each is self._all[path]}
         shares: list[Any] = [(self._states(), names)] * self._team.size
         if self._team.size > 1:
@@ -47,7 +51,8 @@ class Gauges:
                 if any(f"{other}.".startswith(f"{path}.") for other in used):
                     values |= _flat(names.get(path, path), self._all[path].compute())
         self.reset()
-        return values
+        for name, value in values.items():
+            totals.add(name, [value], [1], strict=True)
 
     def _states(self) -> dict[str, dict[str, Any]]:
         for each in self._all.values():
@@ -72,6 +77,8 @@ def _flat(name: str, value: Any) -> dict[str, float]:
     """A mapping or a vector gives one metric for each entry. Curves and matrices are not metrics to log."""
     if isinstance(value, dict):
         return {key: number for part, item in value.items() for key, number in _flat(f"{name}/{part}", item).items()}
+    if isinstance(value, numbers.Real):
+        return {name: float(value)}
     if not isinstance(value, torch.Tensor) or value.dim() > 1:
         return {}
     return {name: float(value)} if value.numel() == 1 else {f"{name}/{i}": v for i, v in enumerate(value.tolist())}

@@ -15,9 +15,9 @@ from distrain.engine.gauges import Gauges
 from distrain.engine.optimizers import Stepper, matching, trained_parameters
 from distrain.engine.reduction import Reduction
 from distrain.engine.team import Team
-from distrain.engine.trees import pack, unpack
 from distrain.errors import InputError
 from distrain.runs.attempt import Attempt
+from distrain.runs.packing import pack, unpack
 from distrain.runs.weights import load_into, plain_name, read_weights, weights_of
 from distrain.seeding import Purpose, derive, seed_globals
 from distrain.spikes.guard import Guard
@@ -49,9 +49,12 @@ def build_task(config: Config, device: torch.device, resuming: bool = False) -> 
         config.task.place.fail(f"{config.task.name} gave a {type(task).__name__}; it must give a distrain.Task")
     if config.init_from and not resuming:
         load_into(task, read_weights(Location(config.init_from)), config.init_from)
-    named = {plain_name(name): parameter for name, parameter in task.named_parameters()}
-    for name in matching(named, config.freeze, Place("freeze")):
-        named[name].requires_grad_(False)
+    for parameter in matching(task, config.freeze, Place("freeze")):
+        parameter.requires_grad_(False)
+    if all(each.module for each in config.turns.values()):
+        modules = [matching(task, each.module, each.maker.place / "module") for each in config.turns.values()]
+        for parameter in set(task.parameters()).difference(*modules):
+            parameter.requires_grad_(False)
     if any(isinstance(each, nn.Embedding | nn.EmbeddingBag) and each.sparse for each in task.modules()):
         raise InputError("the task has an embedding with sparse=True; sparse gradients are not supported")
     return task.to(device).train()
@@ -71,9 +74,9 @@ class Learner:
             if shared := parameters.keys() & self._trained.keys():
                 settings.maker.place.fail(f"another optimizer trains {min(shared)} already; a parameter may have one")
             self._trained |= parameters
-            stepper = Stepper(settings, config.lr_scheduler, parameters, attempt.curve_steps)
-            alone = len(parameters) == sum(each.requires_grad for each in self.task.parameters())
-            reduction = Reduction(parameters, team, config, alone)
+            stepper = Stepper(self.task, settings, config, list(parameters.values()), attempt.curve_steps)
+            others = [each for each in set(self.task.parameters()) - set(parameters.values()) if each.requires_grad]
+            reduction = Reduction(parameters, team, config, others)
             scale = LossScale() if config.precision == "fp16" else None
             self.turns.append(Turn(name, number, stepper, reduction, Guard(config.spike, team.size), scale))
         self.average = Average(list(self._trained.values()), config.ema) if config.ema else None
@@ -86,7 +89,8 @@ class Learner:
             training["average"] = {"trained": self._trained, "updates": self.average.updates}
             averaged = dict(zip(map(id, self._trained.values()), self.average.values, strict=True))
             for name, parameter in self.task.named_parameters(remove_duplicate=False):
-                weights[plain_name(name)] = averaged.get(id(parameter), parameter)
+                if id(parameter) in averaged:
+                    weights[plain_name(name)] = averaged[id(parameter)]
         return pack(weights, "the task's state_dict"), pack(training, "the optimizer's or scheduler's state")
 
     def _turn_state(self, turn: Turn) -> dict[str, Any]:
@@ -114,7 +118,7 @@ class Learner:
             turn.scale = state["scale"] and LossScale(**state["scale"])  # damaged weights drive it down
 
     def _load_weights(self, weights: dict[str, Any], training: dict[str, Any], source: str) -> None:
-        load_into(self.task, unpack(weights), source)
+        load_into(self.task, weights, source)
         if self.average and (state := training.get("average")):
             self.average.load([weights[name] for name in self._trained], state["updates"])
             for name, parameter in self._trained.items():

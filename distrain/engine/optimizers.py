@@ -8,30 +8,33 @@ from typing import Any
 import torch
 from torch import nn
 
-from distrain.config.optimizers import Optimizer, Scheduler
+from distrain.config.optimizers import Optimizer
 from distrain.config.references import Use
 from distrain.config.schema import Place
+from distrain.config.settings import Config
 from distrain.curves import Curve
 from distrain.errors import InputError, suggest
 from distrain.runs.weights import plain_name
 
 
-def matching(names: Iterable[str], patterns: list[str], place: Place) -> set[str]:
-    """A pattern matches a parameter's name, or the name of a module that holds it."""
-    names, found = list(names), set()
+def matching(task: nn.Module, patterns: list[str], place: Place) -> set[nn.Parameter]:
+    """A pattern matches any of a parameter's names, or the name of a module that holds it."""
+    named = {plain_name(name): each for name, each in task.named_parameters(remove_duplicate=False)}
+    found: set[nn.Parameter] = set()
     for pattern in patterns:
-        matched = {name for name in names if fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")}
+        matched = [name for name in named if fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")]
         if not matched:
-            place.fail(f"{pattern} matches no parameter; {suggest(pattern, names)}")
-        found |= matched
+            place.fail(f"{pattern} matches no parameter; {suggest(pattern, named)}")
+        found.update(named[name] for name in matched)
     return found
 
 
 def trained_parameters(task: nn.Module, settings: Optimizer) -> dict[str, nn.Parameter]:
     place = settings.maker.place
-    named = {plain_name(name): each for name, each in task.named_parameters()}
-    chosen = matching(named, settings.module, place / "module") if settings.module else named
-    parameters = {name: each for name, each in named.items() if name in chosen and each.requires_grad}
+    chosen = matching(task, settings.module, place / "module") if settings.module else set(task.parameters())
+    parameters = {
+        plain_name(name): each for name, each in task.named_parameters() if each in chosen and each.requires_grad
+    }
     if not parameters:
         place.fail("there is no parameter to train; check `freeze`, and that layers are attributes of the task")
     if any(isinstance(each, nn.UninitializedParameter) for each in parameters.values()):
@@ -43,25 +46,20 @@ class Stepper:
     """`length` is the number of steps that the curves span."""
 
     def __init__(
-        self, settings: Optimizer, scheduler: Scheduler | None, parameters: dict[str, nn.Parameter], length: int
+        self, task: nn.Module, settings: Optimizer, config: Config, parameters: list[nn.Parameter], length: int
     ) -> None:
+        scheduler = config.lr_scheduler
         self._length, self.every = length, scheduler.every if scheduler else None
-        place, left = settings.maker.place, dict(parameters)
-        groups: list[tuple[list[nn.Parameter], Mapping[str, Any]]] = []
-        for index, group in enumerate(settings.groups):
-            matched = matching(parameters, group.match, place / "groups" / index / "match")
-            groups.append(([left.pop(name) for name in list(left) if name in matched], group.options))
-        groups = [group for group in [(list(left.values()), {}), *groups] if group[0]]
+        groups = _grouped(task, settings, parameters)
         maker = replace(settings.maker, args=_starting(settings.maker.args))
-        if _can_fuse(maker, parameters.values()):
+        if _can_fuse(maker, parameters):
             maker.args["fused"] = True
-        try:
-            self.optimizer: torch.optim.Optimizer = maker.build([{"params": own, **_starting(o)} for own, o in groups])
-        except (ValueError, TypeError) as error:
-            place.fail(f"{maker.name} refuses its arguments: {error}")
-        for index, group in enumerate(settings.groups):
-            for name in group.options.keys() - self.optimizer.defaults.keys():
-                (place / "groups" / index / name).fail(f"no such option; {suggest(name, self.optimizer.defaults)}")
+        for index, group in enumerate(settings.groups):  # torch checks its arguments, but not a group's options
+            alone = replace(maker, args=maker.args | _starting(group.options), place=maker.place / "groups" / index)
+            _build(alone.checked(supplied=1), parameters)
+        self.optimizer: torch.optim.Optimizer = _build(maker, [{"params": own, **_starting(o)} for own, o in groups])
+        if isinstance(self.optimizer, torch.optim.LBFGS):
+            maker.place.fail("LBFGS computes the loss again within its step, which is not supported")
         self._curves = [
             (index, name, value)
             for index, (_, options) in enumerate(groups)
@@ -71,10 +69,8 @@ class Stepper:
         self._configured = [_options(group) for group in self.optimizer.param_groups]
         self._scheduler: Any = None
         if scheduler:
-            try:
-                self._scheduler = scheduler.maker.build(self.optimizer)
-            except (ValueError, TypeError) as error:
-                scheduler.maker.place.fail(f"{scheduler.maker.name} refuses its arguments: {error}")
+            goal = {"mode": config.validate.mode} if scheduler.maker.name == "ReduceLROnPlateau" else {}
+            self._scheduler = _build(replace(scheduler.maker, args=goal | scheduler.maker.args), self.optimizer)
 
     def follow_curves(self, step: int) -> float:
         """Returns the first group's learning rate for this step."""
@@ -85,7 +81,10 @@ class Stepper:
 
     def advance(self, score: float | None = None) -> None:
         plateau = isinstance(self._scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau)
-        self._scheduler.step(*[score] * plateau)
+        try:
+            self._scheduler.step(*[score] * plateau)
+        except ValueError as error:  # OneCycleLR, past its last step
+            raise InputError(f"lr_scheduler: it cannot go on: {error}") from None
 
     def state(self) -> dict[str, Any]:
         scheduler = self._scheduler.state_dict() if self._scheduler else None
@@ -113,6 +112,28 @@ class Stepper:
         """Take back the moments of an earlier state, but keep the rates of now."""
         groups = self.optimizer.state_dict()["param_groups"]
         self.optimizer.load_state_dict({**state["optimizer"], "param_groups": groups})
+
+
+def _grouped(
+    task: nn.Module, settings: Optimizer, parameters: list[nn.Parameter]
+) -> list[tuple[list[nn.Parameter], Mapping[str, Any]]]:
+    """First the parameters that no group matches, if there are any."""
+    left, groups = parameters, []
+    for index, group in enumerate(settings.groups):
+        place = settings.maker.place / "groups" / index / "match"
+        matched = matching(task, group.match, place)
+        groups.append(([each for each in left if each in matched], group.options))
+        left = [each for each in left if each not in matched]
+        if not groups[-1][0] and matched & set(parameters):
+            place.fail("earlier groups have taken all that this matches; put the narrower group first")
+    return [group for group in [(left, {}), *groups] if group[0]]
+
+
+def _build(maker: Use, first: Any) -> Any:
+    try:
+        return maker.build(first)
+    except (ValueError, TypeError) as error:
+        maker.place.fail(f"{maker.name} refuses its arguments: {error}")
 
 
 def _can_fuse(maker: Use, parameters: Iterable[nn.Parameter]) -> bool:

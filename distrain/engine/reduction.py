@@ -50,14 +50,16 @@ class _Passenger(nn.Module):
 
 
 class Reduction:
-    """Of one optimizer's parameters. If they are not `alone` in the task, gradients stop short of the others."""
+    """Of one optimizer's parameters. Those of the `others` are frozen for as long as its turn lasts."""
 
-    def __init__(self, parameters: dict[str, nn.Parameter], team: Team, config: Config, alone: bool) -> None:
+    def __init__(
+        self, parameters: dict[str, nn.Parameter], team: Team, config: Config, others: list[nn.Parameter]
+    ) -> None:
         self._names, self._parameters = list(parameters), list(parameters.values())
         self._team, self._find_unused, self._compiled = team, config.find_unused_parameters, config.compile
         slots = 2 * team.size + len(Votes._fields)
         self._tally = nn.Parameter(torch.zeros(slots, dtype=torch.float32, device=team.device))
-        self._inputs = None if alone else [*self._parameters, self._tally]
+        self._others = others
         self._staged = torch.zeros(slots, dtype=torch.float32, pin_memory=team.device.type == "cuda")
         self._slots = self._staged.numpy()
         self._narrow = any(parameter.element_size() < 4 for parameter in self._parameters)
@@ -81,6 +83,8 @@ class Reduction:
         """Each loss sum is multiplied by `multiplier` before its backward pass."""
         for parameter in self._parameters:
             parameter.grad = None
+        for parameter in self._others:
+            parameter.requires_grad_(False)
         self._tally.grad = None
         self._sum, self._count, self._multiplier = 0.0, 0.0, multiplier
 
@@ -92,7 +96,7 @@ class Reduction:
         else:  # DDP reduces only after its own forward, so going around it is no_sync at no cost
             objective, weight = self._count_in(compute())
         if objective is not None:
-            torch.autograd.backward([objective], [self._weight(objective, weight)], inputs=self._inputs)
+            torch.autograd.backward([objective], [self._weight(objective, weight)])
 
     def last(self, compute: Callable[[], Loss] | None, votes: Callable[[], Votes]) -> Reduced:
         """This worker's last micro-batch, or None if it has none at all. The votes are cast after the forward pass."""
@@ -102,7 +106,9 @@ class Reduction:
         if self._ddp:
             roots, gradients = [*roots, carrier], [*gradients, own]
         if roots:
-            torch.autograd.backward(roots, gradients, inputs=self._inputs)
+            torch.autograd.backward(roots, gradients)
+        for parameter in self._others:
+            parameter.requires_grad_(True)
         if self._ddp:
             self._check_all_were_used(self._ddp)
         return self._read(self._tally.grad if self._tally.grad is not None else own)

@@ -1,78 +1,22 @@
-"""Nested state: made safe for torch's restricted loader, and copied to the host."""
+"""The tensors in nested state: visiting them, and copying them to the host."""
 
-from collections import deque
-from collections.abc import Callable, Mapping
-from pathlib import Path, PurePath
+from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import torch
 
-from distrain.errors import InputError
-
-_TAG = "__distrain__"
-_PLAIN = {type(None), bool, int, float, str, bytes}
-
-
-def _is_flat(value: Any) -> bool:
-    """Such lists, the spike guard's histories above all, are most of a small model's state."""
-    return type(value) is list and _PLAIN.issuperset(map(type, value))
+from distrain.runs.packing import is_plain
 
 
 def map_tensors(tree: Any, change: Callable[[torch.Tensor], Any]) -> Any:
     """Visits the tensors of a packed tree in a fixed order."""
-    if type(tree) in _PLAIN or _is_flat(tree):
+    if is_plain(tree):
         return tree
     if isinstance(tree, torch.Tensor):
         return change(tree)
     if isinstance(tree, dict):
         return {key: map_tensors(item, change) for key, item in tree.items()}
     return type(tree)(map_tensors(item, change) for item in tree) if isinstance(tree, list | tuple) else tree
-
-
-def pack(value: Any, where: str) -> Any:
-    """A new tree of only what `weights_only=True` loads. The tensors are shared, not copied."""
-    if type(value) in _PLAIN:
-        return value
-    if _is_flat(value):
-        return list(value)
-    if isinstance(value, torch.Tensor):
-        return value.detach()
-    if isinstance(value, np.generic):
-        return value.item()
-    if isinstance(value, np.ndarray) and value.dtype.kind in "biufcUS":
-        return {_TAG: "array", "dtype": value.dtype.str, "shape": list(value.shape), "data": value.tobytes()}
-    if isinstance(value, PurePath):
-        return {_TAG: "path", "text": str(value)}
-    if isinstance(value, Mapping):
-        return {pack(key, where): pack(item, f"{where}[{key!r}]") for key, item in value.items()}
-    if isinstance(value, list | tuple | set | deque):
-        items = [pack(item, where) for item in value]
-        if isinstance(value, set | deque):
-            return {
-                _TAG: "set" if isinstance(value, set) else "deque",
-                "items": items,
-                "most": getattr(value, "maxlen", None),
-            }
-        return tuple(items) if isinstance(value, tuple) else items
-    raise InputError(f"{where} is a {type(value).__name__}, which cannot be saved without pickle; use plain values")
-
-
-def unpack(tree: Any) -> Any:
-    if isinstance(tree, list | tuple):
-        return type(tree)(unpack(item) for item in tree)
-    if not isinstance(tree, dict):
-        return tree
-    match tree.get(_TAG):
-        case "array":
-            return np.frombuffer(tree["data"], tree["dtype"]).reshape(tree["shape"]).copy()
-        case "path":
-            return Path(tree["text"])
-        case "set":
-            return set(unpack(tree["items"]))
-        case "deque":
-            return deque(unpack(tree["items"]), tree["most"])
-    return {key: unpack(item) for key, item in tree.items()}
 
 
 class HostCopy:
@@ -87,6 +31,8 @@ class HostCopy:
         devices = set()
 
         def copy(tensor: torch.Tensor) -> torch.Tensor:
+            if tensor.layout != torch.strided:
+                return tensor.to("cpu", copy=True)
             key = (tensor.data_ptr(), tensor.device, tensor.dtype, tensor.shape, tensor.stride())
             if key not in copies:
                 devices.add(tensor.device)

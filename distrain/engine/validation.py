@@ -42,6 +42,5 @@ def measure(
                 pulse.ticks += 1
                 results.take(learner.forward(batch, where, ctx), where.rows)
         totals[name], pulse.doing = results.drain(), WAITING
-        for metric, value in learner.gauges.compute(results.gauges).items():
-            totals[name].add(metric, [value], [1], strict=True)
+        learner.gauges.add_to(totals[name], results.gauges)
     return totals

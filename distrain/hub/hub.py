@@ -89,6 +89,9 @@ class Hub:
         except OSError as error:
             self._broken = True
             self.failure = self.failure or Ending.unwritable(self._attempt.folder, "the run's records", error)
+        except Exception as error:  # workers are waiting for an answer
+            self._broken = True
+            self.failure = self.failure or Ending.crash(error, "the hub")
 
     def _merge(self, index: int, reports: list[Report]) -> None:
         mark = reports[0].mark

@@ -31,6 +31,7 @@ def evaluate(
     # The checkpoint's weights are the averaged ones already.
     config = replace(config, data=replace(data, drop_last=False), ema=None, callbacks=[], log=Log())
     config = replace(config, dir=str(folder), init_from=checkpoint.path, profile=None)
+    config = replace(config, spike=replace(config.spike, exclude_batches_path=None))
     if config.micro_batch_size == "auto":
         config = replace(config, micro_batch_size=checkpoint.manifest["position"]["micro_batch_size"])
     where = Evaluating(checkpoint.step, checkpoint.manifest["position"]["epoch"], curve_steps)

@@ -77,7 +77,10 @@ def _as_owner(config: Config, base: str, signals: Signals, evaluating: Evaluatin
         run.end(ending)
         if issubclass(ending.error, InputError):
             raise ending.error(ending.message)
-    for line in summary.outcome(open_run(run.folder)):
+    ended = open_run(run.folder)
+    if ending.status == "failed":
+        ended.reason = ""  # the whole error follows
+    for line in summary.outcome(ended):
         console.say(line)
     if ending.status == "interrupted":
         console.say(f"To go on: distrain resume {shlex.quote(words.short_path(str(run.folder)))}")

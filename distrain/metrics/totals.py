@@ -41,6 +41,10 @@ class Totals:
         usable = [value for value in values if value == value]
         self._extend(name, usable, [len(usable)])
 
+    def discard(self, names: Iterable[str]) -> None:
+        for name in names:
+            del self._parts[name]
+
     def merge(self, other: "Totals") -> None:
         for name, parts in other._parts.items():
             self._extend(name, parts[:2], parts[2:])

@@ -222,7 +222,10 @@ class OwnedRun:
         changes = differences(followed(old, base, new, self._base), new)
         self._changes = [change for change in changes if change.key != "dir"]
         unranked = not checkpoint.manifest["position"]["validated"]
-        free = (*self._free, "validate") if unranked else self._free
+        free = (*self._free, "validate", "derived") if unranked else self._free
+        free += tuple(
+            _tables(stored) & _tables(self.config)
+        )  # a table may move: its fingerprint tells if it is the same
         if refused := [str(change) for change in self._changes if not _is_allowed(change, free)]:
             self._refuse(refused)
 
@@ -235,12 +238,18 @@ class OwnedRun:
         )
 
 
+def _tables(config: Config) -> set[str]:
+    valid = config.data.valid
+    sets = (
+        {f"data.valid.{name}": each for name, each in valid.items()}
+        if isinstance(valid, dict)
+        else {"data.valid": valid}
+    )
+    return {key for key, origin in {"data.train": config.data.train, **sets}.items() if isinstance(origin, str)}
+
+
 def _is_allowed(change: Change, free: tuple[str, ...]) -> bool:
-    """A table may move: its fingerprint says whether it is still the same."""
     parts = change.key.split(".")
-    table = parts[:2] in (["data", "train"], ["data", "valid"]) and parts[-1] != "use"
-    if table and all(isinstance(value, str) and (value.startswith("/") or "://" in value) for value in change[1:]):
-        return True
     overlaps = any(all(a == b for a, b in zip(key.split("."), parts, strict=False)) for key in free)
     return overlaps or may_change(change.key)
 

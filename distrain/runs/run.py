@@ -125,16 +125,21 @@ class Run:
 
     def weights(self, which: Which = None) -> "dict[str, torch.Tensor]":
         """The task's `state_dict`."""
-        return dict(self.checkpoint(which).load(checkpoints.WEIGHTS))
+        from distrain.runs.packing import unpack
 
-    def task(self, which: Which = None, *, use: Callable[..., Any] | None = None) -> Any:
-        """The task in eval mode, with its weights. This imports its code; pass `use` if the class is in no file."""
+        return dict(unpack(self.checkpoint(which).load(checkpoints.WEIGHTS)))
+
+    def task(self, which: Which = None, *, use: Callable[..., Any] | None = None, **arguments: Any) -> Any:
+        """The task in eval mode, with its weights. This imports its code.
+
+        Pass `use` if the class is in no file, and any `arguments` that were given as Python objects.
+        """
         from distrain.runs.weights import load_into
 
         reference = self.config.task if use is None else replace(self.config.task, use=use)
         if isinstance(reference.use, str) and (reference.use.startswith("__main__:") or "<" in reference.use):
             raise InputError(f"{reference.name} was given as a class, not in a file; pass it again: task(use=...)")
-        built = reference.build()
+        built = replace(reference, args=reference.args | arguments).build()
         load_into(built, self.weights(which), self.checkpoint(which).path)
         return built.eval()
 

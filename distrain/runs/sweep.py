@@ -112,8 +112,8 @@ class Sweep:
     def weights(self, which: Which = None) -> "dict[str, torch.Tensor]":
         return self.best_run().weights(which)
 
-    def task(self, which: Which = None, *, use: Any = None) -> Any:
-        return self.best_run().task(which, use=use)
+    def task(self, which: Which = None, *, use: Any = None, **arguments: Any) -> Any:
+        return self.best_run().task(which, use=use, **arguments)
 
     def export(self, out: str | os.PathLike[str], which: Which = None, *, module: str | None = None) -> Checkpoint:
         return self.best_run().export(out, which, module=module)

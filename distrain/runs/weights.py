@@ -10,6 +10,7 @@ from pyarrow import fs
 
 from distrain.errors import InputError, suggest
 from distrain.runs import checkpoints
+from distrain.runs.packing import unpack
 from distrain.runs.run import open_run
 from distrain.storage import Location
 
@@ -24,8 +25,14 @@ def weights_of(task: torch.nn.Module) -> dict[str, Any]:
 
 
 def load_into(task: torch.nn.Module, weights: Mapping[str, Any], source: str) -> None:
-    """Strictly, except that a tied tensor may be stored under only one of its names."""
+    """Strictly, except that a tied tensor may be stored under only one name, and extra state may be absent."""
+    weights = unpack(dict(weights))
+    for name, buffer in task.named_buffers():  # a buffer may have grown in training
+        if (stored := weights.get(plain_name(name))) is not None and stored.shape != buffer.shape:
+            holder, _, attribute = name.rpartition(".")
+            setattr(task.get_submodule(holder), attribute, buffer.new_empty(stored.shape))
     own = task.state_dict(keep_vars=True)
+    own = {name: value for name, value in own.items() if isinstance(value, torch.Tensor) or plain_name(name) in weights}
     given = {id(value): weights[plain_name(name)] for name, value in own.items() if plain_name(name) in weights}
     problems = [f"it lacks {plain_name(name)}" for name, value in own.items() if id(value) not in given]
     known = set(map(plain_name, own))
@@ -81,6 +88,7 @@ def write_safetensors(weights: Mapping[str, Any], out: Location, notes: dict[str
     tensors, seen = {}, set()
     for name, value in weights.items():
         if isinstance(value, torch.Tensor):  # a module's extra state may be anything
+            value = value.to_dense()
             address = value.untyped_storage().data_ptr()
             tensors[name] = (value.clone() if address in seen else value).contiguous()
             seen.add(address)

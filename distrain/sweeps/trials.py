@@ -68,7 +68,7 @@ def check(config: Config, base: str) -> Config:
 def _check_objects(tune: Tune) -> None:
     given = [tune.search, tune.scheduler, *(axis.values[0] for axis in tune.space.values() if axis.kind == "tune")]
     if stored := [each for each in given if isinstance(each, str) and ":" in each]:
-        name = stored[0].rpartition(":")[2]
+        name = stored[0].rpartition(":")[2].rstrip(">")
         raise InputError(f"this sweep was given a {name} object in Python; to go on, call distrain.tune with it again")
     if tune.search == "optuna" and not importlib.util.find_spec("optuna"):
         raise InputError("tune.search: Optuna is not installed; run: pip install optuna")

@@ -23,9 +23,10 @@ class Ranker(distrain.Task):
         self.w, self.area = torch.nn.Parameter(torch.zeros(())), BinaryAUROC()
         self.at_half = MetricCollection({"precision": BinaryPrecision(), "recall": BinaryRecall()})
     def loss(self, batch, ctx):
-        self.area.update(batch["p"], batch["y"])
+        here = self.area(batch["p"], batch["y"])
         self.at_half.update(batch["p"], batch["y"])
-        return {"loss": (batch["p"] - self.w).square().mean(), "auroc": self.area, "step": ctx.params["step"]}
+        loss = (batch["p"] - self.w).square().mean()
+        return {"loss": loss, "auroc": self.area, "area": here, "seen": ctx.params["step"]}
 """
 
 
@@ -37,7 +38,7 @@ def ranker(folder):
     settings = {"task": "ranker.py:Ranker", "epochs": 2, "batch_size": 12, "derived": derived}
     settings |= {"params": {"step": {"linear": [1, 4]}}, "validate": {"metric": "auroc", "mode": "max"}}
     project = Project(folder, data={"train": "t.parquet", "valid": "t.parquet"}, **settings)
-    (folder / "ranker.py").write_text(RANKER.replace('"step": ctx', '"seen": ctx'))
+    (folder / "ranker.py").write_text(RANKER)
     return project.table(p=p, y=y), p, y
 
 
@@ -53,7 +54,7 @@ def test_torchmetrics_and_derived_metrics_are_exact_even_with_an_idle_worker(tmp
     run = finish(project, "micro_batch_size=12", ranks=ranks)
     for name, expected in by_hand(p, y).items():
         assert series(run, name, "valid") == [(2, pytest.approx(expected)), (4, pytest.approx(expected))]
-    assert run.best.value == pytest.approx(by_hand(p, y)["auroc"])
+    assert run.best.value == pytest.approx(by_hand(p, y)["auroc"]) and "area" not in run.records[-1]["metrics"]
     assert [value for _, value in series(run, "rmse")] == [math.sqrt(loss) for _, loss in series(run)]
 
 

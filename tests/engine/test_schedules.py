@@ -6,6 +6,7 @@ from forks import finish
 from kit import Project, series, vectors
 from safetensors.torch import save_file
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import distrain
 
@@ -157,3 +158,30 @@ def test_groups_freezing_and_the_average_match_plain_pytorch(tmp_path):
     expected = {name: sum(w * s[name] for w, s in zip(weights, states, strict=True)) / 63 for name in states[0]}
     project.train("epochs=1")
     torch.testing.assert_close(project.train().weights(), expected, rtol=0, atol=1e-5)
+
+
+def test_plateau_follows_the_validations_mode(tmp_path):
+    plateau = {"use": "torch.optim.lr_scheduler:ReduceLROnPlateau", "patience": 0}
+    project = level(tmp_path, epochs=4, lr_scheduler=plateau, validate={"mode": "max", "metric": "at"})
+    assert rates(distrain.train(project.config, {"task": Echo})) == [0.8] * 4
+
+
+class Tied(distrain.Task):
+    def __init__(self):
+        super().__init__()
+        self.first, self.middle, self.last = (nn.Linear(1, 1) for _ in range(3))
+        self.last.weight = self.first.weight
+
+    def loss(self, batch, ctx):
+        hidden = self.first(batch["v"].float()[:, None]).requires_grad_()
+        return self.last(checkpoint(self.middle, hidden, use_reentrant=True)).square().mean()
+
+
+def test_a_tied_weight_freezes_under_either_name_and_a_checkpointed_module_trains(tmp_path):
+    project = level(tmp_path, epochs=1, freeze=["last"])
+    turns = {name: {"use": "torch.optim:SGD", "lr": 0.1, "module": name} for name in ("first", "middle")}
+    given = {"task": Tied, "optimizer": None, "optimizers": turns, "data.valid": None}
+    after = distrain.train(project.config, given).weights()
+    still = {f"optimizers.{name}.lr": 0 for name in turns} | {"dir": tmp_path / "still"}
+    before = distrain.train(project.config, given | still).weights()
+    assert {name for name in after if after[name] != before[name]} == {"first.bias", "middle.weight", "middle.bias"}

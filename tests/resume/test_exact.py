@@ -3,7 +3,10 @@
 import os
 import shutil
 import signal
+from collections import Counter, defaultdict
+from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from forks import finish, launch
@@ -133,3 +136,43 @@ def test_changed_data_is_refused_but_a_moved_project_goes_on(tmp_path, monkeypat
     assert project.train("epochs=3").step == 6
     with pytest.raises(distrain.InputError, match=r"data\.train: the data is not what the run was trained with"):
         project.table(v=[2, 1]).train("epochs=4")
+
+
+class Hoard(distrain.Task):
+    """Has a buffer that grows, a sparse one, and extra state of many kinds."""
+
+    def __init__(self, scale=None):
+        super().__init__()
+        self.w, self.scale = torch.nn.Parameter(torch.ones(())), scale
+        self.register_buffer("bank", torch.zeros(0))
+        self.register_buffer("graph", torch.eye(2).to_sparse())
+        self.notes = {"seen": Counter(), "by_step": defaultdict(list), "sum": np.float32(0), "ids": {1}}
+
+    def loss(self, batch, ctx):
+        self.bank = torch.cat([self.bank, self.w.detach()[None]])
+        self.notes["seen"][ctx.step] += 1
+        self.notes["by_step"][ctx.step].append(Path("p"))
+        self.notes["sum"] += np.float32(0.1)
+        return self.w * (self.bank.sum() + float(self.notes["sum"])) * self.scale[0]
+
+    def get_extra_state(self):
+        return self.notes
+
+    def set_extra_state(self, state):
+        self.notes = state
+
+
+def test_awkward_state_comes_back_as_it_was_and_object_arguments_are_asked_for_again(tmp_path):
+    given = {"task": {"use": Hoard, "scale": torch.ones(1)}}
+    calm, split = (
+        Project(tmp_path / name, data={"train": "t.parquet"}, batch_size=1, epochs=3).table(v=[1]) for name in "ab"
+    )
+    distrain.train(split.config, given | {"epochs": 1})
+    with pytest.raises(distrain.InputError, match=r"task\.scale: <Python object"):
+        distrain.train(split.config, {"task": {"use": Hoard, "scale": torch.zeros(1)}})
+    runs = [distrain.train(project.config, given) for project in (calm, split)]
+    with pytest.raises(distrain.InputError, match="pass it again"):
+        runs[1].task()
+    a, b = (run.task(scale=None) for run in runs)
+    assert repr(a.notes) == repr(b.notes) and isinstance(b.notes["sum"], np.float32) and len(b.notes["seen"]) == 3
+    assert torch.equal(a.bank, b.bank) and a.w == b.w

@@ -1,0 +1,81 @@
+"""State as only what torch's restricted loader reads, and back again as it was."""
+
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Mapping
+from pathlib import Path, PurePath
+from typing import Any
+
+import numpy as np
+import torch
+
+from distrain.errors import InputError
+
+_TAG = "__distrain__"
+_PLAIN = {type(None), bool, int, float, str, bytes}
+_FACTORIES = {kind.__name__: kind for kind in (int, float, str, list, set, dict)}
+
+
+def is_plain(value: Any) -> bool:
+    """Or a list of plain values: the spike guard's histories are most of a small model's state."""
+    return type(value) in _PLAIN or (type(value) is list and _PLAIN.issuperset(map(type, value)))
+
+
+def pack(value: Any, where: str) -> Any:
+    """A new tree, whose tensors are shared and not copied. `where` names the value in a refusal."""
+    if is_plain(value):
+        return list(value) if isinstance(value, list) else value
+    if isinstance(value, torch.Tensor):
+        return value.detach()
+    if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufcUS":
+        kind = "array" if isinstance(value, np.ndarray) else "scalar"
+        return {_TAG: kind, "dtype": value.dtype.str, "shape": list(value.shape), "data": value.tobytes()}
+    if isinstance(value, PurePath):
+        return {_TAG: "path", "text": str(value)}
+    if isinstance(value, Mapping):
+        return _pack_mapping(value, where)
+    if isinstance(value, set | deque):
+        items = [pack(item, where) for item in value]
+        return {
+            _TAG: "set" if isinstance(value, set) else "deque",
+            "items": items,
+            "most": getattr(value, "maxlen", None),
+        }
+    if isinstance(value, list | tuple) and not hasattr(value, "_fields"):
+        return (tuple if isinstance(value, tuple) else list)(pack(item, where) for item in value)
+    raise InputError(f"{where} is a {type(value).__name__}, which cannot be saved without pickle; use plain values")
+
+
+def _pack_mapping(value: Mapping[Any, Any], where: str) -> dict[Any, Any]:
+    items = {
+        key.item() if isinstance(key, np.generic) else key: pack(item, f"{where}[{key!r}]")
+        for key, item in value.items()
+    }
+    if odd := [key for key in items if not is_plain(list(key) if type(key) is tuple else key)]:
+        raise InputError(f"{where} has a {type(odd[0]).__name__} as a key; use numbers, text or tuples of those")
+    if isinstance(value, defaultdict):
+        if value.default_factory not in _FACTORIES.values():
+            raise InputError(f"{where} is a defaultdict whose default cannot be saved without pickle; use a dict")
+        return {_TAG: "defaultdict", "items": items, "default": getattr(value.default_factory, "__name__", "")}
+    return {_TAG: type(value).__name__, "items": items} if type(value) in (Counter, OrderedDict) else items
+
+
+def unpack(tree: Any) -> Any:
+    if isinstance(tree, list | tuple):
+        return type(tree)(unpack(item) for item in tree)
+    if not isinstance(tree, dict):
+        return tree
+    match tree.get(_TAG):
+        case "array" | "scalar":
+            array = np.frombuffer(tree["data"], tree["dtype"]).reshape(tree["shape"]).copy()
+            return array if tree[_TAG] == "array" else array[()]
+        case "path":
+            return Path(tree["text"])
+        case "set":
+            return set(unpack(tree["items"]))
+        case "deque":
+            return deque(unpack(tree["items"]), tree["most"])
+        case "Counter" | "OrderedDict":
+            return (Counter if tree[_TAG] == "Counter" else OrderedDict)(unpack(tree["items"]))
+        case "defaultdict":
+            return defaultdict(_FACTORIES[tree["default"]], unpack(tree["items"]))
+    return {key: unpack(item) for key, item in tree.items()}
