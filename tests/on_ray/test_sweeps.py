@@ -46,24 +46,24 @@ def by_x(sweep):
 
 
 def test_a_killed_sweep_goes_on_mid_trial_and_asha_remembers_its_rungs(tmp_path):
-    project = bowl(tmp_path, [3, 4, 2.9, 9], scheduler="asha", grace=0.25, trials=3)
-    (tmp_path / "2.9-at-1").write_text("wait")
+    project = bowl(tmp_path, [3, 4, 5, 9], scheduler="asha", grace=0.25, trials=3)
+    (tmp_path / "5-at-1").write_text("wait")
     driver = project.start("task.rise=0.05", verb="tune")
     try:
-        wait_until(lambda: ["2.9", "1"] in [call[:2] for call in calls(project)] or driver.poll() is not None)
-        wait_until(lambda: driver.poll() is not None or by_x(project.open())[2.9].run.latest)
+        wait_until(lambda: ["5", "1"] in [call[:2] for call in calls(project)] or driver.poll() is not None)
+        wait_until(lambda: driver.poll() is not None or by_x(project.open())[5].run.latest)
         assert project.open().status == "running", project.log
     finally:
         os.killpg(driver.pid, signal.SIGKILL)
         driver.wait()
-    (tmp_path / "2.9-at-1").unlink()
+    (tmp_path / "5-at-1").unlink()
     assert project.open().status == "interrupted"
     said = succeeded(cli("resume", project.dir, "tune.trials=4", cwd="/")).stdout
     sweep = project.open()
     ends = {x: (trial.status, trial.run.step) for x, trial in by_x(sweep).items()}
-    assert ends == {3: ("finished", 8), 4: ("stopped_early", 2), 2.9: ("stopped_early", 2), 9: ("stopped_early", 2)}
+    assert ends == {3: ("finished", 8), 4: ("stopped_early", 2), 5: ("stopped_early", 2), 9: ("stopped_early", 2)}
     redone = [call for call, count in Counter(tuple(call[:2]) for call in calls(project)).items() if count > 2]
-    assert redone == [("2.9", "1")]
+    assert redone == [("5", "1")]
     assert (sweep.best.params, sweep.best.step, sweep.best.value) == ({"task.x": 3}, 4, pytest.approx(1 / 4 + 0.15))
     assert [each.step for each in sweep.best.run.checkpoints] == [4, 8] and "trials/000/checkpoints/step-4" in said
     succeeded(cli("export", project.dir, tmp_path / "best"))
