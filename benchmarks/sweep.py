@@ -112,9 +112,7 @@ def main() -> None:
     if only != "flat":
         ours, stamps = with_distrain(8)
         gaps = [after[0] - before[1] for before, after in pairwise(stamps)]
-        print(
-            f"from a trial's end to the next first step: {statistics.median(gaps):.2f} s (at most {max(gaps):.2f})"
-        )
+        print(f"from a trial's end to the next first step: {statistics.median(gaps):.2f} s (at most {max(gaps):.2f})")
         theirs = with_recipe(8)
         print(f"8 trials: the recipe {theirs:.0f} s, distrain {ours:.0f} s: {theirs / ours:.1f} times as fast")
     if only != "recipe":

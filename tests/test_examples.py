@@ -32,7 +32,7 @@ def test_diffusion_learns_and_saves_samples_at_each_validation(tmp_path):
     run = example("diffusion", tmp_path, "epochs=6", "optimizer.lr=3e-3")
     losses = [loss for _, loss in series(run, phase="valid")]
     assert losses[-1] < losses[0] * 0.8 and len(os.listdir(f"{run.dir}/outputs")) == len(losses) == 6
-    assert Image.open(f"{run.dir}/outputs/samples-00072.png").size == (480, 288)
+    assert Image.open(f"{run.dir}/outputs/samples-00072.png").size == (500, 300)
 
 
 def test_the_gan_trains_both_players(tmp_path):

@@ -4,6 +4,8 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+from distrain.config.settings import ENGINE_METRICS
+
 
 def number(value: float | None) -> str:
     if value is None:
@@ -40,7 +42,8 @@ def metrics(values: Mapping[str, float | None]) -> str:
 
 def history_line(line: Mapping[str, Any], steps: int) -> str:
     label = "epoch mean" if line.get("summary") else f"{line['phase']} {line.get('set', '')}".strip()
-    shown = {name: value for name, value in line["metrics"].items() if name != "batch_rows"}
+    hidden = ENGINE_METRICS if line.get("summary") else ("batch_rows",)
+    shown = {name: value for name, value in line["metrics"].items() if name.rpartition("/")[2] not in hidden}
     speed = line.get("time", {}).get("rows_per_second")
     where = f"epoch {line['epoch']:<3} step {line['step']:>{len(str(steps))}}/{steps}"
     return f"{where}  {label:<10}  {metrics(shown)}" + (f"  {speed:,.0f} rows/s" if speed else "")

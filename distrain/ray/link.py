@@ -14,7 +14,10 @@ import ray
 
 from distrain.hub.messages import Decision, Pulse, Report, Saved
 
-BEAT_SECONDS = 0.5
+
+def beat_seconds(workers: int) -> float:
+    """A large group beats more slowly, so that the hub's time goes to its reports."""
+    return max(0.5, workers / 250)
 
 
 class _Tap:
@@ -48,8 +51,9 @@ class _Tap:
 class ActorLink:
     """Lasts as long as the worker. `begin` and `end` bracket each job."""
 
-    def __init__(self, hub: Any, rank: int) -> None:
+    def __init__(self, hub: Any, rank: int, workers: int) -> None:
         self._hub, self._rank = hub, rank
+        self._pause = beat_seconds(workers if rank else 1)  # worker 0 moves the progress bar, and can vote to halt
         self.pulse = Pulse()
         self._job = self._halted_job = 0
         self._unacknowledged: deque[ray.ObjectRef[Any]] = deque()
@@ -90,7 +94,7 @@ class ActorLink:
     def _keep_beating(self) -> None:
         with contextlib.suppress(ray.exceptions.RayError):  # the driver notices a dead hub too
             while not self._closed:
-                if select.select([tap.pipe for tap in self._taps], [], [], BEAT_SECONDS)[0]:
+                if select.select([tap.pipe for tap in self._taps], [], [], self._pause)[0]:
                     time.sleep(0.02)  # a burst of lines goes as one message
                 self._beat()
 

@@ -62,7 +62,7 @@ def serve(hub: Any, shares_gpu: bool, scratch: str) -> None:
             shares_gpu,
             scratch,
         )
-        link, slate, number = ActorLink(hub, rank), Slate(), 0
+        link, slate, number = ActorLink(hub, rank, team.size if team else 1), Slate(), 0
         while team and (job := ray.get(hub.next_job.remote(number))):
             number = job[0]
             link.begin(number)

@@ -72,7 +72,8 @@ def test_a_killed_sweep_goes_on_mid_trial_and_asha_remembers_its_rungs(tmp_path)
 
 class TestOnOneRay:
     @pytest.fixture(scope="class", autouse=True)
-    def four_cpus(self):
+    @classmethod
+    def four_cpus(cls):
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(embedded, "cores", lambda: 1)
             with embedded.running(4):
