@@ -49,6 +49,9 @@ class Stopwatch(distrain.Callback):
             blocking.append(time.perf_counter() - began)
             os.unlink(f"{state.dir}/peer.pt")
 
+    def on_step(self, state, loss, applied):
+        time.sleep(2 * (state.step == 1))  # a real run's first checkpoint comes long after its first step
+
     def on_epoch_end(self, state):
         self.ended = time.perf_counter()
 

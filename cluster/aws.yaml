@@ -1,6 +1,6 @@
 # Ray's cluster launcher on AWS: a small on-demand head, and GPU spot workers that come and go with the demand.
 # Put in the image of cluster/Dockerfile, which the instances must be able to pull, an AMI with Docker and NVIDIA's
-# driver, and your bucket. The security group that Ray makes admits only SSH from outside.
+# driver, two profiles, and your bucket. The security group that Ray makes admits only SSH from outside.
 #
 #   start:      ray up cluster/aws.yaml
 #   connect:    ray dashboard cluster/aws.yaml &    (an SSH tunnel to port 8265)
@@ -33,6 +33,8 @@ available_node_types:
     node_config:
       InstanceType: m6i.xlarge
       ImageId: AMI
+      # For the bucket and EC2, and with iam:PassRole for the workers' profile, which Ray's default role lacks.
+      IamInstanceProfile: {Name: HEAD_PROFILE}
       BlockDeviceMappings:
         - {DeviceName: /dev/sda1, Ebs: {VolumeSize: 150}}
   spot-gpu:

@@ -55,7 +55,7 @@ class Loop:
     def run(self) -> Ending:
         if self._attempt.evaluating:
             return self._evaluate(self._attempt.evaluating)
-        position, every = self._position, self._config.log.every
+        position, first, every = self._position, self._position.step, self._config.log.every
         self._link.pulse.position = position
         with contextlib.closing(self._steps), contextlib.closing(self._saver), contextlib.closing(self._profile):
             self._callbacks.call("on_start")
@@ -68,6 +68,8 @@ class Loop:
                     self._callbacks.call("on_epoch_start", epoch=step.epoch)
                 loss, applied, votes = self._steps.take(step, self._vote)
                 position.seconds = perf_counter() - self._began
+                if step.index == first and self._team.leads:  # by now the optimizer has its state
+                    self._saver.get_ready(self._files())
                 self._callbacks.call("on_step", loss, applied)
                 if position.step % every == 0 or self._steps.reporter.events:
                     self._report(closes_window=position.step % every == 0)

@@ -49,6 +49,11 @@ class Saver:
         self._thread: threading.Thread | None = None
         self.failure: Ending | None = None
 
+    def get_ready(self, files: dict[str, Any]) -> None:
+        """So that the first checkpoint stalls no longer than the others."""
+        self._thread = threading.Thread(target=self._copy.make_room, args=(files,), name="distrain-saver", daemon=True)
+        self._thread.start()
+
     def save(self, index: int, step: int, files: dict[str, Any]) -> None:
         self.close()
         if not self.failure:

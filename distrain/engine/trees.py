@@ -27,28 +27,42 @@ class HostCopy:
 
     def take(self, tree: Any) -> Any:
         """The copy is good until the next call. Tied tensors stay tied."""
-        copies: dict[Any, torch.Tensor] = {}
         devices = set()
 
-        def copy(tensor: torch.Tensor) -> torch.Tensor:
-            if tensor.layout != torch.strided:
-                return tensor.to("cpu", copy=True)
-            key = (tensor.data_ptr(), tensor.device, tensor.dtype, tensor.shape, tensor.stride())
-            if key not in copies:
-                devices.add(tensor.device)
-                copies[key] = self._buffer(len(copies), tensor).copy_(tensor, non_blocking=True)
-            return copies[key]
+        def copy(buffer: torch.Tensor, tensor: torch.Tensor) -> None:
+            devices.add(tensor.device)
+            buffer.copy_(tensor, non_blocking=True)
 
-        copied = map_tensors(tree, copy)
-        del self._buffers[len(copies) :]
+        copied = self._fill(tree, copy)
         for device in devices:
             if device.type == "cuda":
                 torch.cuda.synchronize(device)
         return copied
 
+    def make_room(self, tree: Any) -> None:
+        """Get and touch the memory for such a tree ahead of time. It reads only the tensors' shapes."""
+        self._fill(tree, lambda buffer, _: buffer.zero_())
+
+    def _fill(self, tree: Any, fill: Callable[[torch.Tensor, torch.Tensor], object]) -> Any:
+        buffers: dict[Any, torch.Tensor] = {}
+
+        def place(tensor: torch.Tensor) -> torch.Tensor:
+            if tensor.layout != torch.strided:
+                return tensor.to("cpu", copy=True)
+            key = (tensor.data_ptr(), tensor.device, tensor.dtype, tensor.shape, tensor.stride())
+            if key not in buffers:
+                buffers[key] = self._buffer(len(buffers), tensor)
+                fill(buffers[key], tensor)
+            return buffers[key]
+
+        filled = map_tensors(tree, place)
+        del self._buffers[len(buffers) :]
+        return filled
+
     def _buffer(self, index: int, like: torch.Tensor) -> torch.Tensor:
         known = self._buffers[index] if index < len(self._buffers) else None
         if known is None or known.shape != like.shape or known.dtype != like.dtype:
-            known = torch.empty(like.shape, dtype=like.dtype, pin_memory=like.is_cuda)
+            with torch.cuda.device_of(like):  # or pinning from another thread would open the first GPU
+                known = torch.empty(like.shape, dtype=like.dtype, pin_memory=like.is_cuda)
             self._buffers[index : index + 1] = [known]
         return known

@@ -87,7 +87,7 @@ class Console:
     def _advance(self, news: dict[str, Any]) -> None:
         if self._signals:
             self._signals = None
-            self.warn("finishing this step and saving; press Ctrl-C again to quit without that")
+            self.warn("finishing this step and saving; Ctrl-C now quits without that")
         if not (bar := self._bar):
             return
         if not self._recent or news["step"] > self._recent[-1][1]:
