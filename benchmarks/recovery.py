@@ -18,7 +18,7 @@ from torch import nn
 
 import distrain
 
-STEPS, FATAL_STEP, HANG_TIMEOUT = 8, 4, 10
+STEPS, FATAL_STEP, HANG_TIMEOUT, PAUSE = 8, 4, 6, 2
 
 
 def take_note(folder: Path, step: int, number: int) -> None:
@@ -27,7 +27,7 @@ def take_note(folder: Path, step: int, number: int) -> None:
         return
     with contextlib.suppress(FileExistsError):
         (folder / "struck").touch(exist_ok=False)
-        time.sleep(3)  # both trainers get their last checkpoint out
+        time.sleep(PAUSE)  # both trainers get their last checkpoint out
         (folder / "struck").write_text(str(time.time()))
         os.kill(os.getpid(), number)
     if (folder / "struck").read_text():
@@ -98,8 +98,12 @@ def main() -> None:
             del os.environ[name]
         for _ in range(rounds):
             plain, killed = seconds(with_torch_trainer, signal.SIGKILL), seconds(with_distrain, signal.SIGKILL)
-            found.append((plain, killed, seconds(with_distrain, signal.SIGSTOP) - HANG_TIMEOUT))
-            print("TorchTrainer {:.1f} s; distrain {:.1f} s; frozen, past hang_timeout {:.1f} s".format(*found[-1]))
+            frozen = seconds(with_distrain, signal.SIGSTOP) + PAUSE  # the timeout runs from the last progress
+            found.append((plain, killed, frozen - HANG_TIMEOUT))
+            print(
+                "TorchTrainer {:.1f} s; distrain {:.1f} s; frozen, past hang_timeout {:.1f} s".format(*found[-1]),
+                flush=True,
+            )
     for name, column in (("killed", 1), ("frozen, past hang_timeout", 2)):
         ratios = [each[column] / each[0] for each in found]
         print(

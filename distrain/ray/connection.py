@@ -19,7 +19,7 @@ from distrain.storage import Location
 KNOCK_SECONDS = 5.0
 TRAIN_SETTINGS = {
     "RAY_CHDIR_TO_TRIAL_DIR": "0",
-    "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",
+    "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.25",
     "RAY_TRAIN_ENABLE_PRINT_PATCH": "0",
     "RAY_TRAIN_ENABLE_WORKER_STRUCTURED_LOGGING": "0",  # it takes over the user's root logger
     "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",  # the driver watches for drain notices itself

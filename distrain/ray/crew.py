@@ -1,15 +1,17 @@
 """One hub actor and one group of Ray Train workers, as the driver sees them."""
 
 import contextlib
+import shutil
 import tempfile
 import threading
 import time
 import uuid
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import ray
-from ray.train.v2.api.config import FailureConfig, RunConfig, ScalingConfig
+from ray.train.v2.api.config import RunConfig, ScalingConfig
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from distrain.hub.hub import News
@@ -19,9 +21,10 @@ from distrain.ray.backend import OwnProcessGroup, train_function
 from distrain.ray.hub_actor import HubActor, Member, Question, View
 from distrain.ray.internals import Trainer
 from distrain.ray.preflight import versions
-from distrain.ray.room import Demand
+from distrain.ray.room import Demand, all_answer
 from distrain.ray.worker import Job
 from distrain.runs.attempt import Attempt, Ending
+from distrain.storage import Location
 
 LOOK_SECONDS = 0.25
 GRACE_SECONDS = 3.0
@@ -34,20 +37,24 @@ class Lost(Exception):
 
 
 class Crew:
-    """Any failure is the end of a crew: Train's own retries are off, and the driver decides what follows."""
+    """After a failure the driver decides what follows: to `revive` the crew where it is, or to `dismiss` it."""
 
     def __init__(self, demand: Demand, size: int) -> None:
         self.size = size
-        self.members: dict[int, Member] = {}
-        self.commits = 0
-        self.sound = True
-        here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
-        # Every worker may be waiting in the hub at once, with a heartbeat and some reports besides.
-        options = {"num_cpus": 0, "scheduling_strategy": here, "max_concurrency": 1000 + 8 * size}
-        self._hub: Any = ray.remote(HubActor).options(**options).remote(size)
+        self._id, self._group = f"distrain-{uuid.uuid4().hex}", 0
+        self._scratch = Path(tempfile.mkdtemp(prefix="distrain-"))
+        self._start_hub()
         self._error: BaseException | None = None
         self._fit = threading.Thread(target=self._run_trainer, args=(demand,), name="distrain-fit", daemon=True)
         self._fit.start()
+
+    def _start_hub(self) -> None:
+        self.members: dict[int, Member] = {}
+        self.commits, self.sound = 0, True
+        here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+        # Every worker may be waiting in the hub at once, with a heartbeat and some reports besides.
+        options = {"num_cpus": 0, "scheduling_strategy": here, "max_concurrency": 1000 + 8 * self.size}
+        self._hub: Any = ray.remote(HubActor).options(name=f"{self._id}-{self._group}", **options).remote(self.size)
 
     def _run_trainer(self, demand: Demand) -> None:
         gpus = demand.bundle.get("GPU", 0)
@@ -57,19 +64,28 @@ class Crew:
             resources_per_worker=dict(demand.bundle),
             placement_strategy=demand.placement.upper(),
         )
-        arguments = {"hub": self._hub, "shares_gpu": 0 < gpus <= 0.5, "versions": versions()}
-        never_retry = FailureConfig(max_failures=0, controller_failure_limit=0, max_preemption_failures=0)
+        arguments = {"crew": self._id, "scratch": str(self._scratch), "shares_gpu": 0 < gpus <= 0.5}
         try:
-            with tempfile.TemporaryDirectory(prefix="distrain-", ignore_cleanup_errors=True) as scratch:
-                Trainer(
-                    train_function,
-                    train_loop_config=arguments | {"scratch": scratch},
-                    torch_config=OwnProcessGroup(),  # type: ignore[arg-type]
-                    scaling_config=scaling,
-                    run_config=RunConfig(name=uuid.uuid4().hex, storage_path=scratch, failure_config=never_retry),
-                ).fit()
+            Trainer(
+                train_function,
+                train_loop_config=arguments | {"versions": versions()},
+                torch_config=OwnProcessGroup(),  # type: ignore[arg-type]
+                scaling_config=scaling,
+                run_config=RunConfig(name=self._id, storage_path=str(self._scratch)),
+            ).fit()
         except BaseException as error:
             self._error = error
+        finally:
+            shutil.rmtree(self._scratch, ignore_errors=True)
+
+    def _failure(self) -> dict[str, Any] | None:
+        """What Train's controller has found wrong with this group of workers."""
+        found: dict[str, Any] | None = Location(str(self._scratch), f"failure-{self._group}").read_json()
+        return found
+
+    def _tell_controller(self, word: str) -> None:
+        with contextlib.suppress(FileNotFoundError):  # it has ended already
+            (self._scratch / word).touch()
 
     def work(
         self, attempt: Attempt, tell: Callable[[News], None], halt: Callable[[], bool], steer: Steer | None
@@ -98,7 +114,7 @@ class Crew:
                     self.sound = False
                     self._finish(tell, patience, crash.pulse)
                     return crash.ending
-            elif crash or view.culprits or not self._fit.is_alive():
+            elif crash or view.culprits or self._failure() or not self._fit.is_alive():
                 raise Lost(self._diagnose(view, patience))
             elif len(view.results) == self.size:
                 return self._finish(tell, patience, None) or view.results[0].ending
@@ -132,23 +148,37 @@ class Crew:
         if view.culprits:
             named = [f"{self._name(rank)} {what}" for rank, what in list(view.culprits.items())[:4]]
             return f"no progress for {duration(patience)}: {'; '.join(named)}"
-        # A dead actor's call fails, and one on a dead host hangs.
-        calls = {member.actor.__ray_ready__.remote(): rank for rank, member in self.members.items()}
-        answered, _ = ray.wait(list(calls), num_returns=len(calls), timeout=0.5) if calls else ([], [])
-        dead = [rank for call, rank in calls.items() if call not in answered or _failed(call)]
-        failures = getattr(self._error, "worker_failures", {})
-        blamed = [rank for rank, error in failures.items() if hasattr(error, "health_check_failure")]
-        if dead := sorted(blamed) if failures else dead:
+        # A peer's broken connection tells of a death a moment before Train does.
+        deadline = time.monotonic() + 1.5
+        while not (failure := self._failure()) and self._fit.is_alive() and time.monotonic() < deadline:
+            time.sleep(0.02)
+        silent = [rank for rank in sorted(self.members) if rank not in view.results] if view.results else []
+        if dead := failure["dead"] if failure else silent:
             return f"{', '.join(map(self._name, dead[:4]))} died"
-        cause = next((result.ending.reason for result in view.results.values()), self._error)
-        return f"the workers were lost: {str(cause).strip()[:500]}"
+        cause = next((result.ending.reason for result in view.results.values()), failure and failure["error"])
+        return f"the workers were lost: {str(cause or self._error).strip()[-500:]}"
+
+    def revive(self) -> bool:
+        """Have Train replace the workers, which is quicker than a new crew. Not unless all their hosts answer."""
+        nodes = {member.node for member in self.members.values()}
+        if not self._fit.is_alive() or len(self.members) < self.size or not all_answer(nodes):
+            return False
+        self._kill()
+        self._group += 1
+        self._start_hub()
+        self._tell_controller(f"again-{self._group - 1}")
+        return True
 
     def dismiss(self) -> None:
         """Sound workers are asked to return; others are killed. Either way Train then frees what it reserved."""
+        self._tell_controller("end")
         with contextlib.suppress(Lost):
             if self.sound:
                 self._call("dismiss", 30)
                 self._fit.join(10 if len(self.members) == self.size else 0)
+        self._kill()
+
+    def _kill(self) -> None:
         ray.kill(self._hub)  # so that it writes no more; a worker that is still starting fails on that
         for member in self.members.values():
             ray.kill(member.actor)
@@ -157,11 +187,3 @@ class Crew:
         """Returns whether Train has finished with it."""
         self._fit.join(seconds)
         return not self._fit.is_alive()
-
-
-def _failed(call: Any) -> bool:
-    try:
-        ray.get(call)
-    except ray.exceptions.RayError:
-        return True
-    return False

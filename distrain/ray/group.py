@@ -46,9 +46,9 @@ def _use_rays_interface(address: str) -> None:
 
 
 def form(
-    meet: Callable[[Address | None], Address | None], gather: Gather, shares_gpu: bool, scratch: str
+    meet: Callable[[Address | None], Address | None], gather: Gather, shares_gpu: bool, store_file: str
 ) -> Team | None:
-    """`meet` takes worker 0's address to the others. `scratch` is a folder on the driver's host.
+    """`meet` takes worker 0's address to the others. `store_file` is a path on the driver's host.
 
     Returns None if the workers have been dismissed.
     """
@@ -65,7 +65,7 @@ def form(
     store: dist.Store
     if ipaddress.ip_address(own).is_loopback:
         # All are on the driver's host. A TCPStore would ask the name server about 127.0.0.1 (torch 2.13).
-        store = dist.FileStore(os.path.join(scratch, "store"), size)
+        store = dist.FileStore(store_file, size)
         store.set_timeout(MEETING)
     else:
         check_peers(own, gather)

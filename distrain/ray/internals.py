@@ -8,8 +8,11 @@ from typing import Any
 
 from ray._private import ray_constants, ray_logging, services, state
 from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
+from ray.train.v2._internal.callbacks.datasets import DatasetsCallback
 from ray.train.v2._internal.callbacks.placement_group_callback import PlacementGroupCleanerCallback
 from ray.train.v2.torch.torch_trainer import TorchTrainer
+
+from distrain.ray.backend import AskDriver, NoDatasets
 
 
 class Trainer(TorchTrainer):
@@ -20,7 +23,12 @@ class Trainer(TorchTrainer):
 
     def _create_default_callbacks(self) -> list[Any]:
         callbacks = super()._create_default_callbacks()
-        return [callback for callback in callbacks if not isinstance(callback, PlacementGroupCleanerCallback)]
+        unwanted = PlacementGroupCleanerCallback | DatasetsCallback
+        return [NoDatasets(), *(callback for callback in callbacks if not isinstance(callback, unwanted))]
+
+    def _initialize_and_run_controller(self, **parts: Any) -> Any:
+        policy = AskDriver(str(self.run_config.storage_path))
+        return super()._initialize_and_run_controller(**parts | {"failure_policy": policy})
 
 
 def draining_nodes() -> set[str]:

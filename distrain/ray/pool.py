@@ -48,11 +48,12 @@ class Pool:
                     ending = crew.work(attempt, watcher.tell, lambda: self._should_halt(crew, watcher, halt), steer)
             except Lost as lost:
                 crew.sound, self._reason = False, str(lost)
-                self.rest()
+                failures, allowed = 1 if crew.commits else failures + 1, run.config.cluster.max_failures
+                if halt() or failures > allowed or not crew.revive():
+                    self.rest()
                 if halt():
                     break
-                failures = 1 if crew.commits else failures + 1
-                if failures > (allowed := run.config.cluster.max_failures):
+                if failures > allowed:
                     return Ending.failure(RunFailed(_giving_up(lost, failures)))
                 watcher.warn(f"{lost}; restarting from the last checkpoint (failure {failures} of {allowed} allowed)")
                 continue

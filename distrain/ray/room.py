@@ -40,6 +40,20 @@ def _nodes() -> dict[str, Resources]:
     return {n["NodeID"]: n["Resources"] for n in ray.nodes() if n["Alive"] and n["NodeID"] not in leaving}
 
 
+def all_answer(nodes: set[str]) -> bool:
+    """Ray takes half a minute to declare a host dead, but a reservation there fails to come through at once."""
+    known = _nodes()
+    if not nodes <= known.keys():
+        return False
+    group = ray.util.placement_group(
+        [{"memory": 1}] * len(nodes), bundle_label_selector=[{"ray.io/node-id": node} for node in nodes]
+    )
+    try:
+        return bool(group.wait(2))
+    finally:
+        _release(group)
+
+
 @dataclass(frozen=True)
 class Demand:
     """From `least` to `most` workers, each reserving `bundle`."""

@@ -51,7 +51,7 @@ class Job:
         return replace(attempt, config=arrival.config(attempt.config))
 
 
-def serve(hub: Any, shares_gpu: bool, scratch: str) -> None:
+def serve(hub: Any, shares_gpu: bool, store_file: str) -> None:
     rank, runtime = ray.train.get_context().get_world_rank(), ray.get_runtime_context()
     member = Member(socket.gethostname(), runtime.get_node_id(), os.getpid(), runtime.current_actor)
     where, link = f"worker {rank} on {member.host}", None
@@ -60,7 +60,7 @@ def serve(hub: Any, shares_gpu: bool, scratch: str) -> None:
             lambda address: ray.get(hub.join.remote(rank, member, address)),
             lambda topic, value: ray.get(hub.gather.remote(topic, rank, value)),
             shares_gpu,
-            scratch,
+            store_file,
         )
         link, slate, number = ActorLink(hub, rank, team.size if team else 1), Slate(), 0
         while team and (job := ray.get(hub.next_job.remote(number))):
@@ -79,6 +79,7 @@ def serve(hub: Any, shares_gpu: bool, scratch: str) -> None:
         if link:
             link.end()
         ray.get(hub.done.remote(rank, result))
+        ray.get(hub.next_job.remote(sys.maxsize))  # to return would tell Train that all went well
     finally:
         if link:
             link.close()
