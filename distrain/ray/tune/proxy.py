@@ -25,13 +25,13 @@ class Proxy(tune.Trainable):
         return True
 
     def step(self) -> Any:
-        pointer: Any = self._origin
+        pointer = self._origin
         self._origin = None
         return ray.get(self._board.call.remote("advance", self.trial_id, self.config, pointer))
 
     def save_checkpoint(self, checkpoint_dir: str) -> None:
         """The workers write the real checkpoint; Tune's only points to it."""
-        pointer = ray.get(self._board.call.remote("save", self.trial_id))
+        pointer: Any = ray.get(self._board.call.remote("save", self.trial_id))
         Path(checkpoint_dir, POINTER).write_text(json.dumps(pointer))
 
     def load_checkpoint(self, checkpoint: Any) -> None:
