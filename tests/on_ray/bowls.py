@@ -26,11 +26,16 @@ class Bowl(distrain.Task):
             return (self.x - 3) ** 2 + 1 / (ctx.step + 1) + self.rise * ctx.step + self.x * batch["v"].float().mean()
         with open(self.notes / "calls", "a") as calls:
             calls.write(f"{self.x:g} {ctx.step} {os.getpid()} {len(BUILT)} {torch.get_default_dtype()} {time.time()}\n")
+        while (self.notes / "meet").exists() and self.processes() < int((self.notes / "meet").read_text()):
+            time.sleep(0.02)
         torch.set_default_dtype(torch.float64)
         order = self.notes / f"{self.x:g}-at-{ctx.step}"
         if order.exists():
             self.obey(order)
         return self.w.sum() - self.w.sum().detach() + (float("nan") if self.x == 99 else 1)
+
+    def processes(self):
+        return len({line.split()[2] for line in (self.notes / "calls").read_text().splitlines()})
 
     def obey(self, order):
         if order.read_text() == "raise":

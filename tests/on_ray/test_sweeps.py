@@ -123,18 +123,19 @@ class TestOnOneRay:
         assert_same_run(distrain.open(f"{sweep.dir}/trials/003"), finish(project, ranks=2, words=words))
 
     def test_optuna_on_two_pools_at_once_with_nothing_leaking_and_more_trials_later(self, tmp_path):
-        options = {"space": {"task.x": {"uniform": [0, 9]}}, "search": "optuna", "trials": 12, "concurrent": None}
+        options = {"space": {"task.x": {"uniform": [0, 9]}}, "search": "optuna", "trials": 10, "concurrent": None}
         project = bowl(tmp_path, **options, epochs=2)
+        (tmp_path / "meet").write_text("4")  # the first trial's first step waits for the second trial's
         sweep = distrain.tune(project.config)
         assert len({call[2] for call in calls(project)}) == 4
         assert {tuple(call[3:5]) for call in calls(project) if call[1] == "0"} == {("1", "torch.float32")}
         assert all(trial.value == pytest.approx((x - 3) ** 2 + 1 / 4, abs=1e-5) for x, trial in by_x(sweep).items())
         times = {x: [float(call[5]) for call in calls(project) if call[0] == f"{x:g}"] for x in by_x(sweep)}
         assert any(a[1] > b[0] for a, b in pairwise(sorted((min(each), max(each)) for each in times.values())))
-        more = distrain.tune(project.config, ["tune.trials=24", "tune.concurrent=1", "cluster.workers=1"])
+        more = distrain.tune(project.config, ["tune.trials=22", "tune.concurrent=1", "cluster.workers=1"])
         xs = more.trials["task.x"].to_pylist()
-        assert xs[:12] == sweep.trials["task.x"].to_pylist() and len(set(xs)) == 24
-        assert sum(abs(x - 3) for x in xs[12:]) / 12 < 1.75  # at random it is 2.5
+        assert xs[:10] == sweep.trials["task.x"].to_pylist() and len(set(xs)) == 22
+        assert sum(abs(x - 3) for x in xs[10:]) / 12 < 1.75  # at random it is 2.5
 
     def test_pbt_goes_on_from_the_donors_weights_at_the_mutated_rate(self, tmp_path):
         space = {"optimizer.lr": {"uniform": [0.01, 1.0]}}
