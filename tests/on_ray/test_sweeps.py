@@ -92,6 +92,11 @@ class TestOnOneRay:
             distrain.tune(bowl(tmp_path, [1, 2, 3], concurrent=3).config)
         assert not (tmp_path / "out").exists()
 
+    def test_a_wait_for_room_says_what_for_and_ends(self, tmp_path, capsys):
+        with pytest.raises(distrain.RunFailed, match=r"gave up after 7\.0s \(cluster\.wait\)"):
+            fragile(tmp_path).train("cluster.workers=1", "cluster.resources={walrus: 1}", "cluster.wait=7s")
+        assert "waiting up to 7.0s for room for 1 worker: 1 CPU, 1 walrus in all" in capsys.readouterr().out
+
     def test_failures_sink_nothing_and_only_those_worth_it_are_retried(self, tmp_path):
         project = bowl(tmp_path, [99, 1, 5, 3], workers=1, epochs=17)
         (tmp_path / "1-at-3").write_text("kill")
