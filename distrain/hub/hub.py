@@ -33,7 +33,6 @@ class Hub:
         self._broken = False
         self.decisions: dict[int, Decision] = {}
         self.failure: Ending | None = None
-        self.commits = 0
         self.position = Position(turns={name: Counts() for name in attempt.config.turns})
         self._window, self._epoch, self._standing = Window(), Window(), Standing()
         if attempt.checkpoint:
@@ -180,6 +179,5 @@ class Hub:
         for index in sorted(self._bodies.keys() & self._written.keys()):
             body, saved = self._bodies.pop(index), self._written.pop(index)
             checkpoint = self._records.commit(saved.name, body | {"files": saved.files})
-            self.commits += 1
             self._records.refresh(self.position, force=True)
             self._tell({"kind": "saved", "step": checkpoint.step, "path": checkpoint.path})

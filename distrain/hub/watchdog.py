@@ -1,5 +1,6 @@
 """Notices that a run has stopped moving, and works out which worker is holding it up."""
 
+import math
 from dataclasses import dataclass
 
 from distrain.hub.messages import WAITING
@@ -13,15 +14,15 @@ class _Heard:
 
 
 class Watchdog:
-    """Its clock starts at the first micro-batch: starting up may take as long as it needs."""
+    """Its clock starts at the first tick: starting up may take as long as it needs."""
 
-    def __init__(self, timeout: float) -> None:
+    def __init__(self, timeout: float, workers: int) -> None:
         self._timeout = timeout
-        self._heard: dict[int, _Heard] = {}
+        self._heard = {rank: _Heard(-math.inf, 0, "starting") for rank in range(workers)}
         self._moved: float | None = None
 
     def beat(self, rank: int, ticks: int, doing: str, now: float) -> None:
-        if ticks != (self._heard[rank].ticks if rank in self._heard else 0):
+        if ticks != self._heard[rank].ticks:
             self._moved = now
         self._heard[rank] = _Heard(now, ticks, doing)
 

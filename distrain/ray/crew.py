@@ -50,7 +50,7 @@ class Crew:
 
     def _start_hub(self) -> None:
         self.members: dict[int, Member] = {}
-        self.commits, self.sound = 0, True
+        self.sound = True
         here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
         # Every worker may be waiting in the hub at once, with a heartbeat and some reports besides.
         options = {"num_cpus": 0, "scheduling_strategy": here, "max_concurrency": 1000 + 8 * self.size}
@@ -91,7 +91,7 @@ class Crew:
         self, attempt: Attempt, tell: Callable[[News], None], halt: Callable[[], bool], steer: Steer | None
     ) -> Ending:
         """Runs one attempt to its end, or raises `Lost`. `steer` is asked until it answers a validation."""
-        self.commits, halted, patience = 0, False, attempt.config.cluster.hang_timeout
+        halted, patience = False, attempt.config.cluster.hang_timeout
         self._call("begin", None, attempt.without_code(), Job.pack(attempt), steer is not None)
         crashed_at, asking = None, False
         while True:
@@ -130,7 +130,6 @@ class Crew:
     def _look(self, tell: Callable[[News], None], patience: float, seconds: float) -> View:
         view: View = self._call("watch", patience, seconds)
         self.members |= view.members
-        self.commits = max(self.commits, view.commits)
         for news in view.news:
             tell(news)
         return view

@@ -52,7 +52,6 @@ class View:
     results: dict[int, Result] = field(default_factory=dict)
     question: Question | None = None
     culprits: dict[int, str] = field(default_factory=dict)
-    commits: int = 0
 
 
 class HubActor:
@@ -67,7 +66,7 @@ class HubActor:
         self._gathered: dict[str, dict[int, Any]] = {}
         self._job: tuple[int, bytes] = (0, b"")
         self._hub: Hub | None = None
-        self._watchdog = Watchdog(0)
+        self._watchdog = Watchdog(0, workers)
         self._answers: dict[int, Decision] = {}
         self._steered = self._halt = self._dismissed = False
 
@@ -90,7 +89,10 @@ class HubActor:
     async def begin(self, attempt: Attempt, job: bytes, steered: bool) -> None:
         early = {rank: result for rank, result in self._view.results.items() if result.pulse}  # failed at its start
         self._view = View(news=self._view.news, members=self._view.members, results=early)
-        self._hub, self._watchdog = Hub(attempt, self._tell), Watchdog(attempt.config.cluster.hang_timeout)
+        self._hub, self._watchdog = (
+            Hub(attempt, self._tell),
+            Watchdog(attempt.config.cluster.hang_timeout, self._workers),
+        )
         self._job, self._steered, self._halt, self._answers = (self._job[0] + 1, job), steered, False, {}
         self._wake_workers()
 
@@ -101,9 +103,9 @@ class HubActor:
         self._for_driver.clear()
         if self._view.question:
             self._watchdog.excuse(time.monotonic())
-        commits, culprits = self._hub.commits if self._hub else 0, self._watchdog.culprits(time.monotonic())
+        culprits = self._watchdog.culprits(time.monotonic())
         view, self._view = self._view, replace(self._view, news=[], members={})
-        return replace(view, results=dict(view.results), commits=commits, culprits=culprits)
+        return replace(view, results=dict(view.results), culprits=culprits)
 
     async def answer(self, index: int, decision: Decision) -> None:
         self._view.question = None

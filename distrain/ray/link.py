@@ -80,6 +80,11 @@ class ActorLink:
         with self._lock:
             self.pulse, self._job = Pulse(), job
 
+    def start_clock(self) -> None:
+        """At once, as the worker might freeze before its next heartbeat."""
+        self.pulse.ticks += 1
+        self._beat()
+
     def end(self) -> None:
         """Waits until the hub has all that was sent and printed."""
         for tap in self._taps:

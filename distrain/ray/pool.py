@@ -12,7 +12,7 @@ from distrain.outputs.words import counted
 from distrain.ray import internals
 from distrain.ray.crew import Crew, Lost, Steer
 from distrain.ray.room import Demand, Wish
-from distrain.runs import layout
+from distrain.runs import checkpoints, layout
 from distrain.runs.attempt import Ending
 from distrain.runs.owner import OwnedRun
 
@@ -48,7 +48,9 @@ class Pool:
                     ending = crew.work(attempt, watcher.tell, lambda: self._should_halt(crew, watcher, halt), steer)
             except Lost as lost:
                 crew.sound, self._reason = False, str(lost)
-                failures, allowed = 1 if crew.commits else failures + 1, run.config.cluster.max_failures
+                saved = checkpoints.committed(run.folder)
+                advanced = saved and saved[-1] != attempt.checkpoint
+                failures, allowed = 1 if advanced else failures + 1, run.config.cluster.max_failures
                 if halt() or failures > allowed or not crew.revive():
                     self.rest()
                 if halt():

@@ -87,4 +87,6 @@ def serve(hub: Any, shares_gpu: bool, store_file: str) -> None:
 
 def _work(attempt: Attempt, team: Team, link: ActorLink) -> Ending:
     lease.probe(attempt.folder, attempt.token, f"worker {team.rank}")
-    return Loop(attempt, team, link).run()
+    loop = Loop(attempt, team, link)
+    link.start_clock()
+    return loop.run()

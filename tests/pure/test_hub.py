@@ -86,7 +86,7 @@ def test_retention_keeps_just_the_newest_and_the_best(values, keep, keep_best):
 
 
 def test_the_watchdog_waits_for_the_first_step_and_then_names_the_culprit():
-    dog = Watchdog(10)
+    dog = Watchdog(10, 2)
     dog.beat(0, 0, "starting", 0)
     assert not dog.culprits(1000)
     for now in (1000, 1009):
@@ -98,3 +98,10 @@ def test_the_watchdog_waits_for_the_first_step_and_then_names_the_culprit():
     assert dog.culprits(1020) == {0: "is frozen or cut off"}
     dog.excuse(1020)
     assert not dog.culprits(1021)
+
+
+def test_a_worker_that_was_never_heard_from_is_the_frozen_one():
+    dog = Watchdog(10, 2)
+    for now in (0, 11):
+        dog.beat(0, 1, WAITING, now)
+    assert dog.culprits(11) == {1: "is frozen or cut off"}
