@@ -1,15 +1,20 @@
-# The names and types of the ray.io/v1 fields that cluster/ is likely to use, after the API reference of KubeRay
-# (github.com/ray-project/kuberay, docs/reference/api.md, Apache-2.0). It is a part of that API: add a field from
-# there when a manifest needs it. PodTemplateSpec and ObjectMeta are checked against Kubernetes' own schemas.
+# What KubeRay's ray.io/v1 CRDs say of the fields that cluster/ is likely to use: names, types, choices, and which
+# are required. It was read from the RayJobSpec and RayClusterSpec in ray.io_raycronjobs.yaml at commit 12cb11e of
+# github.com/ray-project/kuberay (ray-operator/config/crd/bases, Apache-2.0). Add a field from there when a manifest
+# needs it. PodTemplateSpec and ObjectMeta are checked against Kubernetes' own schemas.
 choices:
   AuthMode: [disabled, token]
   AutoscalerVersion: [v1, v2]
   UpscalingMode: [Default, Aggressive, Conservative]
-  ServiceType: [ClusterIP, NodePort, LoadBalancer, ExternalName]
+  ServiceType: [ClusterIP, NodePort, LoadBalancer, ExternalName]  # the CRD takes any text, but a Service does not
+required:
+  RayClusterSpec: [headGroupSpec]
+  HeadGroupSpec: [template]
+  WorkerGroupSpec: [groupName, maxReplicas, minReplicas, template]
 types:
   RayCluster: {apiVersion: string, kind: string, metadata: ObjectMeta, spec: RayClusterSpec}
   RayJob: {apiVersion: string, kind: string, metadata: ObjectMeta, spec: RayJobSpec}
-  AuthOptions: {mode: AuthMode, secretName: string, enableK8sTokenAuth: boolean}
+  AuthOptions: {mode: AuthMode}
   AutoscalerOptions:
     image: string
     idleTimeoutSeconds: integer

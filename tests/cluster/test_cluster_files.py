@@ -20,7 +20,7 @@ from distrain.config.loading import load_config
 FILES = ROOT / "cluster"
 KUBERAY = yaml.safe_load((TESTS / "cluster" / "kuberay_fields.yaml").read_text())
 KUBERNETES = "1.33"
-PLAIN = {"string": str, "integer": int, "boolean": bool, "number": int | float}
+PLAIN = {"string": [str], "integer": [int], "boolean": [bool], "number": [int, float]}
 
 
 def read(name):
@@ -38,11 +38,13 @@ def check(value, kind, where=""):
     elif kind == "strings":
         assert all(isinstance(item, str) for item in value.values()), where
     elif kind in PLAIN:
-        assert isinstance(value, PLAIN[kind]), where
+        assert type(value) in PLAIN[kind], where
     elif kind in KUBERAY["choices"]:
         assert value in KUBERAY["choices"][kind], where
     else:
         fields = KUBERAY["types"][kind]
+        for name in KUBERAY["required"].get(kind, ()):
+            assert name in value, f"{where}.{name} is required"
         for name, item in value.items():
             assert name in fields, f"{where}.{name}"
             check(item, fields[name], f"{where}.{name}")
@@ -68,6 +70,16 @@ def test_that_check_finds_a_misspelling_at_any_depth():
         check(shallow, "RayCluster")
     with pytest.raises(kubernetes_validate.ValidationError, match="volumeMount"):
         check(deep, "RayCluster")
+
+
+def test_that_check_finds_a_missing_field_and_a_wrong_type():
+    missing, mistyped = read("rayjob.yaml"), read("rayjob.yaml")
+    del missing["spec"]["rayClusterSpec"]["workerGroupSpecs"][0]["minReplicas"]
+    mistyped["spec"]["backoffLimit"] = True
+    with pytest.raises(AssertionError, match="minReplicas is required"):
+        check(missing, "RayJob")
+    with pytest.raises(AssertionError, match="backoffLimit"):
+        check(mistyped, "RayJob")
 
 
 @pytest.mark.parametrize("name", ["raycluster.yaml", "rayjob.yaml"])
