@@ -33,13 +33,14 @@ class Chunk:
 
 
 def chunks(wanted: Iterable[MicroBatch], table: Table, budget: Budget) -> Iterator[Chunk]:
+    """The first is a single micro-batch, so that training waits for no window but those that this one lies in."""
     most = budget.chunk / (np.max(table.sizes / np.diff(table.starts)) * max(map(_growth, table.schema.types)) + 16)
     parts: list[MicroBatch] = []
-    rows = epoch = 0
+    rows, epoch, limit = 0, 0, 1
     for part in wanted:
-        if parts and (rows >= most or part.epoch != epoch or len(parts) == _MOST):
+        if parts and (rows >= most or part.epoch != epoch or len(parts) == limit):
             yield Chunk(parts, part.epoch)
-            parts, rows = [], 0
+            parts, rows, limit = [], 0, _MOST
         parts.append(part)
         rows, epoch = rows + part.stop - part.start, part.epoch
     if parts:

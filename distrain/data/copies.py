@@ -1,9 +1,11 @@
 """A table written once more, in small blocks that can each be fetched with one request.
 
-A block is a zstd-compressed Arrow IPC message. Parquet would need a footer to be parsed for each.
+A block is an Arrow IPC message, compressed with zstd where that pays. Parquet would need a footer parsed for each.
 """
 
+import json
 import zlib
+from array import array
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, count
 from typing import Any
@@ -19,6 +21,8 @@ from distrain.storage import Location
 
 MANIFEST = "table.json"
 _PART = 256 << 20
+_WORTH_COMPRESSING = 0.8  # floats shrink by a tenth, and unpacking them would take a third of the reading time
+_BLOCKS_BETWEEN_RELEASES = 64
 
 
 class CopiedTable(Table):
@@ -40,7 +44,7 @@ class CopiedTable(Table):
         content = retrying(file, fetch)
         if zlib.crc32(content) != checksum:
             raise InputError(f"{file} is damaged; delete {self._folder} and it will be made again")
-        rows = pa.ipc.read_record_batch(pa.decompress(content, size, "zstd"), self.schema)
+        rows = pa.ipc.read_record_batch(pa.decompress(content, size, "zstd") if size else content, self.schema)
         return rows if column is None else rows.select([column])
 
 
@@ -49,21 +53,31 @@ def write_copy(
 ) -> None:
     """The manifest comes last, so a copy that was cut short is simply written over. `digest` is asked at the end."""
     budget.choose_allocator()
-    blocks, entries = _blocks(rows, budget), []
+    blocks, entries, written = _blocks(rows, budget), array("q"), count(1)
     for part in count():
         if (first := next(blocks, None)) is None:
             break
         with (folder / _part_name(part)).create() as file:
             offset = 0
             for block in chain([first], blocks):
-                message = block.serialize()
-                content = pa.compress(message, "zstd")
+                content, size = _packed(block)
                 file.write(content)
-                entries += [len(block), block.nbytes, part, offset, len(content), len(message), zlib.crc32(content)]
+                entries.extend([len(block), block.nbytes, part, offset, len(content), size, zlib.crc32(content)])
+                if next(written) % _BLOCKS_BETWEEN_RELEASES == 0:
+                    # glibc's heap keeps the holes that aligned buffers leave, which grow with each block.
+                    pa.default_memory_pool().release_unused()
                 offset += len(content)
                 if offset >= _PART:
                     break
-    (folder / MANIFEST).write_json({"schema": write_schema(schema), "digest": digest(), "blocks": entries})
+    manifest = {"schema": write_schema(schema), "digest": digest(), "blocks": entries.tolist()}
+    (folder / MANIFEST).write(json.dumps(manifest).encode())  # indenting it would hold a string for each number
+
+
+def _packed(block: pa.RecordBatch) -> tuple[pa.Buffer, int]:
+    """The bytes to store, and their size once decompressed; 0 if they are not compressed."""
+    message = block.serialize()
+    content = pa.compress(message, "zstd")
+    return (content, len(message)) if len(content) < _WORTH_COMPRESSING * len(message) else (message, 0)
 
 
 def _part_name(part: int) -> str:

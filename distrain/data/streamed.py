@@ -70,9 +70,9 @@ class StreamedSource:
         reading = _Reading(self._lanes, self._shown, readers, self._pin)
         ready: deque[Future[list[dict[str, Any]]]] = deque()
         try:
-            for chunk in chunks(wanted, self._table, self._budget):
+            for number, chunk in enumerate(chunks(wanted, self._table, self._budget)):
                 ready.append(cutter.submit(reading.batches, chunk))
-                if len(ready) > _CHUNKS_AHEAD:
+                if len(ready) > _CHUNKS_AHEAD or not number:  # the first batch shares no core with later work
                     yield from ready.popleft().result()
             while ready:
                 yield from ready.popleft().result()
