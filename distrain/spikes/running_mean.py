@@ -45,7 +45,8 @@ class RunningMeanRule:
         return self._norm.limit()
 
     def alarm(self, reading: Reading) -> Alarm | None:
-        for rank, loss in reading.worker_losses().items():
+        worst_first = sorted(reading.worker_losses().items(), key=lambda share: -self._sign * share[1])
+        for rank, loss in worst_first:
             if (limit := self._crossed(self._histories[rank], loss)) is not None:
                 return Alarm("loss", loss, limit, rank)
         return None

@@ -107,6 +107,14 @@ def test_one_workers_vote_is_enough_and_a_worker_with_no_rows_abstains():
     assert (verdict.action, verdict.alarm) == ("skip", ("loss", 4.0, 3.0, 2))
 
 
+@pytest.mark.parametrize("mode, sign", [("min", 1), ("max", -1)])
+def test_of_several_workers_that_vote_the_one_with_the_worst_loss_is_named(mode, sign):
+    guard = Guard(Spike(rule="running_mean", mode=mode), workers=3)
+    guard.judge(0, Reading(1.0, 1.0, 3, [1.0, 1.0, 1.0], [1, 1, 1]))
+    alarm = guard.judge(1, Reading(sign * 40.0, 1.0, 3, [sign * 10.0, sign * 90.0, sign * 20.0], [1, 1, 1])).alarm
+    assert (alarm.worker, alarm.value) == (1, sign * 90.0)
+
+
 def test_after_a_resize_every_worker_has_the_first_ones_history():
     options = Spike(rule="running_mean", action="skip")
     before, after = Guard(options, workers=2), Guard(options, workers=3)
