@@ -41,5 +41,5 @@ def _events(run: Run) -> list[str]:
     heading = f"The last {SHOWN_EVENTS} of {len(found):,} events:" if len(found) > SHOWN_EVENTS else "Events:"
     lines = [heading if whole else "The last of many events:"]
     lines += [f"  {events.describe(event)}" for event in found[-SHOWN_EVENTS:]]
-    earlier = [event for event in found[:-SHOWN_EVENTS] if event["kind"] != "alarm"][-SHOWN_EVENTS:]
+    earlier = [event for event in found[:-SHOWN_EVENTS] if event["kind"] not in sampling.COMMON_EVENTS][-SHOWN_EVENTS:]
     return [*lines, "Before those:", *(f"  {events.describe(event)}" for event in earlier)] if earlier else lines

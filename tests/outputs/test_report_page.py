@@ -94,6 +94,16 @@ def test_a_runs_page_shows_its_curves_and_what_happened_and_needs_no_other_file(
     assert happened == [["3", "alarm"], ["5", "restart"], ["7", "rollback"]]
 
 
+def test_the_skips_that_ended_a_run_are_marked_though_they_follow_its_last_logged_point(tmp_path, plots):
+    spike = {"rule": "running_mean", "finite_only": False}
+    project = levels(tmp_path, [1.0] * 30 + [math.nan] * 40, log={"every": 40}, spike=spike)
+    with pytest.raises(distrain.SpikeError):
+        project.train()
+    report(str(project.dir))
+    assert marks(plots["loss"]) == {"skipped": list(range(31, 63))}
+    assert plots["loss"].get_xlim()[1] > 62
+
+
 def test_names_from_users_stay_text_and_their_plots_stay_in_the_folder(tmp_path, plots):
     names = [SCRIPT, r"$\nonsense{$", "../../up", "Up", "up", "損失\x1b" * 100]
 

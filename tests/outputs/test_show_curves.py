@@ -91,6 +91,15 @@ def test_of_very_many_events_only_the_last_are_read(tmp_path, bytes_read):
     assert [line.split()[1] for line in lines[first : first + 8]] == [f"{step}:" for step in range(19_993, 20_001)]
 
 
+def test_a_rollback_is_not_crowded_out_by_later_steps_that_had_nothing_to_learn(tmp_path):
+    project = levels(tmp_path, [1.0])
+    project.train()
+    kinds = ["rollback", *["empty"] * 30]
+    events = ({"kind": kind, "step": step, "message": kind} for step, kind in enumerate(kinds, 1))
+    (project.dir / "events.jsonl").write_text("".join(f"{json.dumps(event)}\n" for event in events))
+    assert summary.details(project.open())[-2:] == ["Before those:", "  step 1: rollback"]
+
+
 def test_a_run_that_is_going_on_an_object_store_is_read_from_its_segments(tmp_path, s3):
     levels(tmp_path, [1.0], dir=f"{s3}/run").train()
     history, events = (Journal(Location(f"{s3}/run"), name, 0) for name in ("metrics.jsonl", "events.jsonl"))

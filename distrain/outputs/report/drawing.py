@@ -87,7 +87,8 @@ def curves(title: str, drawn: Sequence[Curve], marks: Marks, star: tuple[int, fl
         elif not np.isfinite(values).any():
             axes.text(0.5, 0.5, "no finite value", color=FAINT, ha="center", transform=axes.transAxes)
             axes.set_yticks([])
-        last = max(curve.series.steps[-1] for curve in drawn)
+        # What ends a run comes after its last logged point.
+        last = max(*(curve.series.steps[-1] for curve in drawn), *marks.skips, *marks.rollbacks, *marks.restarts, 1)
         _mark(axes, marks, last, star)
         axes.set_xlim(0, last * 1.02)
         axes.xaxis.set_major_locator(ticker.MaxNLocator(7, integer=True, steps=[1, 2, 2.5, 5, 10]))

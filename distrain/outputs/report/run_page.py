@@ -11,14 +11,15 @@ from distrain.outputs.report import drawing, markup
 from distrain.outputs.report.drawing import Curve, Marks
 from distrain.outputs.report.gallery import Gallery, grid
 from distrain.outputs.report.markup import Markup, section, table, tag, tile
+from distrain.outputs.sampling import COMMON_EVENTS
 from distrain.outputs.series import EPOCH, TIME, TRAIN, History, Series, is_engines
 from distrain.outputs.words import counted, duration, number
 from distrain.runs import events, journal, layout
 from distrain.runs.run import Run
 from distrain.storage import Location
 
-MOST_EVENTS = 100  # of alarms, and as many again of the rarer kinds
-SKIPPING = ("skip", "probe", "raise", "stop")
+MOST_EVENTS = 100  # of the common kinds, and as many again of the rarer ones
+SKIPPING = ("pass", "skip", "probe", "raise", "stop")
 TITLES = {
     "lr": "learning rate",
     "grad_norm": "gradient norm",
@@ -68,7 +69,7 @@ def _read_events(run: Run, folder: Location) -> tuple[Marks, list[dict[str, Any]
     alarms: deque[tuple[int, dict[str, Any]]] = deque(maxlen=MOST_EVENTS)
     others = alarms.copy()
     for total, event in enumerate(journal.read(folder, layout.EVENTS), 1):
-        (alarms if event["kind"] == "alarm" else others).append((total, event))
+        (alarms if event["kind"] in COMMON_EVENTS else others).append((total, event))
         if event["kind"] == "empty" or event.get("action") in SKIPPING:
             skips.append(event["step"])
         elif event["kind"] == "rollback":
