@@ -26,6 +26,9 @@ from trackerkit import (
 
 import distrain
 from distrain.outputs.trackers import relay
+from distrain.outputs.trackers.client import Entry
+from distrain.outputs.trackers.subject import Subject
+from distrain.storage import Location
 
 FLOAT32 = 1e-6
 
@@ -194,6 +197,26 @@ def test_mlflow_takes_any_metric_name_and_a_trial_is_named_after_its_sweep(tmp_p
     own = {"train/loss", "train/lr", "train/grad_norm", "train/batch_rows"}
     odd = [value for name, value in run.data.metrics.items() if name.startswith("train/") and name not in own]
     assert sorted(odd) == [1, 2, 3, 4]
+
+
+def test_a_sqlite_store_whose_creation_was_cut_short_is_created_again(tmp_path, monkeypatch):
+    from alembic import op
+
+    from distrain.outputs.trackers import to_mlflow
+
+    uri, first = f"sqlite:///{tmp_path}/mlflow.db", {"phase": "train", "step": 1, "epoch": 0, "metrics": {"loss": 2.0}}
+    subject = Subject("mlflow", Location(str(tmp_path / "out")), {"log": {"project": None}}, first, resumed=False)
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", uri)
+    monkeypatch.setenv("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "1")  # or the client would set it for later tests
+    monkeypatch.chdir(tmp_path)
+    with monkeypatch.context() as patch, pytest.raises(SystemExit):
+        patch.setattr(op, "add_column", lambda *arguments, **options: sys.exit())
+        to_mlflow.Client(subject)
+    assert not (tmp_path / "mlflow.db").exists()
+    to_mlflow.Client(subject).send([Entry(first, 0.0)])
+    (run,) = mlflow_runs(uri)
+    assert from_mlflow(uri, run)["train/loss"] == [(1, 2.0)]
+    assert [file.name for file in tmp_path.glob("mlflow.db*")] == ["mlflow.db"]
 
 
 @pytest.mark.parametrize(("name", "package"), [("tensorboard",) * 2, ("wandb",) * 2, ("mlflow", "mlflow-skinny")])

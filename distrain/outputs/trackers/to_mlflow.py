@@ -2,8 +2,10 @@
 
 import contextlib
 import fcntl
+import glob
 import os
 import re
+import uuid
 import zlib
 from collections.abc import Iterator
 from functools import cache
@@ -17,6 +19,7 @@ from distrain.outputs.trackers.client import Entry
 from distrain.outputs.trackers.subject import Subject
 
 MOST_METRICS, MOST_PARAMS, LONGEST_NAME, LONGEST_VALUE = 1000, 100, 250, 6000  # MLflow's limits
+SQLITE, DRAFT = "sqlite:///", ".distrain-draft-"
 
 
 class Client:
@@ -28,6 +31,7 @@ class Client:
             uri = subject.notes.get("store") or mlflow.get_tracking_uri()
             subject.remember(store=uri)
         with _alone(uri):
+            _create_whole(uri)
             self._client = mlflow.MlflowClient(uri)
             experiment = self._experiment(subject.project("MLFLOW_EXPERIMENT_NAME"))
         run = self._earlier_run(subject, experiment) or self._new_run(subject, experiment)
@@ -94,14 +98,26 @@ class Client:
 def _alone(uri: str) -> Iterator[None]:
     """Two trials that create a SQLite store's tables at once leave it damaged."""
     with contextlib.ExitStack() as stack:
-        if uri.startswith("sqlite:///"):
+        if uri.startswith(SQLITE):
             with contextlib.suppress(OSError):  # not every file system has locks
-                folder = os.path.dirname(os.path.abspath(uri.removeprefix("sqlite:///")))
+                folder = os.path.dirname(os.path.abspath(uri.removeprefix(SQLITE)))
                 os.makedirs(folder, exist_ok=True)
                 descriptor = os.open(folder, os.O_RDONLY)
                 stack.callback(os.close, descriptor)
                 fcntl.flock(descriptor, fcntl.LOCK_EX)
         yield
+
+
+def _create_whole(uri: str) -> None:
+    """A SQLite store whose creation is cut short can never be opened (MLflow 3), and a feeder dies with its run."""
+    path = uri.removeprefix(SQLITE)
+    if path == uri or path == ":memory:" or "?" in path or os.path.lexists(path):
+        return
+    for leftover in glob.glob(f"{glob.escape(path)}{DRAFT}*"):
+        os.remove(leftover)
+    draft = f"{path}{DRAFT}{uuid.uuid4().hex[:8]}"  # MLflow keeps its connection to a name that it has opened
+    mlflow.MlflowClient(f"{SQLITE}{draft}").search_experiments(max_results=1)
+    os.replace(draft, path)
 
 
 @cache
