@@ -25,7 +25,7 @@ from trackerkit import (
 )
 
 import distrain
-from distrain.outputs.trackers import relay
+from distrain.outputs.trackers import feeder, relay
 from distrain.outputs.trackers.client import Entry
 from distrain.outputs.trackers.subject import Subject
 from distrain.storage import Location
@@ -161,6 +161,13 @@ def test_a_tracker_that_never_works_is_reported_and_the_run_finishes(tmp_path, c
     (project.dir / "tensorboard").write_text("in the way")
     assert project.train().status == "finished"
     assert "tensorboard: it lacks some of the history" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("password", ["hunter2", "a@b:c/d"])
+def test_a_warning_does_not_repeat_the_password_in_a_trackers_address(password):
+    error = OSError(f"request to http://me:{password}@127.0.0.1:5000/api\nfailed; see http://127.0.0.1:5000/a")
+    shown = "OSError: request to http://me:***@127.0.0.1:5000/api failed; see http://127.0.0.1:5000/a"
+    assert feeder.describe(error) == shown
 
 
 def test_a_server_that_never_answers_neither_stops_the_run_nor_leaves_a_process(tmp_path, monkeypatch, capsys):

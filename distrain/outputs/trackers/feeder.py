@@ -9,6 +9,7 @@ import importlib
 import itertools
 import json
 import os
+import re
 import signal
 import sys
 import threading
@@ -75,6 +76,12 @@ def _feed(name: str, descriptor: int, say: Say) -> None:
         client.close(outcome)
 
 
+def describe(error: Exception) -> str:
+    """On one line. MLflow quotes its URI, password and all, and a job's log may have many readers."""
+    text = re.sub(r"(://[^\s:/]*):\S*@", r"\1:***@", f"{type(error).__name__}: {error}")
+    return " ".join(text.split())[:600]
+
+
 def _persist(name: str, descriptor: int, say: Say) -> None:
     pause, warned = FIRST_PAUSE_SECONDS, set[type]()
     while True:
@@ -82,7 +89,7 @@ def _persist(name: str, descriptor: int, say: Say) -> None:
         try:
             _feed(name, descriptor, say)
         except Exception as error:
-            problem = " ".join(f"{type(error).__name__}: {error}".split())[:600]
+            problem = describe(error)
             if last_try:
                 say(f"it lacks some of the history, which is complete in {layout.METRICS}. {problem}")
                 return
