@@ -105,11 +105,13 @@ class _Reading:
             pieces.append(held.slice(rows[low], high - low) if whole else take(held, rows[low:high]))
         gathered = joined(pieces, self._schema)
         del pieces, held  # slices would keep spent windows alive beside those asked for next
-        for window in {window.lane: window for window in windows}.values() if more else ():
-            self._hold(window, ahead=True)
         back = np.empty_like(order)
         back[order] = np.arange(len(order))
-        return cut(take(gathered, back), sizes, self._pin)
+        gathered = take(gathered, back)
+        made = cut(gathered, sizes, self._pin)
+        for window in {window.lane: window for window in windows}.values() if more else ():
+            self._hold(window, ahead=True)
+        return made
 
     def _hold(self, window: Window, ahead: bool) -> Future[pa.RecordBatch]:
         """Make `window` its lane's current one."""

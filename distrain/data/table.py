@@ -58,7 +58,7 @@ class Budget:
     @property
     def chunk(self) -> int:
         """How much is gathered and turned into tensors at a time."""
-        return min(max(self.memory // 32, 1 << 16), 2 << 20)
+        return min(max(self.memory // 20, 1 << 16), 2 << 20)
 
     @property
     def text(self) -> int:
