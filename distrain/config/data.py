@@ -37,6 +37,10 @@ class Csv:
     encoding: str | None = setting(None, doc="Such as `cp1252`; default UTF-8, or what a byte-order mark says.")
     text: list[str] = setting(list, doc="Columns to keep as text even where they look like numbers or are empty.")
 
+    def __post_init__(self) -> None:
+        if self.separator == r"\t":  # what a shell, or YAML outside double quotes, makes of a tab
+            object.__setattr__(self, "separator", "\t")
+
     def check(self, place: Place) -> None:
         mark = self.separator
         if mark is not None and (len(mark.encode()) != 1 or mark in '"\r\n\0'):

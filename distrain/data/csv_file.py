@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from difflib import get_close_matches
 from functools import cached_property, reduce
 from itertools import chain
 
@@ -92,6 +93,9 @@ class CsvFile:
         if self._layout is None:
             return {}
         names = [name or f"column_{index + 1}" for index, name in enumerate(self._layout.names)]
+        for name in set(self._options.text) - set(names):  # another table of the run may have it, unless it is a slip
+            if near := get_close_matches(name, set(names) - set(self._options.text), n=1, cutoff=0.8):
+                raise InputError(f"data.csv.text: {self._file} has no column called {name}; did you mean {near[0]}?")
         fields = [pa.field(name, pa.null()) for name in (*names, *self._elsewhere)]
         chosen = {field.name for field in choose(fields, self._columns, self._file)}
         return {index: name for index, name in enumerate(names) if name in chosen}

@@ -46,6 +46,10 @@ class _Row(NamedTuple):
     def numeric(self) -> bool:
         return any(map(is_number, self.cells))
 
+    @property
+    def comment(self) -> bool:
+        return self.cells[0].startswith("#")
+
 
 def find_layout(text: str, file: File, options: Csv) -> Layout | None:
     """None if there is nothing but blank lines."""
@@ -65,17 +69,57 @@ def find_layout(text: str, file: File, options: Csv) -> Layout | None:
     if not fits[separator][0] and len(readings) == len(_SEPARATORS):
         separator = _for_one_column(readings["\t"], file)
         headers[separator] = 0 if fixed else _below_title(readings[separator], 1)
-    header = readings[separator][headers[separator] or 0]
+    rows, at = readings[separator], headers[separator] or 0
+    header = rows[at]
+    if len(readings) > 1 and _is_spaced_out(rows[at:]):
+        raise InputError(
+            f'{file}: its cells seem to have spaces between them; set data.csv.separator to " ", '
+            'or to "," if it has one column'
+        )
     if options.header_line == 0:
         return Layout(separator, [f"column_{index + 1}" for index in range(len(header.cells))], header.first)
-    named = [cell for cell in header.cells if cell]
-    counted = len(named) > 1 and named == [str(index) for index in range(len(named))]  # as pandas names an array's
-    if not fixed and all(map(is_number, named)) and not counted:
-        raise InputError(
-            f"{file}: line {header.first + 1} holds numbers, not column names; "
-            "add a header, or set data.csv.header_line to 0 for none or to the header's line"
-        )
+    if not fixed:
+        _check_header(rows[:at], header, rows[at + 1 :], file)
     return Layout(separator, header.cells, header.end, header.spaced)
+
+
+def _check_header(above: list[_Row], header: _Row, below: list[_Row], file: File) -> None:
+    """Refuse a header that may as well be a row, or a title that may as well be rows."""
+    line = header.first + 1
+    title = [row for row in above if not row.comment]
+    if len(title) > 1 and title[0].width >= header.width > 1 and {len(row.cells) for row in title} == {header.width}:
+        raise InputError(
+            f"{file}: the column names may be in line {title[0].first + 1}, or in line {line} below a title; "
+            "set data.csv.header_line to the right one"
+        )
+    if doubt := _doubt(header, below, file):
+        raise InputError(
+            f"{file}: line {line} {doubt}; add a header, "
+            f"or set data.csv.header_line to 0 for none or to {line} if these are the names"
+        )
+
+
+def _doubt(header: _Row, below: list[_Row], file: File) -> str | None:
+    """Why it may be a row. A word above a number settles that it is none."""
+    first = zip(header.cells, below[0].cells if below else (), strict=False)
+    if any(not is_number(name) and not is_missing(name) and is_number(cell) for name, cell in first):
+        return None
+    numbers = [cell for cell in header.cells if is_number(cell) and not cell.isalpha()]  # `inf` may be a name
+    counted = len(numbers) > 1 and numbers == [str(index) for index in range(len(numbers))]  # as pandas names them
+    if numbers:
+        return None if counted else "holds numbers, not column names"
+    for row in below:
+        for name, cell in zip(header.cells, row.cells, strict=False):
+            if name and name == cell:
+                return f"may be a row, as {name!r} comes again below it in line {row.first + 1}"
+    return "may be a line of text, not a column's name" if file.suffix == ".txt" and len(header.cells) == 1 else None
+
+
+def _is_spaced_out(rows: list[_Row]) -> bool:
+    """Taken for one column, `1 200` would be the number 1200."""
+    words = [row.cells[0].removeprefix("#").split() for row in rows]
+    alike = all(len(row.cells) == 1 for row in rows) and len(set(map(len, words))) == 1
+    return alike and len(words) > 1 and len(words[0]) > 1 and all(all(map(is_number, row)) for row in words[1:])
 
 
 def _rows(text: str, separator: str, quotes: bool, start: int) -> list[_Row]:
@@ -108,7 +152,7 @@ def _header(rows: list[_Row]) -> int | None:
     if at == 0:
         return 0
     header, above = rows[at], rows[at - 1]
-    set_apart = above.end < header.first or above.cells[0].startswith("#") or len(above.cells) > above.width == 1
+    set_apart = above.end < header.first or above.comment or len(above.cells) > above.width == 1
     numbers_below = any(row.numeric for row in rows[at + 1 : at + 2])
     return at if not header.numeric and (set_apart or numbers_below) and rows[at + 1 :] else None
 
@@ -131,12 +175,13 @@ def _for_one_column(rows: list[_Row], file: File) -> str:
 
 
 def _below_title(rows: list[_Row], width: int) -> int:
-    """A title may be as wide as the table. It shows by a blank line, then names, and then numbers in every row."""
+    """A title may be as wide as the table. It shows by a blank line or a #, then names, and numbers in every row."""
     for at in range(1, min(len(rows) - 1, _TITLE_LINES)):
         above, row, below = rows[at - 1], rows[at], rows[at + 1 :]
-        if at > 1 and above.numeric and above.width == width > 1:
+        comments = all(other.comment for other in rows[:at])
+        if at > 1 and not comments and above.numeric and above.width == width > 1:
             break
-        apart = above.end < row.first and row.end == below[0].first
+        apart = (above.end < row.first or (comments and not row.comment)) and row.end == below[0].first
         if apart and row.width >= width and not row.numeric and all(other.numeric for other in below):
             return 0 if any(map(is_missing, row.cells[1 : row.width] or row.cells[:1])) else at
     return 0

@@ -21,9 +21,12 @@ Format = Literal["parquet", "csv", "json"]
 _FORMATS: dict[str, Format] = {".parquet": "parquet", ".parq": "parquet", ".pq": "parquet", ".pqt": "parquet"}
 _FORMATS |= {".csv": "csv", ".tsv": "csv", ".tab": "csv", ".txt": "csv"}
 _FORMATS |= {".jsonl": "json", ".ndjson": "json", ".json": "json"}
-_CODECS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd", ".zstd": "zstd", ".lz4": "lz4", ".xz": "xz"}
+_CODECS = {".gz": "gzip", ".gzip": "gzip", ".bz2": "bz2", ".zst": "zstd", ".zstd": "zstd", ".lz4": "lz4", ".xz": "xz"}
 _NOTES = (".json", ".txt")  # beside files of another kind, these describe the table and are no part of it
-_LEFTOVERS = (".crc", ".tmp", ".bak", ".old", ".orig", ".part", ".partial", ".inprogress", "~")
+_CHECKSUMS = (".crc", ".md5", ".sha1", ".sha256", ".sha512")
+_LEFTOVERS = (*_CHECKSUMS, ".tmp", ".bak", ".old", ".orig", ".part", ".partial", ".inprogress", "~")
+_UNREAD = (".arrow", ".avro", ".feather", ".ods", ".orc", ".xls", ".xlsx", ".zip")  # these may hold rows
+LFS_POINTER = b"version https://git-lfs."
 _KNOWN = "Parquet, CSV, TSV or JSON Lines"
 
 
@@ -47,6 +50,17 @@ class File:
     def suffix(self) -> str:
         name = self.name.lower()
         return posixpath.splitext(posixpath.splitext(name)[0] if self.codec else name)[1]
+
+    @property
+    def ending(self) -> str:
+        """The suffix as it is written, with that of any compression."""
+        rest, last = posixpath.splitext(self.name)
+        return posixpath.splitext(rest)[1] + last if self.codec else last
+
+    @property
+    def stem(self) -> str:
+        """`name` without any of its suffixes."""
+        return re.sub(r"(\.[^0-9./][^./]*)+$", "", self.name)
 
     @property
     def partition(self) -> dict[str, str]:
@@ -81,9 +95,41 @@ def find_files(path: str) -> tuple[Format, list[File]]:
     samples = {kind: file for file, kind in kinds.items()}
     if len(samples) > 1:
         first, second, *_ = samples.values()
-        glob = top / f"**/*{first.suffix}"
+        glob = top / f"**/*{first.ending}"
         raise InputError(f"{path} mixes formats, as in {first.name} and {second.name}; pick one with a glob: {glob}")
+    _refuse_strays([file for file in files if file not in kinds], list(kinds), top)
     return next(iter(samples)), sorted(kinds, key=_natural)
+
+
+def _refuse_strays(others: list[File], parts: list[File], top: Location) -> None:
+    """Rows must not go missing because one part is damaged, or was saved in another way than the rest.
+
+    A file with a part's own stem is its checksum, its description or the archive that it came from.
+    """
+    if not others:
+        return
+    first, stems, series = parts[0], {part.stem for part in parts}, {_series(part) for part in parts}
+    for file in others:
+        if file.suffix == ".arrow" and any(part.name.endswith("dataset_info.json") for part in parts):
+            raise InputError(
+                f"{top} was saved by Hugging Face datasets; give {{use: datasets:load_from_disk, dataset_path: ...}}"
+            )
+        lines = file.suffix == ".json" and _FORMATS.get(first.suffix) == "json" and _has_json_lines(file)
+        if file.stem not in stems and (lines or file.suffix in _UNREAD or _series(file) in series):
+            glob = f", or pick the others with a glob: {top / f'**/*{first.ending}'}" if first.ending else ""
+            raise InputError(
+                f"{file} may hold rows, but is not stored like {first.name}; store them alike, or move it{glob}"
+            )
+
+
+def _has_json_lines(file: File) -> bool:
+    """A description is one object, and nobody compresses it."""
+    return bool(file.codec or re.search(rb"\}\s*\n\{", _start(file, 1 << 20)))
+
+
+def _series(file: File) -> str:
+    """What the names of a tool's parts have in common: all but their numbers and hexadecimal ids."""
+    return re.sub(r"[0-9a-f]*[0-9][0-9a-f]*", "0", posixpath.basename(file.stem))
 
 
 def _split_glob(path: str) -> tuple[Location, list[str]]:
@@ -135,12 +181,15 @@ def _matches(parts: Sequence[str], pattern: Sequence[str]) -> bool:
 def _format(file: File) -> Format | None:
     if file.suffix in _FORMATS:
         return _FORMATS[file.suffix]
+    return "parquet" if _start(file, 4) == b"PAR1" else None  # Hive and Athena give their parts no suffix
 
-    def start() -> bytes:
+
+def _start(file: File, size: int) -> bytes:
+    def fetch() -> bytes:
         with file.location.open() as stream:
-            return stream.read(4)
+            return stream.read(size)
 
-    return "parquet" if retrying(file, start) == b"PAR1" else None  # Hive and Athena give their parts no suffix
+    return retrying(file, fetch)
 
 
 def _natural(file: File) -> tuple[list[str | int], str]:

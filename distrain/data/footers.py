@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 from pyarrow import types
 
 from distrain.data.columns import choose, common_schema, is_bytes, is_list, plain_schema, refuse_null
-from distrain.data.files import File
+from distrain.data.files import LFS_POINTER, File
 from distrain.data.partitions import partition_values
 from distrain.data.retries import retrying
 from distrain.errors import InputError
@@ -75,6 +75,8 @@ def survey(files: Sequence[File], columns: Sequence[str] | None) -> dict[str, An
 def _survey_file(file: File, columns: Sequence[str] | None, keys: dict[str, pa.Scalar], hashed: int) -> _Part:
     with file.location.filesystem.open_input_file(file.location.path) as stream:
         whole = stream.read_buffer() if file.size <= hashed else None
+        if whole is not None and memoryview(whole)[: len(LFS_POINTER)].tobytes() == LFS_POINTER:
+            raise InputError(f"{file} is a Git LFS pointer; fetch the content with `git lfs pull`")
         source = stream if whole is None else pa.BufferReader(whole)
         reader = pq.ParquetFile(source, buffer_size=1 << 16, pre_buffer=False)
         footer = reader.metadata

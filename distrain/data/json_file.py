@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any, NoReturn
 
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.json
 from pyarrow import types
 
@@ -17,6 +18,7 @@ from distrain.data.table import Budget
 from distrain.errors import InputError
 
 _FIX = "mend it, or leave the column out with data.columns"
+_SURROGATE = re.compile(rb"\\u[dD][89a-fA-F]")
 _NOT_AN_OBJECT = re.compile(rb"\n[ \t]*+[^{ \t\r\n]")
 
 
@@ -74,8 +76,20 @@ class JsonFile:
         raise InputError(f"{self._file}: line {line} {problem}; JSON Lines has one whole object on each line")
 
     def _infer(self, piece: Piece) -> pa.Schema:
-        schema = self._parse(piece, None).schema
-        return pa.schema((f.name, _undated(f.type) if self._wants(f.name) else pa.null()) for f in schema)
+        table = self._parse(piece, None)
+        for name in filter(self._wants, table.column_names):
+            if any(map(_beyond_int64, table[name].chunks)):
+                self._refuse_long_integers(piece, name)
+        return pa.schema((f.name, _undated(f.type) if self._wants(f.name) else pa.null()) for f in table.schema)
+
+    def _refuse_long_integers(self, piece: Piece, name: str) -> None:
+        """pyarrow 27 takes an integer that overflows, such as a 64-bit hash, for a float, and its column with it."""
+        for number, line in enumerate(piece.text.split(b"\n"), piece.line):
+            if line.strip() and _has_long_integer(json.loads(line).get(name)):
+                raise InputError(
+                    f"{self._file}: line {number}: column {name} has an integer that does not fit int64; "
+                    "write it as text, or leave the column out with data.columns"
+                )
 
     def _wants(self, name: str) -> bool:
         if self._columns is None:
@@ -103,6 +117,8 @@ class JsonFile:
                     self._refuse(number, f"is not valid JSON ({getattr(error, 'msg', error)})")
                 rows.append({name: value if self._wants(name) else None for name, value in row.items()})
                 numbers.append(number)
+                if _SURROGATE.search(line):
+                    self._check_text(rows[-1], number)
         if constants:
             return self._from_rows(rows, schema, piece.line)
         try:
@@ -111,6 +127,15 @@ class JsonFile:
             problem, _, at = str(error).removeprefix("JSON parse error: ").rpartition(" in row ")
             where = f"line {numbers[int(at)]}: {problem}" if problem and at.isdecimal() else str(error)
             raise InputError(f"{self._file}: {where}; {_FIX}") from None
+
+    def _check_text(self, row: dict[str, Any], line: int) -> None:
+        """Text that was cut by UTF-16 units may end in half an emoji, of which pyarrow 27 names no place."""
+        for name, value in row.items():
+            try:
+                json.dumps(value, ensure_ascii=False).encode()
+            except UnicodeEncodeError:
+                problem = f"column {name} has half of a character (a lone surrogate)"
+                raise InputError(f"{self._file}: line {line}: {problem}; {_FIX}") from None
 
     def _from_rows(self, rows: list[dict[str, Any]], schema: pa.Schema | None, line: int) -> pa.Table:
         columns = {}
@@ -129,6 +154,20 @@ def _read(text: bytes, schema: pa.Schema | None) -> pa.Table:
         pyarrow.json.ReadOptions(use_threads=False, block_size=len(text) + 1),
         pyarrow.json.ParseOptions(explicit_schema=schema, unexpected_field_behavior=unexpected),
     )
+
+
+def _beyond_int64(array: pa.Array) -> bool:
+    if is_list(array.type):
+        return _beyond_int64(array.flatten())
+    if types.is_struct(array.type):
+        return any(map(_beyond_int64, array.flatten()))
+    return bool(types.is_floating(array.type) and (pc.max(pc.abs(array)).as_py() or 0) >= 2**63)
+
+
+def _has_long_integer(value: object) -> bool:
+    if isinstance(value, dict | list):
+        return any(map(_has_long_integer, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, int) and not -(2**63) <= value < 2**63
 
 
 def _unique(pairs: list[tuple[str, object]]) -> dict[str, object]:

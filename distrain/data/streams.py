@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from distrain.data.files import File
+from distrain.data.files import LFS_POINTER, File
 from distrain.data.retries import retrying
 from distrain.errors import InputError
 
@@ -16,6 +16,10 @@ _MARKS = {codecs.BOM_UTF32_LE: "utf-32", codecs.BOM_UTF32_BE: "utf-32", codecs.B
 _MARKS |= {codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
 _OTHERS = {b"PK\x03\x04": "a ZIP archive or a spreadsheet", b"\xd0\xcf\x11\xe0": "a spreadsheet"}
 _OTHERS |= {b"\x1f\x8b": "compressed, so its name must end with .gz", b"PAR1\x15": "Parquet, so call it .parquet"}
+_OTHERS |= dict.fromkeys(
+    (b"<!DOCTYPE html", b"<!doctype html", b"<html"), "a web page, so its download may have failed"
+)
+_OTHERS |= {LFS_POINTER: "a Git LFS pointer, so fetch the content with `git lfs pull`"}
 
 
 class Piece(NamedTuple):

@@ -66,6 +66,11 @@ class TextFiles:
                         batch = batch.append_column(key, pa.repeat(values[index], len(batch)))
                 yield conform(batch, schema, file, row)
                 row += len(batch)
+            if row == 1 and len(self._files) == 1 and file.suffix == ".json":
+                raise InputError(
+                    f"{file} is one JSON object, which would be a single row; write one object on each line, "
+                    'as pandas does with to_json(orient="records", lines=True)'
+                )
 
     def digest(self) -> str:
         digest = hashlib.sha256()

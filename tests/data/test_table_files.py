@@ -119,6 +119,11 @@ def test_a_corrupt_part_is_named(tmp_path, damage):
         ({"t.csv": gzip.compress(b"v\n1")}, "t.csv", "must end with .gz"),
         ({"t/a.csv": b"v\n1", "t/b.parquet": b"PAR1"}, "t", "mixes formats"),
         ({"t/_delta_log/0.json": b"{}", "t/a.parquet": b"PAR1"}, "t", "Delta table"),
+        ({"t/a.csv": b"v\n1", "t/b.csv.zip": b"PK"}, "t", "b.csv.zip may hold rows"),
+        ({"t/part-0.csv": b"v\n1", "t/part-1.txt": b"v\n2"}, "t", "part-1.txt may hold rows"),
+        ({"t/000000_0": b"PAR1", "t/000001_0": bytes(4)}, "t", "000001_0 may hold rows"),
+        ({"t/a.jsonl": b'{"v":1}', "t/b.json": b'{"v":2}\n{"v":3}'}, "t", "b.json may hold rows"),
+        ({"t/data-0.arrow": b"A", "t/dataset_info.json": b"{}"}, "t", "datasets:load_from_disk"),
     ],
 )
 def test_what_is_no_table_is_refused_with_the_reason(tmp_path, files, train, words):
@@ -127,6 +132,14 @@ def test_what_is_no_table_is_refused_with_the_reason(tmp_path, files, train, wor
         (tmp_path / name).write_bytes(content)
     message = refusal(tmp_path, tmp_path / train)
     assert message.startswith("data.train: ") and words in message
+
+
+def test_what_only_accompanies_the_parts_is_passed_over(tmp_path):
+    beside = ["part-0.zip", "part-0.json", "part-0.jsonl.dvc", "part-1.jsonl.md5", "info.json", "README.md", "a.txt"]
+    (tmp_path / "t").mkdir()
+    for name in ["part-0.jsonl", *beside]:
+        (tmp_path / "t" / name).write_text('{"v": 1}\n')
+    assert plain(whole(tmp_path, tmp_path / "t")) == {"v": [1]}
 
 
 def test_a_table_without_rows_is_refused(tmp_path):

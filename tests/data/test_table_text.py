@@ -40,6 +40,8 @@ def saved(folder, content, name="t.csv"):
         ("t.csv", "sep=;\nid;v\n1;1,5\n2;2\n3;1\u00a0005,5\n"),
         ("t.csv", "Sales,\nBy day,\n,\n" + PLAIN),
         ("t.csv", "# made by a script\n" + PLAIN),
+        ("t.csv", "# made by a script\n# seed 3, fold 1\n" + PLAIN),
+        ("t.csv.gzip", gzip.compress(PLAIN.encode())),
         ("t.csv", "Export of May 3, 2024, 10:00\n\n" + PLAIN),
         ("t.csv", "Sales, all of them\n\n" + PLAIN),
         ("t.tsv", "Export of 3 May\n\n" + PLAIN.replace(",", "\t")),
@@ -79,6 +81,13 @@ def test_one_table_reads_the_same_however_it_was_saved(tmp_path, name, content):
         ("zip,v\n007,1\n,2\n", {"text": ["zip"]}, {"zip": ["007", ""], "v": [1, 2]}),
         ("1,2\n3,4\n", {"header_line": 0}, {"column_1": [1, 3], "column_2": [2, 4]}),
         ("x,y\na,b\nc,d\n", {"header_line": 2}, {"a": ["c"], "b": ["d"]}),
+        ("#a,b\n1,2\n3,4\n", {}, {"#a": [1, 3], "b": [2, 4]}),
+        ("id,2019\n1,2\n", {}, {"id": [1], "2019": [2]}),
+        ("land,2019\nPeru,2\n", {"header_line": 1}, {"land": ["Peru"], "2019": [2]}),
+        ("a b\n1 200\n", {"separator": " "}, {"a": [1], "b": [200]}),
+        ("net price\n1 200\n", {"separator": ","}, {"net price": [1200]}),
+        ("a\tb\n1\t2\n", {"separator": r"\t"}, {"a": [1], "b": [2]}),
+        ("a,b\n1,2\n", {"text": ["of_another_table"]}, {"a": [1], "b": [2]}),
         ("a:b\n1:2\n", {"separator": ":"}, {"a": [1], "b": [2]}),
         ('a\tb\n"Hi" he said\t1\n', {"quotes": False}, {"a": ['"Hi" he said'], "b": [1]}),
         ("a,b\ncafé,1\n".encode("cp1252"), {"encoding": "cp1252"}, {"a": ["café"], "b": [1]}),
@@ -107,6 +116,17 @@ def test_cells_and_options_mean_what_the_docs_say(tmp_path, content, options, ta
         ("t.csv", 'a,b\n1,"x\n2,y\n3,z\n', "line 2 has a quote"),
         ("t.csv", 'a,b\n1,"x\n2,"y"\n3,z\n', "line 2 has a quote"),
         ("t.csv", "1,2\n3,4\n", "holds numbers, not column names"),
+        ("t.csv", "5.1,3.5,setosa\n4.9,3.0,setosa\n", "line 1 holds numbers, not column names"),
+        ("t.tsv", "ham\tHello\nspam\tWin\nham\tBye\n", "'ham' comes again below it in line 3"),
+        ("t.txt", "The first line.\nThe second.\n", "line 1 may be a line of text"),
+        ("t.txt", "a b\n1 200\n3 400\n", 'set data.csv.separator to " "'),
+        ("t.csv", "a,b\nx,y\n\nu,v\np,1\nq,2\n", "may be in line 1, or in line 4 below a title"),
+        ("t.csv", "<!DOCTYPE html>\n<html>\n</html>\n", "a web page"),
+        ("t.csv", "version https://git-lfs.github.com/spec/v1\nsize 9\n", "git lfs pull"),
+        ("t.parquet", "version https://git-lfs.github.com/spec/v1\nsize 9\n", "git lfs pull"),
+        ("t.jsonl", '{"a": [1]}\n{"a": [18446744073709551615]}\n', "line 2: column a has an integer that does not fit"),
+        ("t.jsonl", '{"a": "\\ud83d\\ude00"}\n{"a": "\\ud83d"}\n', "line 2: column a has half of a character"),
+        ("t.json", '{"a": {"0": 1, "1": 2}}', "would be a single row"),
         ("t.csv", 'v\n1\n""\n3\n', "column v has '' in row 2, which is a null"),
         ("t.csv", "a,a\n1,2\n", "two columns called a"),
         ("t.csv", "a,b\n", "has no rows"),
@@ -156,6 +176,10 @@ def test_json_keeps_lists_structs_and_dates_and_passes_over_unwanted_keys(tmp_pa
 @pytest.mark.parametrize("name, content", [("t.csv", "id,label\n1,2\n"), ("t.jsonl", '{"id": 1, "label": 2}\n')])
 def test_an_unknown_column_gets_the_nearest_name(tmp_path, name, content):
     assert "did you mean label?" in refusal(tmp_path, saved(tmp_path, content, name), columns=["lable"])
+
+
+def test_a_misspelt_text_column_is_not_read_as_numbers(tmp_path):
+    assert "did you mean zip?" in refusal(tmp_path, saved(tmp_path, "zip,v\n007,1\n"), csv={"text": ["zipp"]})
 
 
 def test_text_parts_may_write_whole_numbers_but_must_not_conflict(tmp_path):
