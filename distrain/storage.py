@@ -88,10 +88,18 @@ class Location:
             return file.read()
 
     def read_json(self, default: Any = None) -> Any:
-        try:
-            return json.loads(self.read())
-        except (FileNotFoundError, NotADirectoryError):
-            return default
+        """An object store is asked first for the size and then for that many bytes (pyarrow 27), so a file that was
+        replaced in between comes cut short. Only one that reads the same twice is really torn."""
+        earlier = None
+        while True:
+            try:
+                return json.loads(content := self.read())
+            except (FileNotFoundError, NotADirectoryError):
+                return default
+            except (json.JSONDecodeError, UnicodeDecodeError):
+                if content == earlier:
+                    raise
+                earlier = content
 
     @contextlib.contextmanager
     def create(self, durable: bool = True) -> Iterator[IO[bytes]]:

@@ -141,6 +141,23 @@ def test_a_run_on_s3_resumes_exactly_and_can_be_copied_home(tmp_path, s3, calm):
     assert distrain.resume(project.dir, ["epochs=5"]).step == 12
 
 
+def test_a_file_on_s3_that_is_replaced_while_it_is_read_is_not_taken_for_torn(s3, monkeypatch):
+    file, opened, renewals = Location(s3) / "lease", Location.open, [{"renewed": 1.25}]
+    file.write(b'{"renewed": 1.5}')
+
+    def open_then_replace(location):
+        stream = opened(location)
+        if renewals:
+            location.write_json(renewals.pop())
+        return stream
+
+    monkeypatch.setattr(Location, "open", open_then_replace)
+    assert file.read_json() == {"renewed": 1.25}
+    file.write(b'{"renewed": ')
+    with pytest.raises(ValueError):
+        file.read_json()
+
+
 def test_history_segments_left_on_s3_by_a_kill_are_cut_back(tmp_path, s3):
     calm, hit = fragile(tmp_path / "a"), fragile(tmp_path / "b", {"at": [5, 8], "fate": "kill"}, dir=f"{s3}/run")
     for _ in range(2):
