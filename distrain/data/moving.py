@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any
 
@@ -12,11 +13,28 @@ def to_device(batch: Any, device: torch.device) -> Any:
     """The same batch with its tensors on `device`. The copies are queued, not waited for."""
 
     def move(item: Any) -> Any:
-        if isinstance(item, torch.Tensor):
-            return item.to(device, non_blocking=True)
-        return item.to(device) if callable(getattr(item, "to", None)) else item
+        if not isinstance(item, torch.Tensor):
+            return item.to(device) if callable(getattr(item, "to", None)) else item
+        if device.type == "cuda" and item.is_cpu and item.layout == torch.strided and not item.requires_grad:
+            return _copy_beside_compute(item, device)
+        return item.to(device, non_blocking=True)
 
     return map_leaves(batch, move)
+
+
+def _copy_beside_compute(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """On a stream of its own the copy overlaps the kernels that are queued already. Later ones wait for it."""
+    compute, copies = torch.cuda.current_stream(device), _copy_stream(device)
+    with torch.cuda.stream(copies):
+        moved = tensor.to(device, non_blocking=True)
+    compute.wait_stream(copies)
+    moved.record_stream(compute)  # or its memory could go to the next copy while a kernel still reads it
+    return moved
+
+
+@functools.cache
+def _copy_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
 
 
 def map_leaves(batch: Any, change: Callable[[Any], Any]) -> Any:

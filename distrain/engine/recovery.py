@@ -71,7 +71,8 @@ class Recovery:
             self._proven = [*self._proven[-1:], Point(step.index, limits)]
         if due:
             memory = (self._snapshots.pop(0).memory if len(self._snapshots) == 2 else None) or HostCopy()
-            tree = memory.take(self._learner.state()) if self._team.leads else None
+            # Only a rollback reads it, and the probe before that waits for the device.
+            tree = memory.take(self._learner.state(), wait=False) if self._team.leads else None
             self._snapshots.append(Point(step.index, limits, memory, tree))
 
     def _next_snapshot(self) -> int:

@@ -17,6 +17,8 @@ from distrain.engine.results import Loss, Scalar
 from distrain.engine.team import Team
 from distrain.errors import InputError
 
+Fetch = Callable[[torch.Tensor], list[float]]
+
 
 class Votes(NamedTuple):
     """What a worker knows from its own clock or signals. One vote carries."""
@@ -77,7 +79,7 @@ class Reduction:
             # the sums. Getting that over with on nothing makes a resumed step add up as the unbroken one did.
             for _ in range(2):
                 self.begin(1.0)
-                self.last(None, Votes)
+                self.last(None, Votes, torch.Tensor.tolist)
 
     def begin(self, multiplier: float) -> None:
         """Each loss sum is multiplied by `multiplier` before its backward pass."""
@@ -98,8 +100,11 @@ class Reduction:
         if objective is not None:
             torch.autograd.backward([objective], [self._weight(objective, weight)])
 
-    def last(self, compute: Callable[[], Loss] | None, votes: Callable[[], Votes]) -> Reduced:
-        """This worker's last micro-batch, or None if it has none at all. The votes are cast after the forward pass."""
+    def last(self, compute: Callable[[], Loss] | None, votes: Callable[[], Votes], fetch: Fetch) -> Reduced:
+        """This worker's last micro-batch, or None if it has none at all. The votes are cast after the forward pass.
+
+        `fetch` brings a tensor to the host, and is the step's one wait for the device.
+        """
         objective, weight, carrier = self._forward(compute)
         own = self._own_numbers(votes())
         roots, gradients = ([objective], [self._weight(objective, weight)]) if objective is not None else ([], [])
@@ -111,7 +116,7 @@ class Reduction:
             parameter.requires_grad_(True)
         if self._ddp:
             self._check_all_were_used(self._ddp)
-        return self._read(self._tally.grad if self._tally.grad is not None else own)
+        return self._read(self._tally.grad if self._tally.grad is not None else own, fetch)
 
     def _forward(self, compute: Callable[[], Loss] | None) -> tuple[torch.Tensor | None, float, torch.Tensor]:
         weight = 0.0
@@ -167,10 +172,10 @@ class Reduction:
                 "set find_unused_parameters: true, or list what is never used under `freeze`"
             ) from None
 
-    def _read(self, tally: torch.Tensor) -> Reduced:
+    def _read(self, tally: torch.Tensor, fetch: Fetch) -> Reduced:
         gradients = [parameter.grad for parameter in self._parameters if parameter.grad is not None]
         norms = torch._foreach_norm(gradients, 2, torch.float32 if self._narrow else None) if gradients else []
-        numbers = (torch.cat([tally, torch.stack(list(norms))]) if norms else tally).tolist()  # the step's one wait
+        numbers = fetch(torch.cat([tally, torch.stack(list(norms))]) if norms else tally)
         size = self._team.size  # DDP has divided by it
         shares = [number * size for number in numbers[: 2 * size]]
         count = sum(shares[size:])

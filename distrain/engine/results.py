@@ -1,4 +1,4 @@
-"""What a task's `loss` returns: checked, and kept on the device until the next report."""
+"""What a task's `loss` returns: checked, and kept on the device until something else has to wait for it."""
 
 import numbers
 from collections.abc import Mapping
@@ -31,7 +31,7 @@ def to_host(values: list[Scalar]) -> list[float]:
     on_device = [value for value in values if isinstance(value, torch.Tensor)]
     if not on_device:
         return values  # type: ignore[return-value]
-    fetched = iter(torch.stack([value.double() for value in on_device]).tolist())
+    fetched = iter(torch.stack(on_device).tolist())
     return [next(fetched) if isinstance(value, torch.Tensor) else value for value in values]
 
 
@@ -66,7 +66,7 @@ class Results:
                 scalar, weight, count = entry
         self._entries += 1
         if self._entries >= MOST_WAITING:
-            self._fetch()
+            self._count_in(to_host(self._flat()))
         objective = loss.sum if isinstance(loss, Mean) else loss
         trainable = objective if isinstance(objective, torch.Tensor) and objective.requires_grad else None
         return Loss(trainable, int(weight), scalar, count)
@@ -83,7 +83,7 @@ class Results:
     def _scalar(self, value: Any, name: str) -> Scalar:
         if isinstance(value, torch.Tensor):
             if value.numel() == 1:
-                return value.item() if value.is_cpu else value.detach().reshape(())
+                return value.item() if value.is_cpu else value.detach().reshape(()).to(torch.float64, copy=True)
             found = f"a tensor of shape {list(value.shape)}"
         elif isinstance(value, numbers.Real | np.bool_) or (isinstance(value, np.ndarray) and value.size == 1):
             return float(np.asarray(value).item()) if isinstance(value, np.ndarray) else float(value)
@@ -94,8 +94,21 @@ class Results:
             "use .mean(), or distrain.Mean(sum=..., count=...)"
         )
 
-    def _fetch(self) -> None:
-        flat = to_host([part for entries in self._waiting.values() for part in entries])
+    def fetch_with(self, numbers: torch.Tensor) -> list[float]:
+        """`numbers` as a list. Values still on the device come along, so that a report need not wait a second time."""
+        if numbers.is_cpu:
+            return numbers.tolist()
+        flat = self._flat()
+        riders = [value.view(1) for value in flat if isinstance(value, torch.Tensor)]
+        fetched = torch.cat([numbers.double(), *riders]).tolist()
+        arrived = iter(fetched[len(numbers) :])
+        self._count_in([next(arrived) if isinstance(value, torch.Tensor) else value for value in flat])
+        return fetched[: len(numbers)]
+
+    def _flat(self) -> list[Scalar]:
+        return [part for entries in self._waiting.values() for part in entries]
+
+    def _count_in(self, flat: list[float]) -> None:
         start = 0
         for name, entries in self._waiting.items():
             own, start = flat[start : start + len(entries)], start + len(entries)
@@ -104,6 +117,6 @@ class Results:
         self._waiting, self._entries = {}, 0
 
     def drain(self) -> Totals:
-        self._fetch()
+        self._count_in(to_host(self._flat()))
         totals, self._totals = self._totals, Totals()
         return totals

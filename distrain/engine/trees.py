@@ -25,8 +25,11 @@ class HostCopy:
     def __init__(self) -> None:
         self._buffers: list[torch.Tensor] = []
 
-    def take(self, tree: Any) -> Any:
-        """The copy is good until the next call. Tied tensors stay tied."""
+    def take(self, tree: Any, wait: bool = True) -> Any:
+        """The copy is good until the next call. Tied tensors stay tied.
+
+        Without `wait`, a GPU's tensors are copied before its later work, and may be read after the next wait for it.
+        """
         devices = set()
 
         def copy(buffer: torch.Tensor, tensor: torch.Tensor) -> None:
@@ -35,7 +38,7 @@ class HostCopy:
 
         copied = self._fill(tree, copy)
         for device in devices:
-            if device.type == "cuda":
+            if wait and device.type == "cuda":
                 torch.cuda.synchronize(device)
         return copied
 

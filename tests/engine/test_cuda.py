@@ -9,7 +9,7 @@ from kit import Project, assert_same_run, fragile, series
 from test_split import plain_pytorch, ragged
 
 import distrain
-from distrain.data.moving import to_device
+from distrain.data.moving import _copy_stream, to_device
 
 pytestmark = pytest.mark.cuda
 ON_GPU = "cluster.gpus=1"
@@ -49,6 +49,18 @@ def test_nested_batches_reach_the_device():
     assert moved["a"][0].is_cuda and moved["a"][1][0].is_cuda and moved["a"][1][1] == "text"
 
 
+def test_a_batch_is_copied_while_earlier_kernels_run_and_is_whole_when_read():
+    device, sums = torch.device("cuda", 0), []
+    batches = [torch.full((1 << 20,), float(number)).pin_memory() for number in range(8)]
+    for batch in batches:
+        moved = to_device(batch, device)
+        torch.cuda._sleep(200_000_000)  # cycles: the next copies are over before this batch is read
+        sums.append(moved.sum())
+    _copy_stream(device).synchronize()
+    assert not torch.cuda.current_stream().query()
+    assert [float(each) for each in sums] == [number << 20 for number in range(8)]
+
+
 class Dense(distrain.Task):
     def __init__(self):
         super().__init__()
@@ -70,9 +82,10 @@ def test_a_step_waits_for_the_device_once_however_many_micro_batches_it_has(tmp_
     project = Project(
         tmp_path, task="test_cuda:Dense", data={"train": "t.parquet"}, steps=20, batch_size=4, accumulate=3
     )
+    busy = {"callbacks": [Count], "cluster.gpus": 1, "log.every": 2, "spike.warmup": 12, "spike.snapshot_every": 4}
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        distrain.train(project.table(x=torch.randn(240, 3).tolist()).config, {"callbacks": [Count], "cluster.gpus": 1})
+        distrain.train(project.table(x=torch.randn(240, 3).tolist()).config, busy)
     assert waits[-1] - waits[-11] == 10
 
 
