@@ -9,10 +9,10 @@ from distrain import data
 from distrain.checking.finding import Finding
 from distrain.checking.resume import check_resume
 from distrain.checking.split import check_split
+from distrain.config.changes import on_the_side
 from distrain.config.formulas import with_derived
-from distrain.config.log import Log
 from distrain.config.settings import Config, Validate
-from distrain.engine.forward import Forward
+from distrain.engine.forward import Forward, validation_context
 from distrain.engine.gauges import Gauges
 from distrain.engine.learner import build_task
 from distrain.engine.results import Results
@@ -22,7 +22,6 @@ from distrain.launch import preflight
 from distrain.launch.inline import pick_device
 from distrain.plan import MicroBatch
 from distrain.storage import Location
-from distrain.task import Context
 
 MOST_ROWS = 16
 
@@ -31,7 +30,7 @@ def check(config: Config, base: str) -> list[Finding]:
     with tempfile.TemporaryDirectory(prefix="distrain-check-") as scratch:
         fitting = config.micro_batch_size if isinstance(config.micro_batch_size, int) else MOST_ROWS
         rows = max(min(config.batch_size, fitting, MOST_ROWS), 4)
-        config = preflight.check(replace(config, dir=scratch, tune=None, log=Log(every=1), compile=False, profile=None))
+        config = preflight.check(replace(on_the_side(config, scratch), compile=False))
         if data.needs_ray(config):
             raise InputError("data: `check` runs without Ray; for it, give a sample as data.train=FILE data.valid=FILE")
         cache, device = Location(scratch) / "prepared", pick_device(config.cluster)
@@ -40,7 +39,6 @@ def check(config: Config, base: str) -> list[Finding]:
         scheduler = config.lr_scheduler if config.lr_scheduler and config.lr_scheduler.every != "validation" else None
         config = replace(config, data=replace(config.data, valid=None, loaders=0, drop_last=False), validate=Validate())
         config = replace(config, batch_size=rows, micro_batch_size=rows, accumulate=1, lr_scheduler=scheduler)
-        config = replace(config, spike=replace(config.spike, exclude_batches_path=None))
         data.prepare(config, cache)
         return [check_split(config, cache, device), check_resume(config, base, cache, device)]
 
@@ -49,10 +47,9 @@ def _try_validation(config: Config, cache: Location, device: torch.device, rows:
     """A mistake here would otherwise show only after an epoch."""
     for source in list(data.open_valid(config, cache).values())[:1]:
         task, where = build_task(config, device).eval(), MicroBatch(-1, 0, -1, 0, min(rows, source.rows))
-        params = {name: curve.first if curve.eval is None else curve.eval for name, curve in config.params.items()}
         results, [batch] = Results(config.task.name), source.read([where])
         with torch.no_grad():
-            results.take(Forward(task, config, device)(batch, where, Context(0, 0, params)), where.rows)
+            results.take(Forward(task, config, device)(batch, where, validation_context(config)), where.rows)
             Gauges(task, Team(device)).add_to(totals := results.drain(), results.gauges)
         found, metric = with_derived(totals.means(), config.derived), config.validate.metric
         if metric not in found:

@@ -10,12 +10,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from distrain import data
 from distrain.checking.finding import Finding
 from distrain.config.settings import Config
-from distrain.engine.forward import Forward
+from distrain.engine.forward import Forward, context
 from distrain.engine.learner import build_task
 from distrain.engine.results import Results
 from distrain.plan import MicroBatch
 from distrain.storage import Location
-from distrain.task import Context, Task
+from distrain.task import Task
 
 TOLERANCE = 1e-3
 
@@ -44,7 +44,7 @@ def _gradient(
     task: Task, config: Config, device: torch.device, batch: Any, rows: int, turn: str
 ) -> tuple[torch.Tensor, float, bool]:
     """Of the loss's sum; then its count, and whether the task gave that count itself."""
-    ctx = Context(0, 0, {name: curve.first for name, curve in config.params.items()}, turn or None)
+    ctx = context(config, turn=turn)
     buffers = [(buffer, buffer.clone()) for buffer in task.buffers()]
     task.zero_grad()
     with _Steady(), nn.attention.sdpa_kernel(nn.attention.SDPBackend.MATH):  # a backward pass may recompute dropout

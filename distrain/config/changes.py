@@ -1,9 +1,11 @@
-"""Compares a run's stored config with the one it is asked to continue under."""
+"""How two configs differ, and a config changed to suit another place."""
 
 import os
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
+from distrain.config.log import Log
 from distrain.config.schema import is_section, settings_of, split_optional
 from distrain.config.settings import Config
 
@@ -66,3 +68,9 @@ def followed(old: Any, old_base: str, new: Any, new_base: str) -> Any:
         return [followed(a, old_base, b, new_base) for a, b in zip(old, new, strict=True)]
     are_paths = all(isinstance(value, str) and os.path.isabs(value) for value in (old, new))
     return new if are_paths and os.path.relpath(old, old_base) == os.path.relpath(new, new_base) else old
+
+
+def on_the_side(config: Config, folder: str) -> Config:
+    """For a throwaway run in `folder`, which must write nowhere else."""
+    spike = replace(config.spike, exclude_batches_path=None)
+    return replace(config, dir=folder, tune=None, log=Log(every=1), profile=None, spike=spike)

@@ -14,6 +14,17 @@ from distrain.task import Context, Task
 _AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
+def context(config: Config, step: int = 0, epoch: int = 0, length: int = 1, turn: str = "") -> Context:
+    """In training. `length` is the number of steps that the curves span."""
+    params = {name: curve.at(step, length) for name, curve in config.params.items()}
+    return Context(step, epoch, params, turn or None)
+
+
+def validation_context(config: Config, step: int = 0, epoch: int = 0, length: int = 1) -> Context:
+    params = {name: each.at(step, length) if each.eval is None else each.eval for name, each in config.params.items()}
+    return Context(step, epoch, params)
+
+
 class Forward:
     def __init__(self, task: Task, config: Config, device: torch.device) -> None:
         self._loss = torch.compile(task.loss) if config.compile else task.loss

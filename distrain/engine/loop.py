@@ -7,6 +7,7 @@ from time import perf_counter
 
 from distrain import data
 from distrain.engine.callbacks import Callbacks
+from distrain.engine.forward import validation_context
 from distrain.engine.learner import Learner
 from distrain.engine.profiling import Profile
 from distrain.engine.reduction import Votes
@@ -20,7 +21,6 @@ from distrain.progress import Counts, Position
 from distrain.runs import checkpoints
 from distrain.runs.attempt import TIME_LIMIT, Attempt, Ending, Evaluating
 from distrain.runs.checkpoints import Checkpoint
-from distrain.task import Context
 
 INTERRUPTED = Ending("interrupted")
 
@@ -126,9 +126,7 @@ class Loop:
 
     def _validate(self, length: int) -> Decision:
         position = self._position
-        curves = self._config.params.items()
-        params = {name: c.at(position.step - 1, length) if c.eval is None else c.eval for name, c in curves}
-        ctx = Context(position.step - 1, position.epoch, params)
+        ctx = validation_context(self._config, position.step - 1, position.epoch, length)
         with evaluating(self._learner, self._team):
             size, pulse = self._attempt.micro_batch_size, self._link.pulse
             totals = measure(self._learner, self._team, self._sets, size, ctx, pulse)

@@ -7,13 +7,13 @@ import torch
 import torch.distributed as dist
 
 from distrain.data.source import Source
+from distrain.engine.forward import context
 from distrain.engine.learner import Learner
 from distrain.engine.results import Results
 from distrain.engine.team import Team
 from distrain.errors import InputError
 from distrain.plan import MicroBatch, ceil_div
 from distrain.runs.attempt import Attempt
-from distrain.task import Context
 
 HEADROOM = 0.1  # of the free memory, for longer rows and for fragmentation
 
@@ -58,10 +58,9 @@ def _rehearse(attempt: Attempt, device: torch.device, source: Source, size: int)
     buckets = sum(each.nbytes for each in learner.task.parameters() if each.requires_grad)
     ballast = torch.empty(int(allowed * HEADROOM) + buckets, dtype=torch.uint8, device=device)
     where = MicroBatch(0, 0, 0, 0, size)
-    params = {name: curve.first for name, curve in config.params.items()}
     for batch in source.read([where, where]):
         for turn in learner.turns:
-            returned = learner.forward(batch, where, Context(0, 0, params, turn.name or None))
+            returned = learner.forward(batch, where, context(config, turn=turn.name))
             if (objective := Results(config.task.name).take(returned, size).objective) is not None:
                 objective.backward()
             turn.stepper.optimizer.step()

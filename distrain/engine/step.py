@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from distrain.data.source import Source
+from distrain.engine.forward import context
 from distrain.engine.incidents import Incidents
 from distrain.engine.learner import Learner, Turn
 from distrain.engine.recovery import Recovery
@@ -54,9 +55,7 @@ class Steps:
         self._feed.close()
 
     def context(self, step: Step, turn: Turn) -> Context:
-        length = self._attempt.curve_steps
-        params = {name: curve.at(step.index, length) for name, curve in self._config.params.items()}
-        return Context(step.index, step.epoch, params, turn.name or None)
+        return context(self._config, step.index, step.epoch, self._attempt.curve_steps, turn.name)
 
     def take(self, step: Step, votes: Callable[[], Votes]) -> Outcome:
         began, position, learner = perf_counter(), self._position, self._learner
@@ -110,7 +109,7 @@ class Steps:
         for where in share[:-1]:
             turn.reduction.accumulate(partial(self._loss, turn, next(batches), where, ctx))
         last = partial(self._loss, turn, next(batches), share[-1], ctx) if share else None
-        return turn.reduction.last(last, cast_votes)
+        return turn.reduction.last(last, cast_votes, self.reporter.results.fetch_with)
 
     def _loss(self, turn: Turn, batch: Any, where: MicroBatch, ctx: Context) -> Loss:
         self._pulse.doing = "in the task's loss"

@@ -7,7 +7,7 @@ import uuid
 from dataclasses import replace
 from typing import Any
 
-from distrain.config.log import Log
+from distrain.config.changes import on_the_side
 from distrain.config.settings import Config
 from distrain.errors import InputError
 from distrain.launch import torchrun, training
@@ -29,9 +29,8 @@ def evaluate(
         first = next(iter(data.valid.values())) if isinstance(data.valid, dict) else data.valid
         data = replace(data, train=first, weights=None, group_by_length=None, exclude=None)
     # The checkpoint's weights are the averaged ones already.
-    config = replace(config, data=replace(data, drop_last=False), ema=None, callbacks=[], log=Log())
-    config = replace(config, dir=str(folder), init_from=checkpoint.path, profile=None)
-    config = replace(config, spike=replace(config.spike, exclude_batches_path=None))
+    config = replace(on_the_side(config, str(folder)), ema=None, init_from=checkpoint.path)
+    config = replace(config, data=replace(data, drop_last=False), callbacks=[])
     if config.micro_batch_size == "auto":
         config = replace(config, micro_batch_size=checkpoint.manifest["position"]["micro_batch_size"])
     where = Evaluating(checkpoint.step, checkpoint.manifest["position"]["epoch"], curve_steps)

@@ -29,6 +29,13 @@ class Evaluating(NamedTuple):
     curve_steps: int
 
 
+def plan_of(config: Config, rows: int) -> Plan:
+    plan = Plan(rows, config.batch_size, config.factors, config.data.drop_last, config.epochs, config.steps)
+    if not plan.epoch_rows:
+        raise InputError(f"data.drop_last leaves nothing: there are {rows} rows, and batch_size is more than that")
+    return plan
+
+
 @dataclass(frozen=True)
 class Attempt:
     """`cache` holds prepared data. `curve_steps` is the run's length at its first start. `token` names the lease."""

@@ -172,3 +172,20 @@ class Lease:
                     self.lost = True
                     return
                 self._file.write(self._content(), durable=False)
+
+
+def claim(folder: Location, marker: str, say: Callable[[str], None]) -> Lease:
+    """Take the lease of a folder that is new, or that `marker` shows to be of the right kind."""
+    try:
+        if folder.local and folder.exists() and folder.info().is_file:
+            raise InputError(f"dir: {folder} is a file; choose a folder")
+        names = folder.names()
+        if marker not in names and (clash := [name for name in layout.WRITTEN if name in names]):
+            kinds = {layout.FACTS: "a single run; use `distrain train`", layout.SWEEP: "a sweep; use `distrain tune`"}
+            held = kinds.get(clash[0], f"a {clash[0]} that is not distrain's and would be overwritten; move it")
+            raise InputError(f"dir: {folder} holds {held}, or choose another dir")
+        lease = Lease(folder, say)
+        lease.acquire()
+    except OSError as error:
+        raise InputError(f"dir: cannot write to {folder}: {error}") from None
+    return lease

@@ -1,4 +1,4 @@
-"""The one process that may write a run: whether the run may go on under a config, and from where."""
+"""The one process that may write a run: it starts each attempt, and records how the run ends."""
 
 import contextlib
 import time
@@ -9,44 +9,19 @@ from types import TracebackType
 from typing import Any
 
 from distrain.config import text
-from distrain.config.changes import Change, differences, followed, may_change
-from distrain.config.loading import decode, storable
-from distrain.config.schema import Place
+from distrain.config.changes import Change
+from distrain.config.loading import storable
 from distrain.config.settings import Config
 from distrain.errors import InputError
 from distrain.plan import Plan, ceil_div
-from distrain.runs import checkpoints, layout
-from distrain.runs.attempt import SCHEDULER, TIME_LIMIT, Attempt, Ending, Evaluating
+from distrain.runs import identity, layout
+from distrain.runs.attempt import SCHEDULER, TIME_LIMIT, Attempt, Ending, Evaluating, plan_of
 from distrain.runs.checkpoints import Checkpoint
-from distrain.runs.lease import Lease
-from distrain.runs.run import stored_values
+from distrain.runs.lease import claim
+from distrain.runs.salvage import newest_sound
 from distrain.storage import Location
 
 Say = Callable[[str], None]
-
-
-def claim(folder: Location, marker: str, say: Say) -> Lease:
-    """Take the lease of a folder that is new, or that `marker` shows to be of the right kind."""
-    try:
-        if folder.local and folder.exists() and folder.info().is_file:
-            raise InputError(f"dir: {folder} is a file; choose a folder")
-        names = folder.names()
-        if marker not in names and (clash := [name for name in layout.WRITTEN if name in names]):
-            kinds = {layout.FACTS: "a single run; use `distrain train`", layout.SWEEP: "a sweep; use `distrain tune`"}
-            held = kinds.get(clash[0], f"a {clash[0]} that is not distrain's and would be overwritten; move it")
-            raise InputError(f"dir: {folder} holds {held}, or choose another dir")
-        lease = Lease(folder, say)
-        lease.acquire()
-    except OSError as error:
-        raise InputError(f"dir: cannot write to {folder}: {error}") from None
-    return lease
-
-
-def plan_of(config: Config, rows: int) -> Plan:
-    plan = Plan(rows, config.batch_size, config.factors, config.data.drop_last, config.epochs, config.steps)
-    if not plan.epoch_rows:
-        raise InputError(f"data.drop_last leaves nothing: there are {rows} rows, and batch_size is more than that")
-    return plan
 
 
 class OwnedRun:
@@ -114,7 +89,8 @@ class OwnedRun:
         if not self.checkpoint:
             self._facts |= {"curve_steps": self._plan.length, "data": dict(fingerprints)}
         elif changed := [key for key, mark in fingerprints.items() if self._facts["data"].get(key) != mark]:
-            self._refuse([f"{key}: the data is not what the run was trained with" for key in changed])
+            problems = [f"{key}: the data is not what the run was trained with" for key in changed]
+            raise identity.refusal(self.folder, "run", problems)
 
     def attempt(self, workers: int, most_workers: int, reason: str = "") -> Attempt:
         """Record that `workers` workers are about to go on from the newest sound checkpoint."""
@@ -182,76 +158,21 @@ class OwnedRun:
         self._store()
 
     def _find_checkpoint(self) -> None:
-        damaged: list[tuple[Location, str]] = []
-        self.checkpoint = None
-        for folder in reversed(checkpoints.folders(self.folder)):
-            try:
-                found = checkpoints.read(folder)
-                damage = found and found.damage()
-            except ValueError:
-                found, damage = None, "its manifest is unreadable"
-            if damage:
-                damaged.append((folder, damage))
-            elif found:
-                self.checkpoint = found
-                break
-            elif not (folder / checkpoints.PASSED_OVER).exists():
-                self._say(f"passing over {folder}: it was never completely written")
-        saved = layout.read_status(self.folder).get("saved")
-        if not self.checkpoint and (damaged or saved):
-            why = "".join(f"\n  {folder}: {damage}" for folder, damage in damaged)
-            raise InputError(
-                f"{self.folder} has no usable checkpoint left{why or f'; it had one at step {saved}'}\n"
-                "Restore one from a backup, or start again: choose another dir, or delete this one."
-            )
-        for folder, damage in damaged:
-            self._say(f"passing over the damaged checkpoint {folder}: {damage}")
-            checkpoints.pass_over(folder)
-        if self.checkpoint and not damaged and (saved or 0) > self.checkpoint.step:
-            self._say(f"the checkpoint of step {saved} is gone; going back to step {self.checkpoint.step}")
-        self._verified = True
+        self.checkpoint, self._verified = newest_sound(self.folder, self._say), True
 
     def _compare_configs(self, checkpoint: Checkpoint) -> None:
         if not self._facts:
             raise InputError(f"{self.folder} has checkpoints but no {layout.FACTS}; restore it or choose another dir")
-        values, base = stored_values(self.folder, self._facts)
-        stored = decode(values, Place(file=str(self.folder / layout.CONFIG)))
+        stored, base = identity.recall(self.folder, self._facts)
         if not isinstance(self.config.micro_batch_size, int):
             self.config = replace(self.config, micro_batch_size=stored.micro_batch_size)
-        old, new = storable(stored), storable(self.config)
-        changes = differences(followed(old, base, new, self._base), new)
-        self._changes = [change for change in changes if change.key != "dir"]
-        unranked = not checkpoint.manifest["position"]["validated"]
-        free = (*self._free, "validate", "derived") if unranked else self._free
-        free += tuple(
-            _tables(stored) & _tables(self.config)
-        )  # a table may move: its fingerprint tells if it is the same
-        if refused := [str(change) for change in self._changes if not _is_allowed(change, free)]:
-            self._refuse(refused)
-
-    def _refuse(self, problems: list[str]) -> None:
-        lines = "".join(f"\n  {problem}" for problem in problems)
-        raise InputError(
-            f"{self.folder} holds a run that this config would make into another:{lines}\n"
-            f"To go on with it, undo that or run `distrain resume {self.folder}`. For a new run give dir=NEW_FOLDER, "
-            f"and to start that from these weights add init_from={self.folder}"
-        )
-
-
-def _tables(config: Config) -> set[str]:
-    valid = config.data.valid
-    sets = (
-        {f"data.valid.{name}": each for name, each in valid.items()}
-        if isinstance(valid, dict)
-        else {"data.valid": valid}
-    )
-    return {key for key, origin in {"data.train": config.data.train, **sets}.items() if isinstance(origin, str)}
-
-
-def _is_allowed(change: Change, free: tuple[str, ...]) -> bool:
-    parts = change.key.split(".")
-    overlaps = any(all(a == b for a, b in zip(key.split("."), parts, strict=False)) for key in free)
-    return overlaps or may_change(change.key)
+        self._changes = identity.changes(stored, base, self.config, self._base)
+        # A table may move, as its fingerprint tells whether it is the same.
+        free = [*self._free, *(identity.tables(stored) & identity.tables(self.config))]
+        if not checkpoint.manifest["position"]["validated"]:
+            free += ["validate", "derived"]
+        if refused := identity.forbidden(self._changes, free):
+            raise identity.refusal(self.folder, "run", refused)
 
 
 def _ending_of(error: BaseException) -> Ending:

@@ -1,7 +1,7 @@
 """A run, read back from its folder."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -42,6 +42,12 @@ def stored_config(folder: Location, facts: dict[str, Any], overrides: Overrides 
     values, base = stored_values(folder, facts)
     config = decode(values, Place(file=str(folder / layout.CONFIG), base=Path(base)), overrides)
     return replace(config, dir=str(folder)), base
+
+
+def watched(records: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
+    """The validations of the first set, which is the one that ranks a run."""
+    lines = [record for record in records if record["phase"] == "valid"]
+    return [line for line in lines if line.get("set") == lines[0].get("set")]
 
 
 class Run:
@@ -108,9 +114,8 @@ class Run:
 
     def ranking(self) -> list[dict[str, Any]]:
         """The watched set's validations as {step, epoch, value}, best first: item n - 1 is the nth best."""
-        lines = [record for record in self.records if record["phase"] == "valid"]
-        watched = [line for line in lines if line.get("set") == lines[0].get("set")]
-        scores = [{"step": x["step"], "epoch": x["epoch"], "value": x["metrics"].get(self.metric)} for x in watched]
+        lines = watched(self.records)
+        scores = [{"step": x["step"], "epoch": x["epoch"], "value": x["metrics"].get(self.metric)} for x in lines]
         return ranked(scores, lambda score: score["value"], self._facts["mode"])
 
     def checkpoint(self, which: Which = None) -> Checkpoint:

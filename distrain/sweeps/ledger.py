@@ -7,14 +7,11 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from distrain.config import text
-from distrain.config.changes import differences, followed, may_change
-from distrain.config.loading import decode, storable
-from distrain.config.schema import Place
+from distrain.config.loading import storable
 from distrain.config.settings import Config
 from distrain.errors import InputError
-from distrain.runs import checkpoints, layout, lease
-from distrain.runs.owner import claim
-from distrain.runs.run import stored_values
+from distrain.runs import checkpoints, identity, layout, lease
+from distrain.runs.attempt import DIVERGED, SCHEDULER, Ending
 from distrain.runs.sweep import TRIALS
 from distrain.storage import Location
 
@@ -51,7 +48,7 @@ class Ledger:
 
     def __enter__(self) -> "Ledger":
         self._is_new = self.folder.local and not self.folder.exists()
-        self.lease = claim(self.folder, layout.SWEEP, self._say)
+        self.lease = lease.claim(self.folder, layout.SWEEP, self._say)
         try:
             facts = layout.read_facts(self.folder, layout.SWEEP)
             self.entries = [Entry(**entry) for entry in facts["trials"]] if facts else []
@@ -113,6 +110,25 @@ class Ledger:
             vars(entry).update(storable(changes))
             self.store()
 
+    def mutate(self, entry: Entry, params: dict[str, Any], point: dict[str, Any]) -> None:
+        """PBT has given the trial other values, from its latest checkpoint on."""
+        saved = checkpoints.committed(self.folder_of(entry))
+        step = saved[-1].step if saved else 0
+        earlier = [[min(until, step), values] for until, values in [*entry.earlier, [step, entry.params]]]
+        self.update(entry, params=params, point=point, earlier=earlier)
+
+    def record(self, entry: Entry, ending: Ending) -> None:
+        """An interrupted trial stays open. One that is over keeps only its best and its latest checkpoints."""
+        folder = self.folder_of(entry)
+        if ending.status == "failed":
+            state: State = "diverged" if ending.reason == DIVERGED else "failed"
+            self.update(entry, state=state, error=None if (folder / layout.ERROR).exists() else ending.message)
+        elif ending.status != "interrupted":
+            self.update(entry, state="stopped" if ending.reason == SCHEDULER else "finished")
+            best, mode = self.config.checkpoint.keep_best, self.config.validate.mode
+            for each in checkpoints.surplus(checkpoints.committed(folder), 1, best, mode):
+                checkpoints.remove(each.folder)
+
     def store(self, status: str = "running", reason: str = "") -> None:
         rule = self.config.validate
         facts = {
@@ -129,15 +145,9 @@ class Ledger:
                 (self.folder / layout.SWEEP).write_json(facts | {"trials": [vars(entry) for entry in self.entries]})
 
     def _compare(self, facts: dict[str, Any]) -> None:
-        values, base = stored_values(self.folder, facts)
-        old = storable(decode(values, Place(file=str(self.folder / layout.CONFIG))))
-        new = storable(self.config)
-        changes = list(differences(followed(old, base, new, self.base), new))
-        if refused := "".join(f"\n  {change}" for change in changes if not may_change(change.key)):
-            raise InputError(
-                f"{self.folder} holds a sweep that this config would make into another:{refused}\n"
-                f"To go on with it, undo that or run `distrain resume {self.folder}`. For a new one give dir=NEW_FOLDER"
-            )
+        changes = identity.changes(*identity.recall(self.folder, facts), self.config, self.base)
+        if refused := identity.forbidden(changes):
+            raise identity.refusal(self.folder, "sweep", refused)
         if any(change.key in ("epochs", "steps", "time_limit", "validate.patience") for change in changes):
             for entry in self.entries:
                 entry.state = "open" if entry.state == "finished" else entry.state

@@ -17,16 +17,12 @@ from distrain.ray.tune.pools import Pools
 from distrain.ray.tune.results import Result
 from distrain.ray.tune.space import Point, Space
 from distrain.ray.tune.stint import Stint
-from distrain.runs import adoption, checkpoints, layout
-from distrain.runs.attempt import DIVERGED, SCHEDULER, Ending
+from distrain.runs import checkpoints, layout
+from distrain.runs.attempt import SCHEDULER, Ending
 from distrain.runs.owner import OwnedRun
-from distrain.storage import Location
-from distrain.sweeps.ledger import Entry, Ledger, State
+from distrain.sweeps.donors import Donors, Pointer
+from distrain.sweeps.ledger import Entry, Ledger
 from distrain.sweeps.trials import trial_config
-
-DONORS = "donors"
-PINS_KEPT = 3
-Pointer = dict[str, str]
 
 
 @dataclass
@@ -52,7 +48,7 @@ class Dispatcher:
         self._halted, self._pools, self.size = halted, pools, len(pools)
         self.fatal: BaseException | None = None
         self.global_state = threading.Lock()  # held while importing the user's code, or using the global generators
-        self._prepared = [prepared]
+        self._donors, self._prepared = Donors(ledger.folder), [prepared]
         self._entries: dict[str, Entry] = {}
         self._active: dict[str, _Active] = {}
 
@@ -85,16 +81,7 @@ class Dispatcher:
         entry = self._entries[trial_id]
         self.pause(entry)
         self._wait_for(entry)
-        saved = checkpoints.committed(self._ledger.folder_of(entry))
-        if not self._clones or not saved:
-            return {"trial": entry.name}
-        pins = self._ledger.folder / DONORS / entry.name
-        names = sorted(pins.names(), key=int)
-        name = str(int(names[-1]) + 1) if names else "0"
-        adoption.pin(saved[-1], pins / name)
-        for old in names[: 1 - PINS_KEPT]:
-            (pins / old).remove()
-        return {"trial": entry.name, "pin": name}
+        return self._donors.offer(entry.name, self._ledger.folder_of(entry)) if self._clones else {"trial": entry.name}
 
     def pause(self, entry: Entry) -> None:
         if (active := self._active.get(entry.name)) and not active.stint.paused:
@@ -118,7 +105,7 @@ class Dispatcher:
         for entry in self._ledger.entries:
             self._wait_for(entry)
         if not self._ledger.lease.lost:
-            (self._ledger.folder / DONORS).remove()
+            self._donors.clear()
 
     def _wait_for(self, entry: Entry) -> None:
         if active := self._active.get(entry.name):
@@ -150,14 +137,11 @@ class Dispatcher:
         ledger, folder, watcher = self._ledger, self._ledger.folder_of(entry), self._board.watcher(entry)
         if self.halted():
             return Ending("interrupted")
-        if pointer and pointer["trial"] != entry.name and "pin" in pointer:
-            self._adopt(entry, folder, pointer)
+        if pointer and pointer["trial"] != entry.name and (step := self._donors.give(pointer, folder)) is not None:
+            self._board.say(f"trial {entry.name} goes on from trial {pointer['trial']}'s step {step}")
         params = self._space.params(point)
         if point != entry.point:
-            saved = checkpoints.committed(folder)
-            step = saved[-1].step if saved else 0
-            earlier = [[min(until, step), values] for until, values in [*entry.earlier, [step, entry.params]]]
-            ledger.update(entry, params=params, point=point, earlier=earlier)
+            ledger.mutate(entry, params, point)
         with self.global_state:
             config = trial_config(ledger.config, ledger.base, params, str(folder))
         with OwnedRun(config, ledger.base, watcher.warn, free=tuple(params) if self._clones else ()) as run:
@@ -183,28 +167,9 @@ class Dispatcher:
                 pool.rest()  # or Ray Data might find every CPU reserved
         prepare_data(run.config, run.cache)
 
-    def _adopt(self, entry: Entry, folder: Location, pointer: Pointer) -> None:
-        if donor := checkpoints.read(self._ledger.folder / DONORS / pointer["trial"] / pointer["pin"]):
-            adoption.adopt(folder, donor, f"goes on from the checkpoint of trial {pointer['trial']}")
-            self._board.say(f"trial {entry.name} goes on from trial {pointer['trial']}'s step {donor.step}")
-
     def _record(self, entry: Entry, ending: Ending) -> None:
-        folder = self._ledger.folder_of(entry)
         if ending.error is HostError:
             self.fatal = HostError(ending.message)
-            return
-        if ending.status == "failed":
-            told = (folder / layout.ERROR).exists()
-            state: State = "diverged" if ending.reason == DIVERGED else "failed"
-            self._ledger.update(entry, state=state, error=None if told else ending.message)
-        elif ending.status != "interrupted":
-            self._ledger.update(entry, state="stopped" if ending.reason == SCHEDULER else "finished")
-            self._thin(folder)
-        self._board.ended(entry, ending)
-
-    def _thin(self, folder: Location) -> None:
-        """A trial that is over keeps its best and its latest checkpoints."""
-        config = self._ledger.config
-        saved = checkpoints.committed(folder)
-        for each in checkpoints.surplus(saved, 1, config.checkpoint.keep_best, config.validate.mode):
-            checkpoints.remove(each.folder)
+        else:
+            self._ledger.record(entry, ending)
+            self._board.ended(entry, ending)

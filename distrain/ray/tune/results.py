@@ -5,6 +5,7 @@ from typing import Any
 
 from distrain.metrics.ranking import usable
 from distrain.runs import journal, layout
+from distrain.runs.run import watched
 from distrain.storage import Location
 
 Result = dict[str, Any]
@@ -25,9 +26,8 @@ def result(metrics: Mapping[str, Any], value: float | None, mode: str, number: i
 
 def stored(run: Location, metric: str, mode: str, up_to: float) -> list[Result]:
     """What a run reported up to a step."""
-    lines = [line for line in journal.read(run, layout.METRICS) if line["phase"] == "valid" and line["step"] <= up_to]
-    watched = [line for line in lines if line.get("set") == lines[0].get("set")]
     return [
         result(line["metrics"], line["metrics"].get(metric), mode, number, line["step"], line["rows"])
-        for number, line in enumerate(watched, 1)
+        for number, line in enumerate(watched(journal.read(run, layout.METRICS)), 1)
+        if line["step"] <= up_to
     ]

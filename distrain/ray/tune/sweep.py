@@ -29,7 +29,7 @@ from distrain.ray.tune.scheduling import Steering, build_scheduler, is_populatio
 from distrain.ray.tune.searching import Search, Supply
 from distrain.ray.tune.space import Space
 from distrain.runs import layout
-from distrain.runs.owner import plan_of
+from distrain.runs.attempt import plan_of
 from distrain.runs.sweep import Sweep
 from distrain.sweeps.ledger import Ledger
 
@@ -98,6 +98,8 @@ def _run_trials(
     halted: Callable[[], bool],
 ) -> None:
     with signals.caught():  # ray.init has put in a handler of its own
+        demand = Demand.at_start(typical.cluster, console.warn, halted)
+        demand.check_hosts(ledger.folder, ledger.lease.token)
         cache = ledger.folder / layout.PREPARED
         prepare_data(typical, cache)
         scheduler = build_scheduler(ledger, space, plan_of(typical, data.open_train(typical, cache).rows))
@@ -105,7 +107,7 @@ def _run_trials(
         left = len(waiting) + space.most_trials(ledger.tune) - len(ledger.entries)
         board = trials.Board(console, ledger.config.validate)
         with (
-            contextlib.closing(_pools(ledger, typical, max(left, len(waiting)), board)) as pools,
+            contextlib.closing(_pools(ledger, typical, demand, max(left, len(waiting)), board)) as pools,
             signals.caught(patient=True),
             board.live(),
         ):
@@ -123,11 +125,10 @@ def _run_trials(
                 raise dispatcher.fatal
 
 
-def _pools(ledger: Ledger, typical: Config, trials_left: float, board: trials.Board) -> Pools:
-    demand, wanted = Demand.of(typical.cluster), ledger.tune.concurrent
-    demand.check()
+def _pools(ledger: Ledger, typical: Config, demand: Demand, trials_left: float, board: trials.Board) -> Pools:
+    wanted = ledger.tune.concurrent
     fit = max(demand.capacity() // demand.most, 1)
-    if wanted and wanted > fit and not demand.wait:
+    if wanted and wanted > fit and not demand.expects_hosts():
         raise InputError(
             f"tune.concurrent: it is {wanted}, but only {words.counted(fit, 'trial')} can ever run at once; "
             f"each needs {demand.describe()}"

@@ -1,0 +1,52 @@
+"""Whether a config still describes the run or sweep that a folder holds."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from distrain.config.changes import Change, differences, followed, may_change
+from distrain.config.loading import decode, storable
+from distrain.config.schema import Place
+from distrain.config.settings import Config
+from distrain.errors import InputError
+from distrain.runs import layout
+from distrain.runs.run import stored_values
+from distrain.storage import Location
+
+
+def recall(folder: Location, facts: dict[str, Any]) -> tuple[Config, str]:
+    """The folder's config, and the folder that its paths started from."""
+    values, base = stored_values(folder, facts)
+    return decode(values, Place(file=str(folder / layout.CONFIG))), base
+
+
+def changes(old: Config, old_base: str, new: Config, new_base: str) -> list[Change]:
+    """A project that was moved as a whole has none."""
+    now = storable(new)
+    found = differences(followed(storable(old), old_base, now, new_base), now)
+    return [change for change in found if change.key != "dir"]
+
+
+def forbidden(found: Iterable[Change], free: Sequence[str] = ()) -> list[Change]:
+    """Those that are neither declared free to change, nor within or around a key in `free`."""
+
+    def overlap(one: str, other: str) -> bool:
+        return all(a == b for a, b in zip(one.split("."), other.split("."), strict=False))
+
+    return [each for each in found if not may_change(each.key) and not any(overlap(key, each.key) for key in free)]
+
+
+def tables(config: Config) -> set[str]:
+    """The settings that name a table."""
+    valid = config.data.valid
+    sets = {f".{name}": each for name, each in valid.items()} if isinstance(valid, dict) else {"": valid}
+    origins = {"data.train": config.data.train} | {f"data.valid{name}": each for name, each in sets.items()}
+    return {key for key, origin in origins.items() if isinstance(origin, str)}
+
+
+def refusal(folder: Location, kind: str, problems: Iterable[object]) -> InputError:
+    lines = "".join(f"\n  {problem}" for problem in problems)
+    weights = f", and to start that from these weights add init_from={folder}" if kind == "run" else ""
+    return InputError(
+        f"{folder} holds a {kind} that this config would make into another:{lines}\n"
+        f"To go on with it, undo that or run `distrain resume {folder}`. For a new {kind} give dir=NEW_FOLDER{weights}"
+    )
