@@ -1,7 +1,4 @@
-"""Memory and time per step after 100,000 steps, beside the same after 10,000.
-
-python benchmarks/long_run.py
-"""
+"""Memory and time per step after 100,000 steps, beside the same after 10,000."""
 
 import contextlib
 import io
@@ -13,7 +10,7 @@ import psutil
 
 import distrain
 
-EXAMPLES = Path(__file__).resolve().parent.parent / "examples"
+EXAMPLES = Path(__file__).resolve().parents[2] / "examples"
 EARLY, LATE = 10_000, 100_000
 memory = {}
 

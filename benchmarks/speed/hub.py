@@ -1,7 +1,4 @@
-"""A real hub actor fed by 1,024 simulated workers, each with one report a second and its heartbeats.
-
-tests/tools/sealed python benchmarks/hub.py [--seconds 20]
-"""
+"""A real hub actor fed by 1,024 simulated workers, each with one report a second and its heartbeats."""
 
 import argparse
 import statistics

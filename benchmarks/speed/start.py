@@ -1,17 +1,15 @@
-"""Seconds from the command to the first step on two workers, beside a plain TorchTrainer script; and for `--help`.
-
-tests/tools/sealed python benchmarks/start.py [--rounds 3]
-"""
+"""Seconds from the command to the first step on two workers, beside a plain TorchTrainer script."""
 
 import argparse
-import statistics
 import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
 
-EXAMPLES = Path(__file__).resolve().parent.parent / "examples"
+from rounds import beside, interleaved
+
+EXAMPLES = Path(__file__).resolve().parents[2] / "examples"
 STAMP = """
 import time, pathlib, distrain
 class Stamp(distrain.Callback):
@@ -34,23 +32,19 @@ OURS = ["-m", "distrain", "train", EXAMPLES / "digits.yaml", "steps=1", "callbac
 
 
 def seconds(*words: object) -> float:
-    """Until the first step or, if it takes none, until it ends."""
     with tempfile.TemporaryDirectory() as scratch:
         Path(scratch, "stamp.py").write_text(STAMP)
-        began, first = time.time(), Path(scratch, "first")
+        began = time.time()
         subprocess.run([sys.executable, *map(str, words)], cwd=scratch, check=True, capture_output=True)
-        return (float(first.read_text()) if first.exists() else time.time()) - began
+        return float(Path(scratch, "first").read_text()) - began
 
 
-def compare(name: str, ours: list, theirs: list, rounds: int) -> None:
-    pairs = [(seconds(*ours), seconds(*theirs)) for _ in range(rounds)]
-    ratios, (a, b) = [a / b for a, b in pairs], map(statistics.median, zip(*pairs, strict=True))
-    print(f"{name}: {statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f}); {a:.1f} s and {b:.1f} s")
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=5)
+    entrants = {"distrain": lambda: seconds(*OURS), "TorchTrainer": lambda: seconds("-c", PLAIN)}
+    print(beside("the first step", interleaved(entrants, parser.parse_args().rounds), "TorchTrainer"))
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=3)
-    rounds = parser.parse_args().rounds
-    compare("--help over importing torch", ["-m", "distrain", "--help"], ["-c", "import torch"], rounds)
-    compare("first step over a TorchTrainer's", OURS, ["-c", PLAIN], rounds)
+    main()

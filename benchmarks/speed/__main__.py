@@ -1,0 +1,47 @@
+"""distrain's speed beside its peers.
+
+    pip install -e ".[bench]"
+    tests/tools/sealed python benchmarks/speed [PART [OPTION...]]
+
+Without a part it runs them all. `gpu` needs no Ray, and is skipped where there is no GPU.
+"""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+HERE = Path(__file__).resolve().parent
+TORCHRUN = ["-m", "torch.distributed.run", "--master-addr", "127.0.0.1", "--nproc-per-node"]
+PARTS = {
+    "torchrun": [*TORCHRUN, "2", HERE / "under_torchrun.py"],
+    "ray": [HERE / "on_ray.py"],
+    "start": [HERE / "start.py"],
+    "looking": [HERE / "looking.py"],
+    "long": [HERE / "long_run.py"],
+    "hub": [HERE / "hub.py"],
+    "gpu": [*TORCHRUN, "1", HERE / "under_torchrun.py", "gpt2", "--rounds", "5", "--peer-rounds", "0"],
+}
+
+
+def has_gpu() -> bool:
+    return subprocess.run([sys.executable, "-c", "import torch; exit(not torch.cuda.is_available())"]).returncode == 0
+
+
+def main(words: list[str]) -> int:
+    if words and words[0] not in PARTS:
+        print(f"{__doc__}\nThe parts are {', '.join(PARTS)}.")
+        return 2
+    paths = os.pathsep.join([str(HERE), *filter(None, [os.environ.get("PYTHONPATH")])])  # for Ray's workers
+    environment = os.environ | {"PYTHONPATH": paths, "OMP_NUM_THREADS": "1"}
+    failed = False
+    for part in words[:1] or PARTS:
+        if part == "gpu" and not has_gpu():
+            print("gpu: skipped, as there is no GPU")
+        else:
+            failed |= subprocess.run([sys.executable, *PARTS[part], *words[1:]], env=environment).returncode != 0
+    return int(failed)
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))
