@@ -1,6 +1,7 @@
 """The `data` section."""
 
 import codecs
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -17,6 +18,8 @@ def read_origin(value: Any, place: Place) -> Origin:
 
 
 def _read_valid(value: Any, place: Place) -> Origin | float | dict[str, Origin]:
+    if isinstance(value, str) and re.fullmatch(r"[0-9.,]+ ?%|0?[.,][0-9]+", value):
+        place.fail(f"it is the text {value!r}; write a fraction of the training rows as a number, such as 0.1")
     if is_number(value):
         if not 0 < value < 1:
             place.fail(f"it is {value}; a fraction of the training rows must lie between 0 and 1, such as 0.1")
@@ -24,6 +27,12 @@ def _read_valid(value: Any, place: Place) -> Origin | float | dict[str, Origin]:
     if isinstance(value, Mapping) and "use" not in value:
         return {str(name): read_origin(item, place / name) for name, item in value.items()}
     return read_origin(value, place)
+
+
+def _read_memory(value: Any, place: Place) -> Size:
+    if is_number(value) and value < 10**5:
+        place.fail(f"it is {value}, which would be bytes; give the unit, as in 500MB or 2GB")
+    return Size.read(value, place)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,7 +76,12 @@ class Data:
     shuffle: bool = setting(True, doc="A new seeded order for each epoch; `false` keeps the stored order.")
     drop_last: bool = setting(False, doc="Leave out the rows after an epoch's last whole `batch_size`.")
     loaders: int = setting(0, at_least=0, may_change=True, doc="Loading processes per worker. Never changes a result.")
-    memory: Size = setting(Size(2 * 10**9), doc="Per worker. A table that needs more is streamed within this much.")
+    memory: Size = setting(
+        Size(2 * 10**9),
+        read=_read_memory,
+        kind=Size.KIND,
+        doc="Per worker. A table that needs more is streamed within this much.",
+    )
     columns: list[str] | None = setting(None, doc="The table columns to read; default all.")
     collate: Use | None = setting(None, doc="A function from a list of a Dataset's rows to a batch.")
     transform: Use | None = setting(None, doc="A function from each micro-batch to the one that the task gets.")

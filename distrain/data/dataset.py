@@ -1,22 +1,26 @@
 """A map-style Dataset: anything with a length and rows by index."""
 
+import hashlib
 from collections.abc import Callable, Generator, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+import pyarrow as pa
 from torch.utils.data import DataLoader, IterableDataset, default_collate
 
 from distrain.config.data import Data
 from distrain.config.references import Use
-from distrain.data.columns import require_columns
+from distrain.data.columns import is_list, require_columns
 from distrain.data.functions import bind, building
 from distrain.data.loaders import load
 from distrain.data.orders import Order, Recipe
 from distrain.errors import InputError, suggest
 from distrain.plan import MicroBatch
 from distrain.seeding import Purpose, derive, seed_globals
+
+_SAMPLED = 64  # rows that stand for a Hugging Face data set in its fingerprint
 
 
 def comes_from(package: str, built: object) -> bool:
@@ -68,29 +72,52 @@ def measure_dataset(dataset: Any, name: str, recipe: Recipe) -> np.ndarray:
     return numbers
 
 
+class Outline(NamedTuple):
+    """What tells one Dataset from another. Only a Hugging Face one has stored rows to take a digest of."""
+
+    rows: int
+    digests: tuple[str, ...] = ()
+
+
+def outline(dataset: Any) -> Outline:
+    rows = len(dataset)
+    if not comes_from("datasets", dataset):
+        return Outline(rows)
+    sample = dataset.with_format("arrow")[sorted({(rows - 1) * step // (_SAMPLED - 1) for step in range(_SAMPLED)})]
+    names = sorted(field.name for field in sample.schema if _is_exact(field.type))
+    return Outline(rows, (hashlib.sha256(ascii(sample.select(names).to_pydict()).encode()).hexdigest(),))
+
+
+def _is_exact(kind: pa.DataType) -> bool:
+    """Computed floats differ from machine to machine, and an image's struct holds a path into some cache."""
+    if is_list(kind):
+        return _is_exact(kind.value_type)
+    return bool(pa.types.is_integer(kind) or kind in (pa.bool_(), pa.string(), pa.large_string()))
+
+
 class Built:
     """A Dataset that is built on first use."""
 
-    def __init__(self, key: str, use: Use, seed: int, rows: int | None = None) -> None:
-        self.key, self._use, self._seed, self._rows = key, use, seed, rows
+    def __init__(self, key: str, use: Use, seed: int, known: Outline | None = None) -> None:
+        self.key, self._use, self._seed, self._known = key, use, seed, known
 
-    @property
-    def rows(self) -> int:
-        return len(self.dataset) if self._rows is None else self._rows
+    @cached_property
+    def outline(self) -> Outline:
+        return self._known or outline(self.dataset)
 
     @cached_property
     def dataset(self) -> Any:
         with building(self._seed):
             built = self._use.build()
         check_dataset(built, self.key, self._use)
-        if self._rows not in (None, len(built)):
-            raise InputError(f"{self.key}: {self._use.name} gave {self._rows} rows at first, and now {len(built)}")
+        if self._known and (rows := self._known.rows) != len(built):
+            raise InputError(f"{self.key}: {self._use.name} gave {rows} rows at first, and now {len(built)}")
         return built
 
 
 class DatasetSource:
     def __init__(self, built: Built, recipe: Recipe, data: Data, training: bool, pin: bool) -> None:
-        self.rows, self.fingerprint = recipe.selection.rows, recipe.fingerprint()
+        self.rows, self.fingerprint = recipe.selection.rows, recipe.fingerprint(*built.outline.digests)
         self._built, self._seed, self._data, self._training, self._pin = built, recipe.seed, data, training, pin
         self._order = Order(recipe, lambda name: measure_dataset(built.dataset, name, recipe))
 

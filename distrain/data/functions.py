@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from distrain.config.references import Use
+from distrain.errors import InputError
 from distrain.seeding import Purpose, derive, seed_globals
 
 
@@ -47,7 +48,14 @@ def bind(use: Use, seed: int, training: bool) -> Callable[[Any], Any]:
             target, arguments = use.build(), {}
     else:
         arguments = _arguments(use, target)
-    return partial(target, **arguments | ({"training": training} if _asks_for_phase(target) else {}))
+    function = partial(target, **arguments | ({"training": training} if _asks_for_phase(target) else {}))
+    return partial(_batch_from, function, use.name)
+
+
+def _batch_from(function: Callable[[Any], Any], name: str, given: Any) -> Any:
+    if (batch := function(given)) is None:
+        raise InputError(f"data: {name} returned None; it must return the batch, even if it changed it in place")
+    return batch
 
 
 def _arguments(use: Use, target: Callable[..., Any]) -> dict[str, Any]:

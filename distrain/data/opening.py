@@ -17,7 +17,7 @@ from distrain.data.dataset import Built, DatasetSource, comes_from, measure_data
 from distrain.data.functions import check_function
 from distrain.data.held import HeldSource
 from distrain.data.orders import Order, Recipe
-from distrain.data.probe import build, known_length, probe, wants_ray
+from distrain.data.probe import build, known_outline, probe, wants_ray
 from distrain.data.selection import Selection, Split, read_excluded, split_of
 from distrain.data.shelf import Shelf, name_for
 from distrain.data.source import Source
@@ -133,7 +133,7 @@ class _Opener:
         return "Hugging Face"
 
     def write_ray_dataset(self, key: str, use: Use, write: Callable[[Any, Location], None] | None) -> None:
-        if known_length(use, self.config.seed) or self._written(key, use) or not wants_ray(key, use, self.config.seed):
+        if known_outline(use, self.config.seed) or self._written(key, use) or not wants_ray(key, use, self.config.seed):
             return
         if write is None:
             raise InputError(f"{key}: {use.name} needs Ray, and this run has none; set cluster.workers to 1 or more")
@@ -159,8 +159,8 @@ class _Opener:
         data, seed = self.config.data, self.config.seed
         if (path := self.path(item)) is None:
             assert isinstance(item.origin, Use)
-            built = Built(item.key, item.origin, seed, known_length(item.origin, seed))
-            return DatasetSource(built, self._recipe(item, built.rows), data, item.training, self.pin)
+            built = Built(item.key, item.origin, seed, known_outline(item.origin, seed))
+            return DatasetSource(built, self._recipe(item, built.outline.rows), data, item.training, self.pin)
         if data.transform is None:
             return self.open_table(item, path, self.pin)
         return TransformedSource(

@@ -8,13 +8,13 @@ from contextlib import contextmanager
 from typing import Any
 
 from distrain.config.references import Use
-from distrain.data.dataset import check_dataset, comes_from
+from distrain.data.dataset import Outline, check_dataset, comes_from, outline
 from distrain.data.functions import building
 from distrain.errors import DistrainError, InputError
 
-# By the identity of a live `Use` and a seed: a Dataset's length, or None for what needs Ray.
+# By the identity of a live `Use` and a seed: a Dataset's outline, or None for what needs Ray.
 # The driver asks several questions about one config, and building can be slow.
-_lengths: dict[tuple[int, int], int | None] = {}
+_outlines: dict[tuple[int, int], Outline | None] = {}
 
 
 class _WantsRay(BaseException):
@@ -30,20 +30,20 @@ def probe(key: str, use: Use, seed: int) -> Any:
         built = None
     else:
         built = None if comes_from("ray.data", built) else check_dataset(built, key, use)
-    if (id(use), seed) not in _lengths:
-        weakref.finalize(use, _lengths.pop, (id(use), seed), None)
-    _lengths[id(use), seed] = None if built is None else len(built)
+    if (id(use), seed) not in _outlines:
+        weakref.finalize(use, _outlines.pop, (id(use), seed), None)
+    _outlines[id(use), seed] = None if built is None else outline(built)
     return built
 
 
-def known_length(use: Use, seed: int) -> int | None:
-    return _lengths.get((id(use), seed))
+def known_outline(use: Use, seed: int) -> Outline | None:
+    return _outlines.get((id(use), seed))
 
 
 def wants_ray(key: str, use: Use, seed: int) -> bool:
-    if (id(use), seed) not in _lengths:
+    if (id(use), seed) not in _outlines:
         probe(key, use, seed)
-    return known_length(use, seed) is None
+    return known_outline(use, seed) is None
 
 
 def build(key: str, use: Use, seed: int) -> Any:

@@ -186,6 +186,23 @@ def test_hugging_face_datasets_are_map_style_data(tmp_path):
     assert "a mapping of train" in refusal(tmp_path, {"use": lambda: datasets.DatasetDict(train=rows)})
 
 
+def test_a_hugging_face_fingerprint_follows_text_and_integers_but_not_rounding(tmp_path):
+    datasets = pytest.importorskip("datasets")
+
+    def fingerprint(**changed):
+        rows = datasets.Dataset.from_dict({"text": ["a", "b"], "tokens": [[1], [2, 3]], "x": [0.1, 0.2]} | changed)
+        return opened(tmp_path, {"use": lambda: rows}).fingerprint
+
+    assert fingerprint(x=[0.1, 0.2000001]) == fingerprint()
+    assert len({fingerprint(), fingerprint(text=["b", "a"]), fingerprint(tokens=[[1], [2, 4]])}) == 3
+
+
+def test_a_transform_that_returns_nothing_is_told_so(tmp_path):
+    source = opened(tmp_path, write(tmp_path / "t.parquet", id=[1]), transform={"use": lambda batch: None})
+    with pytest.raises(InputError, match="returned None; it must return the batch"):
+        epoch_of(source)
+
+
 def _count(batch):
     return {"characters": sum(map(len, batch["text"])), "process": os.getpid()}
 

@@ -7,7 +7,19 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from tablekit import cache_of, column, epoch_of, opened, opened_with_valid, plain, prepared, refusal, whole, write
+from tablekit import (
+    cache_of,
+    column,
+    config_for,
+    epoch_of,
+    opened,
+    opened_with_valid,
+    plain,
+    prepared,
+    refusal,
+    whole,
+    write,
+)
 
 from distrain import data
 from distrain.errors import InputError
@@ -140,6 +152,14 @@ def test_what_only_accompanies_the_parts_is_passed_over(tmp_path):
     for name in ["part-0.jsonl", *beside]:
         (tmp_path / "t" / name).write_text('{"v": 1}\n')
     assert plain(whole(tmp_path, tmp_path / "t")) == {"v": [1]}
+
+
+@pytest.mark.parametrize(
+    "key, value, words", [("valid", "10%", "0.1"), ("valid", "0,1", "0.1"), ("memory", 512, "2GB")]
+)
+def test_a_share_or_size_written_another_way_is_refused_with_an_example(tmp_path, key, value, words):
+    with pytest.raises(InputError, match=f"data.{key}: .*{words}"):
+        config_for(tmp_path, "t.csv", **{key: value})
 
 
 def test_a_table_without_rows_is_refused(tmp_path):
