@@ -4,7 +4,8 @@
 #
 #   start:      ray up cluster/aws.yaml
 #   connect:    ray dashboard cluster/aws.yaml &    (an SSH tunnel to port 8265)
-#   submit:     distrain submit run.yaml dir=s3://BUCKET/runs/first 'cluster.workers=[1,4]' --address http://127.0.0.1:8265
+#   submit:     distrain submit run.yaml dir=s3://BUCKET/runs/first 'cluster.workers=[1,4]' cluster.gpus=1 \
+#                 --address http://127.0.0.1:8265
 #   tear down:  ray down cluster/aws.yaml
 cluster_name: distrain
 auth_mode: token  # `ray up` takes the token in ~/.ray/auth_token to every host

@@ -4,7 +4,8 @@
 #   start:      kubectl apply -f cluster/storage.yaml -f cluster/raycluster.yaml
 #   connect:    export RAY_AUTH_TOKEN=$(kubectl get secret distrain -o jsonpath='{.data.auth_token}' | base64 -d)
 #               kubectl port-forward service/distrain-head-svc 8265 &
-#   submit:     distrain submit run.yaml dir=/shared/runs/first cluster.workers=4 --address http://127.0.0.1:8265
+#   submit:     distrain submit run.yaml dir=/shared/runs/first cluster.workers=4 cluster.gpus=1 \
+#                 --address http://127.0.0.1:8265
 #   tear down:  kubectl delete -f cluster/raycluster.yaml
 apiVersion: ray.io/v1
 kind: RayCluster

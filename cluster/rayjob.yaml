@@ -9,7 +9,7 @@ kind: RayJob
 metadata:
   name: distrain-digits
 spec:
-  # cluster.wait, because the job may start before the GPU pods have.
+  # The job may start before the GPU pods have, and their image is large.
   entrypoint: distrain train /opt/distrain/examples/digits.yaml dir=/shared/runs/digits cluster.workers=4 cluster.wait=30min
   runtimeEnvYAML: |
     env_vars:

@@ -40,10 +40,15 @@ def free_resources() -> dict[str, dict[str, float]]:
     return dict(state.available_resources_per_node())
 
 
-def node_types() -> list[tuple[dict[str, float], int]]:
-    """What an autoscaler could start: each type's resources, and how many of it (-1 for no limit)."""
-    config = state.state.get_cluster_config()
-    return [(dict(group.resources), group.max_count) for group in config.node_group_configs] if config else []
+def may_grow() -> bool:
+    """Whether KubeRay or Ray's launcher runs the hosts, which they mark with an instance's id.
+
+    Their autoscalers do not say what they could start: nothing in Ray 2.61 fills in `get_cluster_config`.
+    """
+    from ray._private.worker import global_worker
+
+    nodes = global_worker.gcs_client.get_all_node_info()  # type: ignore[attr-defined]
+    return any(node.instance_id for node in nodes.values())
 
 
 @contextlib.contextmanager

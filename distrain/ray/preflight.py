@@ -10,6 +10,7 @@ from typing import Any
 
 from distrain.errors import HostError, InputError
 from distrain.ray.luggage import WAS_SENT
+from distrain.runs import lease
 from distrain.storage import Location, is_url
 
 Address = tuple[str, int]
@@ -35,6 +36,16 @@ def check_versions(drivers: Mapping[str, str]) -> None:
             has = f"{name} {own[name]}" if name in own else f"no {name}"
             fix = f"install {name}=={version.partition('+')[0]} there, or start every host from the same image"
             raise HostError(f"{host} has {has}, and the driver has {name} {version}; {fix}")
+
+
+def fault_of_host(drivers: Mapping[str, str], folder: Location, token: str) -> str:
+    """What a worker here would find wrong with its libraries or with `dir`, if anything."""
+    try:
+        check_versions(drivers)
+        lease.probe(folder, token, "a worker")
+    except HostError as error:
+        return str(error)
+    return ""
 
 
 def check_inputs(needs: Mapping[str, str]) -> None:

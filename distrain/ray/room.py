@@ -3,19 +3,24 @@
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import ray
 from ray.util.placement_group import PlacementGroup
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from distrain.config.cluster import Cluster
-from distrain.errors import InputError, RunFailed
+from distrain.errors import HostError, InputError, RunFailed
 from distrain.outputs.words import counted, duration
-from distrain.ray import internals
+from distrain.ray import internals, preflight
+from distrain.storage import Location
 
 Resources = Mapping[str, float]
 USUAL_WAIT = 900.0
 RESIZE_SECONDS = 3.0
+SCOUT_SECONDS = 20.0
+MOST_WISHES = 64
 
 
 def fits(bundle: Resources, nodes: Iterable[Resources], placement: str = "pack") -> int:
@@ -67,7 +72,7 @@ class Demand:
     @classmethod
     def of(cls, cluster: Cluster) -> "Demand":
         nodes = list(_nodes().values())
-        has_gpus = any(node.get("GPU") for node in [*nodes, *(kind for kind, _ in internals.node_types())])
+        has_gpus = any(node.get("GPU") for node in nodes)
         gpus = float(has_gpus or bool(cluster.accelerator)) if cluster.gpus is None else cluster.gpus
         bundle = {"CPU": cluster.cpus, "GPU": gpus, **cluster.resources}
         bundle |= {f"accelerator_type:{cluster.accelerator}": 0.001} if cluster.accelerator else {}
@@ -75,11 +80,22 @@ class Demand:
         usual = max(min(fits({"GPU": 1}, nodes), fits(bundle, nodes, cluster.placement)), 1) if gpus else 1
         return cls(*(cluster.bounds or (usual, usual)), bundle, cluster.placement, cluster.wait)
 
+    @classmethod
+    def at_start(cls, cluster: Cluster, say: Callable[[str], None], give_up: Callable[[], bool]) -> "Demand":
+        """Whether workers get GPUs depends on the hosts, so a cluster that has scaled to nothing must first add one."""
+        demand = cls.of(cluster)
+        demand.check()
+        if cluster.gpus is None and "GPU" not in demand.bundle and not demand.capacity():
+            replace(demand, least=1, most=1).wait_for_room(say, give_up)
+            return cls.of(cluster)
+        return demand
+
     def capacity(self) -> int:
-        """Workers that the cluster could ever hold, with all that its autoscaler may add."""
-        present = fits(self.bundle, _nodes().values(), self.placement)
-        kinds = [(kind, 1024 if most < 0 else min(most, 1024)) for kind, most in internals.node_types()]
-        return max(present, fits(self.bundle, [kind for kind, most in kinds for _ in range(most)], self.placement))
+        """Workers that the present hosts would hold, were they idle."""
+        return fits(self.bundle, _nodes().values(), self.placement)
+
+    def expects_hosts(self) -> bool:
+        return self.wait is not None or internals.may_grow()
 
     def room(self, own: Iterable[str] = ()) -> int:
         """Workers that fit now. `own` has the node of each worker that would give up its place."""
@@ -112,9 +128,42 @@ class Demand:
 
     def check(self) -> None:
         """At a first start. Later on, a host that has gone may come back."""
-        if self.wait is None and self.capacity() < self.least:
+        if self.capacity() < self.least and not self.expects_hosts():
             fix = "ask for less, or set cluster.wait if more hosts are on their way"
             raise InputError(f"cluster.workers: there can never be {self.describe()}; {fix}")
+
+    def check_hosts(self, folder: Location, token: str) -> None:
+        """Refuses hosts that are bound to fail, in the time of one small task rather than of starting workers.
+
+        `token` is that of the lease on `folder`. As long as the other hosts might do, the workers' own checks decide.
+        """
+        nodes = {node: has for node, has in _nodes().items() if fits(self.bundle, [has])}
+        sound = nodes.keys() & {ray.get_runtime_context().get_node_id()}
+
+        def suffice(some: Iterable[str]) -> bool:
+            return fits(self.bundle, [nodes[node] for node in some], self.placement) >= self.least
+
+        if suffice(sound) or not suffice(nodes):
+            return
+        scout: Any = ray.remote(num_cpus=0, max_calls=1, max_retries=0)(preflight.fault_of_host)
+        arguments, deadline = (preflight.versions(), folder, token), time.monotonic() + SCOUT_SECONDS
+        asked = {
+            scout.options(scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=False)).remote(*arguments): node
+            for node in nodes.keys() - sound
+        }
+        while not suffice(sound):
+            answers, _ = ray.wait(list(asked), timeout=max(deadline - time.monotonic(), 0))
+            if not answers:
+                return
+            node = asked.pop(answers[0])
+            try:
+                fault = ray.get(answers[0])
+            except ray.exceptions.RayError:  # a host that has just died is for the usual recovery
+                return
+            if not fault:
+                sound.add(node)
+            elif not suffice([*sound, *asked.values()]):
+                raise HostError(fault)
 
     def wait_for_room(self, say: Callable[[str], None], give_up: Callable[[], bool]) -> int | None:
         """The most workers that can start now; None if told to give up.
@@ -148,26 +197,26 @@ class Demand:
 
 
 class Wish:
-    """Asks an autoscaler for the workers that an elastic run lacks, by a reservation that has to wait.
+    """Asks an autoscaler for the workers that an elastic run lacks, by reservations that have to wait.
 
+    One for each worker, since an autoscaler adds nothing for a reservation that it cannot meet in full.
     Not `request_resources`, which replaces other drivers' requests and outlives this one.
     """
 
     def __init__(self) -> None:
-        self._group: PlacementGroup | None = None
+        self._groups: list[PlacementGroup] = []
 
     def renew(self, demand: Demand, size: int, room: int) -> None:
-        """Once it is granted, or there is some room, it is given up so that the workers can move in."""
-        if room > size or (self._group is not None and self._group.wait(0.1)):
+        """Once one is granted, or there is some room, they are given up so that the workers can move in."""
+        if room > size or any(ray.util.placement_group_table(group)["state"] == "CREATED" for group in self._groups):
             self.drop()
-        elif self._group is None and internals.node_types():
-            lacking = min(demand.most, demand.capacity()) - size
-            if lacking > 0:
-                self._group = ray.util.placement_group([demand.bundle] * lacking, demand.placement.upper())
+        elif not self._groups and demand.expects_hosts():
+            lacking = min(demand.most - size, MOST_WISHES)
+            self._groups = [ray.util.placement_group([demand.bundle]) for _ in range(lacking)]
 
     def drop(self) -> None:
-        _release(self._group)
-        self._group = None
+        while self._groups:
+            _release(self._groups.pop())
 
 
 def _release(group: PlacementGroup | None) -> None:

@@ -7,7 +7,7 @@ from distrain.config.settings import Config
 from distrain.launch import preflight
 from distrain.launch.signals import Signals
 from distrain.outputs.console import Console
-from distrain.ray.connection import connected
+from distrain.ray.connection import address_of, connected
 from distrain.ray.pool import Pool
 from distrain.ray.room import Demand
 from distrain.runs import layout
@@ -19,17 +19,21 @@ from distrain.storage import Location
 def train_on_ray(run: OwnedRun, console: Console, signals: Signals) -> Ending:
     config = run.config
     with contextlib.ExitStack() as stack:
-        connection = connected(config.cluster, run.folder / layout.RAY_LOG)
-        if early := data.needs_ray(config):
-            stack.enter_context(connection)
+
+        def connect() -> Demand:
+            stack.enter_context(connected(config.cluster, run.folder / layout.RAY_LOG))
+            stack.enter_context(signals.caught())  # ray.init has put in a handler of its own
+            demand = Demand.at_start(config.cluster, console.warn, lambda: bool(signals))
+            demand.check_hosts(run.folder, run.lease.token)
+            return demand
+
+        # Preparing data can take long, so a new run first hears what is wrong with its cluster. An old one may
+        # have nothing left to do, and then needs none.
+        demand = connect() if data.needs_ray(config) or (address_of(config.cluster) and not run.checkpoint) else None
         prepare_data(config, run.cache)
         if ending := preflight.meet_data(run):
             return ending
-        if not early:
-            stack.enter_context(connection)
-        stack.enter_context(signals.caught())  # ray.init has put in a handler of its own
-        demand = Demand.of(config.cluster)
-        demand.check()
+        demand = demand or connect()
         pool = stack.enter_context(contextlib.closing(Pool(config.cluster, demand)))
         with signals.caught(patient=True):
             return pool.train(run, console, lambda: bool(signals) or run.lease.lost)
