@@ -89,6 +89,11 @@ def test_the_log_is_printed_once_across_a_dropped_line_and_the_jobs_status_is_re
         ({"status": "STOPPED"}, 143, "Submit it again"),
         ({"status": "FAILED", "driver_exit_code": -9}, 137, "killed by signal 9"),
         ({"status": "FAILED", "message": f"pip failed: KEY={SECRET} https://me:pw@index"}, 1, "KEY=*** https://***@"),
+        (
+            {"status": "FAILED", "message": 'No env.\n  File "pip.py", line 1\n    run()\nError: pip\n    no timm'},
+            1,
+            "No env.\nError: pip\n    no timm",
+        ),
     ],
 )
 def test_each_other_ending_is_explained(dashboard, config, ending, status, words):

@@ -20,6 +20,7 @@ from distrain.ray.jobs.dashboard import Dashboard, Unreachable
 STOP_SECONDS = 600  # for a stopped job to finish its step and save; Ray would kill it after 3
 RECONNECT_SECONDS = 300.0
 _ENDED = ("SUCCEEDED", "FAILED", "STOPPED")
+_FRAME = re.compile(r'(Traceback \(most recent call last\):)?\n  File ".*(\n    .*)*')  # these would bury pip's words
 
 
 def submit(
@@ -122,6 +123,7 @@ def _status(details: Mapping[str, Any], variables: Mapping[str, str]) -> int:
         return 128 + signal.SIGTERM
     if code is None:  # it never ran, or its host died. Ray's account may quote the job's environment
         message = re.sub(r"(?<=://)[^/\s@]+@", "***@", str(details.get("message")).strip())
+        message = _FRAME.sub("", message)
         for value in sorted((value for value in variables.values() if len(value) >= 6), key=len, reverse=True):
             message = message.replace(value, "***")
         raise RunFailed(f"Ray could not run the job: {message[-3000:]}")
