@@ -44,7 +44,7 @@ class Incidents:
         self._reporter.events.append(event)
         return event
 
-    def handle(self, step: Step, turn: Turn, counts: Counts, verdict: Verdict) -> None:
+    def handle(self, step: Step, turn: Turn, counts: Counts, verdict: Verdict, time_up: bool) -> None:
         alarm = verdict.alarm
         assert alarm is not None
         if verdict.action == "drift":
@@ -59,7 +59,8 @@ class Incidents:
         if not verdict.applies:
             self._record_skip(step, f"{'non-finite' if alarm.limit is None else 'a spike in'} {alarm.signal}")
         # A run that ends in the middle of a streak must not hand over damaged weights as its result.
-        last_chance = step.index + 1 == self._plan.length and verdict.action == "skip" and self._recovery.rolls_back
+        ends = time_up or step.index + 1 == self._plan.length
+        last_chance = ends and verdict.action == "skip" and self._recovery.rolls_back
         if verdict.action == "probe" or (last_chance and 0 < turn.guard.streak < PROBE_AT):
             self._probe(step, turn, counts)
         elif verdict.action == "raise":
@@ -83,7 +84,7 @@ class Incidents:
             return
         counts.rollbacks += 1
         self.note(step, turn, "rollback", to=back_to, message=f"{found}; rolled back to those of step {back_to}")
-        if turn.guard.count_rollback(step.index):
+        if self._recovery.count_rollback(step):
             self._end(
                 f"the run diverged: {MOST_ROLLBACKS} rollbacks in {ROLLBACK_STEPS:,} steps did not help", PROBE_AT
             )

@@ -1,5 +1,6 @@
 """A torch optimizer as the config describes it, with its groups, curves and scheduler."""
 
+import inspect
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from fnmatch import fnmatchcase
@@ -109,8 +110,15 @@ class Stepper:
                     group[name] = new
 
     def rewind(self, state: dict[str, Any]) -> None:
-        """Take back the moments of an earlier state, but keep the rates of now."""
-        groups = self.optimizer.state_dict()["param_groups"]
+        """Take back what an earlier state had learned, but keep the rates of now.
+
+        Some optimizers, such as Prodigy, learn in their groups too, under names that are not their arguments.
+        """
+        bases = type(self.optimizer).__mro__
+        arguments = {name for base in bases for name in inspect.signature(base.__init__).parameters}  # type: ignore[misc]
+        kept = arguments.union(["lr", "initial_lr"], (name for _, name, _ in self._curves))
+        pairs = zip(state["optimizer"]["param_groups"], self.optimizer.state_dict()["param_groups"], strict=True)
+        groups = [then | {name: value for name, value in now.items() if name in kept} for then, now in pairs]
         self.optimizer.load_state_dict({**state["optimizer"], "param_groups": groups})
 
 

@@ -59,7 +59,7 @@ class Recovery:
 
     def note_calm(self, step: Step) -> None:
         """The first turn raised no alarm, and has not yet updated: the weights are still those that were judged."""
-        due = self._every and step.index >= self._next_snapshot()
+        due = self._every and (step.index >= self._next_snapshot() or self._has_gained_a_limit(step))
         if not due and self._just_saved != step.index:
             return
         turns = self._learner.turns
@@ -80,6 +80,13 @@ class Recovery:
         if not self._snapshots:
             return self._first
         return (self._snapshots[-1].step + 3 * self._every // 2) // self._every * self._every
+
+    def _has_gained_a_limit(self, step: Step) -> bool:
+        """After skips in the warm-up, as fp16 has, the first snapshot has no limit yet, and any finite probe passes."""
+        return bool(self._snapshots) and any(
+            math.isinf(self._snapshots[-1].limits[turn.name]) and math.isfinite(turn.guard.rule.loss_limit(step.rows))
+            for turn in self._learner.turns
+        )
 
     def note_alarm(self, step: Step) -> None:
         """A later turn may find fault with weights that the first turn of the same step vouched for."""
@@ -126,6 +133,11 @@ class Recovery:
                     self._proven = [each for each in self._proven if each.step <= point.step]
                 return point.step
         return None
+
+    def count_rollback(self, step: Step) -> bool:
+        """It took every optimizer back, so it counts for them all. Returns whether the budget is now spent."""
+        spent = [turn.guard.count_rollback(step.index) for turn in self._learner.turns]
+        return any(spent)
 
     def _load(self, point: Point) -> Any:
         if point.memory:

@@ -148,7 +148,7 @@ class Steps:
         else:
             outcome = self._skip(counts, loss, reduced)
         if verdict is not CALM:
-            self.incidents.handle(step, turn, counts, verdict)
+            self.incidents.handle(step, turn, counts, verdict, reduced.votes.time_up)
         return outcome
 
     def _skip(self, counts: Counts, loss: float, reduced: Reduced) -> Outcome:

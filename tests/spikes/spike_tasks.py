@@ -96,3 +96,29 @@ class Witness(distrain.Callback):
             moments = state.optimizers["optimizer"].state_dict()["state"]
             seen = {"weights": state.task.state_dict(), "moments": moments}
             torch.save(seen, f"{state.dir}.{state.step}.{os.environ.get('RANK', 0)}.pt")
+
+
+class Adaptive(torch.optim.Optimizer):
+    """Learns in its groups, as Prodigy does. Its 65th update ruins its step size."""
+
+    def __init__(self, params, lr):
+        super().__init__(params, {"lr": lr, "size": 1.0})
+        self.calls = 0
+
+    def step(self):
+        self.calls += 1
+        for group in self.param_groups:
+            group["size"] = 1e4 if self.calls == 65 else group["size"]
+            for parameter in group["params"]:
+                parameter.data -= group["lr"] * group["size"] * parameter.grad
+
+
+class HurtInTurn(distrain.Callback):
+    """After each step in `at`, hurts one of a Pair: the first, then the second, and so on."""
+
+    def __init__(self, at: list[int]):
+        self.at = at
+
+    def on_step(self, state, loss, applied):
+        if state.step in self.at:
+            list(state.task.children())[self.at.index(state.step) % 2].harm.data += 100

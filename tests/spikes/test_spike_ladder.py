@@ -18,6 +18,8 @@ from spikekit import (
     witnessed,
 )
 
+from distrain.engine.loop import Loop
+from distrain.engine.reduction import Votes
 from distrain.errors import SpikeError
 
 NAN = math.nan
@@ -43,6 +45,12 @@ def test_damaged_weights_go_back_to_the_newest_snapshot_and_the_cursor_stays(tmp
     run = gauge(tmp_path, 100, hurt=[85], by=by, spike=OFTEN | {"rule": rule, "warmup": 32}).train()
     assert (rollbacks(run), run.rollbacks, run.step) == ([(93, 80)], 1, 100)
     assert (held_updates(run), run.weights()["harm"]) == (80 + 7, 0)
+
+
+@pytest.mark.parametrize("skips", [{"v": {range(5, 9): NAN}}, {"g": {range(1, 5): NAN}, "precision": "fp16"}])
+def test_steps_skipped_in_the_warmup_do_not_blind_the_probe(tmp_path, skips):
+    run = gauge(tmp_path, 80, hurt=[60], **skips).train()
+    assert (rollbacks(run), run.weights()["harm"]) == ([(68, 35)], 0)
 
 
 def test_a_rule_that_wants_a_high_loss_rolls_back_from_a_low_one(tmp_path):
@@ -124,6 +132,26 @@ def test_weights_that_only_the_second_optimizer_finds_damaged_are_no_snapshot(tm
     weights = run.weights()
     assert rollbacks(run) == [(68, 32)]
     assert (weights["first.w"], weights["second.w"], weights["second.harm"]) == (-42, -42, 0)
+
+
+def test_a_run_whose_time_is_up_in_a_streak_does_not_end_on_damaged_weights(tmp_path, monkeypatch):
+    monkeypatch.setattr(Loop, "_vote", lambda loop: Votes(time_up=loop._position.step >= 64))
+    run = gauge(tmp_path, 100, hurt=[61], spike=OFTEN).train()
+    assert (run.status, rollbacks(run), run.weights()["harm"]) == ("finished", [(65, 60)], 0)
+
+
+def test_a_rollback_restores_what_an_optimizer_learned_in_its_groups(tmp_path):
+    run = regression(tmp_path, 16 * 100, optimizer=use("Adaptive", lr=0.01), spike=OFTEN).train()
+    assert (run.status, rollbacks(run)) == ("finished", [(73, 60)])
+
+
+def test_several_optimizers_share_one_budget_of_rollbacks(tmp_path):
+    optimizers = {name: {"use": "torch.optim:SGD", "lr": 1.0, "module": name} for name in ("first", "second")}
+    callbacks = [use("HurtInTurn", at=[65, 85, 105])]
+    project = gauge(tmp_path, 120, task=use("Pair"), optimizer=None, optimizers=optimizers, callbacks=callbacks)
+    with pytest.raises(SpikeError, match="3 rollbacks"):
+        project.train("spike.snapshot_every=20")
+    assert rollbacks(project.open()) == [(73, 60), (93, 32), (113, 32)]
 
 
 @pytest.mark.parametrize("crash", [57, 62], ids=["in the streak", "after the rollback"])
