@@ -44,6 +44,7 @@ def lead(
                 ending = loop.run()
             crashed = False
             link.close(crashed)
+            watcher.tell({"kind": "ended", "status": (hub.failure or ending).status})
     finally:
         if crashed:
             link.close(crashed)

@@ -6,6 +6,7 @@ from distrain.config.references import Use
 from distrain.config.settings import Config
 from distrain.data.functions import check_function
 from distrain.outputs import trackers
+from distrain.outputs.console import Console
 from distrain.runs import checkpoints
 from distrain.runs.attempt import Ending
 from distrain.runs.owner import OwnedRun
@@ -53,4 +54,6 @@ def meet_data(run: OwnedRun) -> Ending | None:
     train, sets = data.open_train(run.config, run.cache), data.open_valid(run.config, run.cache)
     marks = {"data.valid" + (f".{name}" if name else ""): source.fingerprint for name, source in sets.items()}
     run.meet_data(train.rows, {"data.train": train.fingerprint, **marks})
-    return run.begin()
+    if ending := run.begin():
+        trackers.catch_up(run, Console().warn)
+    return ending

@@ -11,6 +11,7 @@ class Watcher(Protocol):
     def showing(self, attempt: Attempt, device: str) -> AbstractContextManager[None]:
         """Brackets one attempt. History after the attempt's checkpoint is about to be told again."""
 
-    def tell(self, news: News) -> None: ...
+    def tell(self, news: News) -> None:
+        """The hub's news, and then `ended` with the attempt's `status`, unless the attempt raises."""
 
     def warn(self, message: str) -> None: ...

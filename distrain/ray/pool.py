@@ -46,6 +46,7 @@ class Pool:
             try:
                 with watcher.showing(attempt, "cuda" if "GPU" in self._demand.bundle else "cpu"):
                     ending = crew.work(attempt, watcher.tell, lambda: self._should_halt(crew, watcher, halt), steer)
+                    watcher.tell({"kind": "ended", "status": ending.status})
             except Lost as lost:
                 crew.sound, self._reason = False, str(lost)
                 saved = checkpoints.committed(run.folder)

@@ -126,6 +126,14 @@ def test_a_tracker_added_on_resume_gets_the_earlier_history_on_an_object_store(t
     assert_holds(found, expected(run), FLOAT32)
 
 
+def test_a_run_that_diverges_is_a_failed_one_to_its_tracker(tmp_path):
+    project = levels(tmp_path, [1.0] + [float("nan")] * 32, log={"every": 1, "to": ["wandb"]})
+    with pytest.raises(distrain.SpikeError):
+        project.train()
+    (recording,) = project.dir.glob("wandb/offline-run-*/*.wandb")
+    assert [record.exit.exit_code for record in wandb_records(recording) if record.HasField("exit")] == [1]
+
+
 def test_a_start_afresh_is_a_new_tracker_run_only_if_the_values_differ(tmp_path):
     def attempt(*overrides):
         with pytest.raises(KeyError, match="walrus"):
@@ -155,12 +163,15 @@ def test_a_tracker_that_fails_catches_up_when_it_works_again(tmp_path):
     assert_holds(from_tensorboard(project.dir / "tensorboard"), expected(project.open()), FLOAT32)
 
 
-def test_a_tracker_that_never_works_is_reported_and_the_run_finishes(tmp_path, capsys):
+def test_a_tracker_that_fails_to_the_end_is_reported_and_the_same_command_brings_it_up_to_date(tmp_path, capsys):
     project = level(tmp_path, ["tensorboard"])
     project.dir.mkdir()
     (project.dir / "tensorboard").write_text("in the way")
     assert project.train().status == "finished"
     assert "tensorboard: it lacks some of the history" in capsys.readouterr().out
+    (project.dir / "tensorboard").unlink()
+    run = project.train()
+    assert_holds(from_tensorboard(project.dir / "tensorboard"), expected(run), FLOAT32)
 
 
 @pytest.mark.parametrize("password", ["hunter2", "a@b:c/d"])

@@ -5,7 +5,7 @@ or draw from the global `random` generator between a row's seeding and its augme
 """
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from distrain.config.settings import Config
 from distrain.hub.hub import News
@@ -13,12 +13,20 @@ from distrain.outputs import extras
 from distrain.outputs.trackers.relay import Relay
 from distrain.outputs.watcher import Watcher
 from distrain.runs.attempt import Attempt
+from distrain.runs.owner import OwnedRun
 
 
 def check(config: Config) -> None:
     """Refuses a tracker whose client is not installed."""
     for name in config.log.to:
         extras.require(name, f"log.to: {name}")
+
+
+def catch_up(run: OwnedRun, warn: Callable[[str], None]) -> None:
+    """Gives the trackers what they lack of a run that has finished."""
+    if run.config.log.to:
+        with Relay(run.config, run.folder, run.checkpoint, warn) as relay:
+            relay.tell({"kind": "ended", "status": "finished"})
 
 
 def tracked(watcher: Watcher) -> Watcher:
@@ -35,7 +43,7 @@ class _Tracked:
     def showing(self, attempt: Attempt, device: str) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             if attempt.config.log.to:
-                self._relay = stack.enter_context(Relay(attempt, self.warn))
+                self._relay = stack.enter_context(Relay(attempt.config, attempt.folder, attempt.checkpoint, self.warn))
                 stack.callback(setattr, self, "_relay", None)
             with self._watcher.showing(attempt, device):
                 yield

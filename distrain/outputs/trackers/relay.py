@@ -12,57 +12,52 @@ from collections.abc import Callable
 from types import TracebackType
 
 from distrain.config.loading import storable
+from distrain.config.settings import Config
 from distrain.hub.hub import News
 from distrain.outputs.trackers.spool import Spool
-from distrain.runs import checkpoints
-from distrain.runs.attempt import Attempt
+from distrain.runs.checkpoints import Checkpoint
 from distrain.storage import Location
 
 PATIENCE_SECONDS = 30.0  # how long an attempt's end waits for a tracker that shows no sign of progress
 NOTICE_SECONDS = 10.0
-LATER = "metrics.jsonl is complete, and the tracker catches up if the run is continued"
+LATER = "metrics.jsonl is complete, and the tracker catches up if the command is run again"
 
 
 class Relay:
-    def __init__(self, attempt: Attempt, warn: Callable[[str], None]) -> None:
-        self._attempt, self._warn = attempt, warn
+    def __init__(
+        self, config: Config, folder: Location, checkpoint: Checkpoint | None, warn: Callable[[str], None]
+    ) -> None:
+        self._config, self._folder, self._checkpoint, self._warn = config, folder, checkpoint, warn
         self._spool: Spool | None = None
         self._feeders: list[_Feeder] = []
-        self._saved: str | None = None
+        self._outcome = "interrupted"
 
     def __enter__(self) -> "Relay":
-        attempt = self._attempt
-        kept = attempt.checkpoint.manifest["lengths"]["metrics"] if attempt.checkpoint else 0
-        start = {"dir": str(attempt.folder), "config": storable(attempt.config), "kept": kept}
+        kept = self._checkpoint.manifest["lengths"]["metrics"] if self._checkpoint else 0
+        start = {"dir": str(self._folder), "config": storable(self._config), "kept": kept}
         try:
             self._spool = Spool()
             self._spool.append(start)
-            for name in dict.fromkeys(attempt.config.log.to):
+            for name in dict.fromkeys(self._config.log.to):
                 self._feeders.append(_Feeder(name, self._spool, self._warn))
         except OSError as error:
             self._abandon(error)
         return self
 
     def tell(self, news: News) -> None:
-        if news["kind"] == "saved":
-            self._saved = news["path"]
+        if news["kind"] == "ended":
+            self._outcome = "finished" if news["status"] == "stopped_early" else news["status"]
         elif news["kind"] == "line":
             self._append({"line": news["line"], "at": time.time()})
 
     def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
         try:
-            self._append({"end": "failed" if isinstance(error, Exception) else self._outcome()})
+            self._append({"end": "failed" if isinstance(error, Exception) else self._outcome})
             began = time.monotonic()
             for feeder in self._feeders:
                 feeder.wait(began)
         finally:
             self._close()
-
-    def _outcome(self) -> str:
-        with contextlib.suppress(OSError, ValueError):
-            if self._saved and (last := checkpoints.read(Location(self._saved))) and last.manifest["ending"]:
-                return "finished"
-        return "interrupted"
 
     def _append(self, record: News) -> None:
         try:
