@@ -4,6 +4,7 @@ from typing import Any
 
 from distrain.engine.learner import Learner
 from distrain.engine.team import Team
+from distrain.errors import InputError
 from distrain.hub.messages import Pulse
 from distrain.progress import Position, counters
 from distrain.runs.attempt import Attempt
@@ -18,6 +19,7 @@ HOOKS = ("on_start", "on_epoch_start", "on_step", "on_validation", "on_epoch_end
 class Callbacks:
     def __init__(self, attempt: Attempt, team: Team, learner: Learner, position: Position, pulse: Pulse) -> None:
         self._attempt, self._team, self._learner, self._position, self._pulse = attempt, team, learner, position, pulse
+        self._frozen = {name: each for name, each in learner.task.named_parameters() if not each.requires_grad}
         self._all: list[Callback] = []
         for use in attempt.config.callbacks:
             self._all.append(use.build())
@@ -41,6 +43,11 @@ class Callbacks:
         self._pulse.doing = f"in a callback's {hook}"
         for method in self._hooks[hook]:
             method(state, *details)
+        if thawed := [name for name, parameter in self._frozen.items() if parameter.requires_grad]:
+            raise InputError(  # DDP would leave its gradient out, and the workers' weights would drift apart
+                f"a callback's {hook} unfroze {thawed[0]}, but what is trained is settled at the start. Leave it "
+                "unfrozen, in an optimizer group whose lr has a warm-up; or go on in a new run, with init_from"
+            )
 
     def state(self) -> list[Any]:
         return [pack(each.state_dict(), f"{type(each).__name__}.state_dict()") for each in self._all]

@@ -148,6 +148,8 @@ class Hub:
         return Decision(metrics, value, PATIENCE if self._standing.out_of_patience(rule.patience) else "")
 
     def _write(self, line: dict[str, Any], best: bool = False) -> None:
+        for name in self._attempt.config.derived.keys() & line["metrics"].keys():
+            self._warn(f"derived.{name} hides the task's own metric of that name; rename one of them")
         line["metrics"] = with_derived(line["metrics"], self._attempt.config.derived)
         self._records.metrics.append(line)
         self._tell({"kind": "line", "line": line, "best": best})

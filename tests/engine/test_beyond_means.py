@@ -58,6 +58,11 @@ def test_torchmetrics_and_derived_metrics_are_exact_even_with_an_idle_worker(tmp
     assert [value for _, value in series(run, "rmse")] == [math.sqrt(loss) for _, loss in series(run)]
 
 
+def test_a_formula_that_hides_a_torchmetrics_value_is_warned_of(tmp_path, capsys):
+    ranker(tmp_path)[0].train("derived.at_half/recall=1 - loss", "derived.f1=loss")
+    assert "".join(capsys.readouterr()).count("derived.at_half/recall hides the task's own metric") == 1
+
+
 def test_eval_repeats_a_validation_and_takes_other_data_on_other_workers(tmp_path):
     project, p, y = ranker(tmp_path)
     run, files = project.train(), sorted(project.dir.rglob("*"))

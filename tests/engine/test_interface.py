@@ -112,6 +112,9 @@ class Plain(torch.nn.Module):
 class Hoarder(distrain.Callback):
     def state_dict(self):
         return {"lock": object()}
+class Thaw(distrain.Callback):
+    def on_epoch_start(self, state):
+        state.task.requires_grad_(True)
 """
 
 
@@ -130,7 +133,7 @@ class Hoarder(distrain.Callback):
         ("task.gives=dict(cost=w)", 'returned only cost; return a scalar, or a mapping that has "loss"'),
         ("task.gives=dict(loss=w, lr=w)", "a metric called 'lr'"),
         ("task.gives=dict(loss=w, sizes=[1, 2])", "a list for 'sizes'"),
-        ("task.gives=self.norm(v[:1, None].float()).sum() + w micro_batch_size=1", "data.drop_last"),
+        ("task.gives=self.norm(v[:1, None].float()).sum() + w|micro_batch_size=1", "data.drop_last"),
         ("optimizer.lr=-1", "SGD refuses its arguments"),
         ("optimizer.momentun=1", "did you mean momentum?"),
         ("optimizer.groups=[{match: w, lr: -1}]", "optimizer.groups.0: SGD refuses its arguments"),
@@ -139,6 +142,7 @@ class Hoarder(distrain.Callback):
         ("derived={a: b, b: loss}", "it uses b, which must be defined before it"),
         ("freeze=[nrom]", "freeze: nrom matches no parameter"),
         ("callbacks=[wrong.py:Hoarder]", "Hoarder.state_dict()['lock'] is a object"),
+        ("callbacks=[wrong.py:Thaw]|freeze=[norm]", "on_epoch_start unfroze norm.weight"),
         ("data.train=empty.parquet", "empty.parquet"),
         ("data.train=gone.parquet", "gone.parquet"),
         ("init_from=wrong.py", "not a safetensors file"),
@@ -150,7 +154,7 @@ def test_bad_input_gets_one_message_and_leaves_no_folder(tmp_path, monkeypatch, 
     (tmp_path / "broken.py").write_text("import walrus")
     project = Project(tmp_path, task="wrong.py:Wrong", data=DATA, epochs=1, batch_size=2).table(v=[1, 2])
     with pytest.raises(distrain.InputError) as caught:
-        project.table("empty.parquet", v=[]).train(*override.replace(" micro", "|micro").split("|"))
+        project.table("empty.parquet", v=[]).train(*override.split("|"))
     assert message in str(caught.value) and not project.dir.exists()
 
 
