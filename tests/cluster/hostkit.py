@@ -1,6 +1,8 @@
 """A Ray cluster of several hosts on this machine, and a run whose pace a test controls."""
 
 import contextlib
+import importlib
+import json
 import os
 import shutil
 import subprocess
@@ -69,6 +71,30 @@ def cluster(workers, **settings):
             yield hosts
         finally:
             hosts.do("down")
+
+
+@contextlib.contextmanager
+def autoscaled(most, **resources):
+    """A head whose autoscaler is Ray's own, as the launcher starts it. What it adds are processes on that host."""
+    module = "ray.autoscaler._private.fake_multi_node.node_provider"
+    head = importlib.import_module(module).FAKE_HEAD_NODE_ID
+    # As an external provider, since Ray's wheel lacks the file of defaults for its type `fake_multinode`.
+    provider = {"type": "external", "module": f"{module}.FakeMultiNodeProvider", "head_node_id": head}
+    provider |= {"launch_multiple": True, "disable_node_updaters": True, "disable_launch_config_check": True}
+    worker = {"resources": resources | {"object_store_memory": 10**8}, "max_workers": most, "node_config": {}}
+    own = "ray.head.default"  # the provider knows the head by no other name
+    kinds = {own: {"resources": {"CPU": 0}, "max_workers": 0, "node_config": {}}, "worker": worker}
+    config = {"cluster_name": "test", "provider": provider, "available_node_types": kinds, "head_node_type": own}
+    stages = ("initialization", "setup", "head_setup", "worker_setup", "head_start_ray", "worker_start_ray")
+    config |= {f"{stage}_commands": [] for stage in stages}
+    config |= {"auth": {}, "file_mounts": {}, "cluster_synced_files": []}
+    settings = {"RAY_enable_autoscaler_v2": "1", "AUTOSCALER_UPDATE_INTERVAL_S": "1", "RAY_FAKE_CLUSTER": "1"}
+    settings |= {"RAY_CLOUD_INSTANCE_ID": head, "RAY_OVERRIDE_NODE_ID_FOR_TESTING": head}
+    with tempfile.NamedTemporaryFile("w", suffix=".json") as file:
+        json.dump(config | {"max_workers": most, "idle_timeout_minutes": 5}, file)
+        file.flush()
+        with cluster(0, HEAD_ARGS=f"--autoscaling-config={file.name}", **settings) as hosts:
+            yield hosts
 
 
 class Paced:
