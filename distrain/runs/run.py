@@ -33,9 +33,21 @@ def stored_values(folder: Location, facts: dict[str, Any]) -> tuple[Any, str]:
     except FileNotFoundError:
         raise InputError(f"{folder / layout.CONFIG} is missing; give `distrain train` the config again") from None
     base = facts["base"]
-    if folder.local and "://" not in facts["dir"] and not os.path.exists(base):
-        base = os.path.normpath(os.path.join(folder.path, os.path.relpath(base, facts["dir"])))
+    if folder.local and "://" not in facts["dir"] and isinstance(values, dict):
+        beside = os.path.normpath(os.path.join(folder.path, os.path.relpath(base, facts["dir"])))
+        inputs = values | {"dir": None}
+        # The old folder's name may be in use for something else, as /workspace is in many containers.
+        if not os.path.exists(base) or _files_found(moved(inputs, base, beside)) > _files_found(inputs):
+            base = beside
     return moved(values, facts["base"], base), base
+
+
+def _files_found(value: Any) -> int:
+    """How many of a stored config's paths, those of `file.py:Name` included, lead to something."""
+    if isinstance(value, dict | list):
+        return sum(map(_files_found, value.values() if isinstance(value, dict) else value))
+    is_path = isinstance(value, str) and os.path.isabs(value)
+    return is_path and any(map(os.path.exists, (value, value.rpartition(":")[0])))
 
 
 def stored_config(folder: Location, facts: dict[str, Any], overrides: Overrides = ()) -> tuple[Config, str]:

@@ -220,6 +220,13 @@ def test_a_run_stored_in_format_1_opens_and_goes_on(tmp_path):
     torch.testing.assert_close(done.weights("latest"), weights, rtol=1e-4, atol=1e-5)
 
 
+def test_a_moved_project_is_followed_although_another_folder_has_taken_its_name(tmp_path, calm):
+    crashed(tmp_path / "old")
+    (tmp_path / "old").rename(tmp_path / "new")
+    (tmp_path / "old").mkdir()
+    assert_same_run(calm, distrain.resume(tmp_path / "new/out"))
+
+
 def test_a_later_format_is_refused(tmp_path):
     (tmp_path / "run.json").write_text('{"format": 2}')
     with pytest.raises(distrain.InputError, match="has format 2"):
