@@ -30,6 +30,9 @@ START='
   if [ -s "$state/session" ] && pgrep --session "$(<"$state/session")" raylet >/dev/null; then
     echo "$(hostname): Ray is running already"; exit
   fi
+  if [ ! -e "$1/bin/activate" ]; then
+    echo "$(hostname): there is no virtual environment $1; make one with distrain[jobs] in it, or set VENV" >&2; exit 1
+  fi
   (umask 077; mkdir -p "$state"; cat >"$state/token")
   . "$1/bin/activate"; shift
   export RAY_AUTH_MODE=token RAY_AUTH_TOKEN_PATH=$state/token

@@ -91,12 +91,15 @@ def test_a_sweep_is_sent_with_its_table(hosts, tmp_path):
     assert sorted(weights) == [-1.5, -0.75]
 
 
-def test_a_dir_that_workers_do_not_share_is_refused_with_the_jobs_own_status(hosts):
-    settings = {"task": "samples.py:Level", "data": {"train": "t.parquet"}, "steps": 1, "batch_size": 1}
-    project = Project(hosts.local / "unshared", **settings, cluster={"workers": 1}).table(v=[1.0])
+@pytest.mark.parametrize("sweep", [{}, {"tune": {"space": {"seed": {"grid": [1, 2]}}}}], ids=["run", "sweep"])
+def test_a_dir_that_workers_do_not_share_is_refused_with_the_jobs_own_status(hosts, sweep):
+    data = {"train": "t.parquet", "valid": "t.parquet"}
+    settings = {"task": "samples.py:Level", "data": data, "steps": 1, "batch_size": 1, "cluster": {"workers": 1}}
+    project = Project(hosts.local / f"unshared{len(sweep)}", **settings, **sweep).table(v=[1.0])
     done = submit(project.config)
     assert done.returncode == 2, output(done)
-    assert re.search(r"dir: worker 0 on host[12] does not see .* every host mounts", done.stdout)
+    assert re.search(r"dir: a worker on host[12] does not see .* every host mounts", done.stdout)
+    assert not re.search("Training|Searching", done.stdout), "no worker has to start first"
     assert "Traceback" not in output(done)
 
 
