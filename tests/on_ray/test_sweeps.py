@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import ray
 from forks import finish
-from kit import Project, assert_same_run, cli, fragile, series, succeeded, wait_until
+from kit import TESTS, Project, assert_same_run, cli, fragile, series, succeeded, wait_until
 from ray import tune
 from ray.tune.schedulers import HyperBandScheduler, MedianStoppingRule
 from safetensors.torch import load_file
@@ -181,6 +181,12 @@ class TestOnOneRay:
         assert trials[3].status == "finished" and (trials[7].status, trials[7].run.step) == ("stopped_early", 2)
         project = bowl(tmp_path / "b", workers=1, epochs=1, space={"cluster.cpus": {"grid": [2, 4]}}, concurrent=2)
         assert distrain.tune(project.config).trials["status"].to_pylist() == ["finished"] * 2
+
+    def test_a_sweep_stored_in_format_1_retries_its_failed_trial_and_grows(self, tmp_path):
+        project = shutil.copytree(TESTS / "stored/format-1-sweep", tmp_path / "project")
+        trials = distrain.resume(project / "sweep", ["tune.trials=4"]).trials
+        assert trials["status"].to_pylist() == ["finished", "stopped_early", "finished", "stopped_early"]
+        assert trials["value"].to_pylist() == [-2, -0.25, -4, -0.125]
 
     def test_failures_in_a_row_with_no_checkpoint_end_a_run(self, tmp_path):
         project = fragile(tmp_path, {"at": [0, 1], "fate": "kill"}, checkpoint={"every": 100})

@@ -220,6 +220,16 @@ def test_a_run_stored_in_format_1_opens_and_goes_on(tmp_path):
     torch.testing.assert_close(done.weights("latest"), weights, rtol=1e-4, atol=1e-5)
 
 
+def test_a_sweep_stored_in_format_1_opens(tmp_path):
+    sweep = distrain.open(shutil.copytree(TESTS / "stored/format-1-sweep", tmp_path / "project") / "sweep")
+    assert [(each.params["optimizer.lr"], each.status, each.value, each.step) for each in sweep.ranking()] == [
+        (0.5, "finished", -2, 4),
+        (1, "failed", -2, 2),
+        (0.25, "stopped_early", -0.25, 1),
+    ]
+    assert sweep.task().w == -2 and series(sweep.best.run, phase="valid") == [(1, -0.5), (2, -1), (3, -1.5), (4, -2)]
+
+
 def test_a_moved_project_is_followed_although_another_folder_has_taken_its_name(tmp_path, calm):
     crashed(tmp_path / "old")
     (tmp_path / "old").rename(tmp_path / "new")
