@@ -63,13 +63,14 @@ class Reduction:
         self._tally = nn.Parameter(torch.zeros(slots, dtype=torch.float32, device=team.device))
         self._others = others
         self._staged = torch.zeros(slots, dtype=torch.float32, pin_memory=team.device.type == "cuda")
-        self._slots = self._staged.numpy()
+        self._slots: Any = self._staged.numpy().data
         self._narrow = any(parameter.element_size() < 4 for parameter in self._parameters)
         self._weights: dict[tuple[float, torch.dtype, torch.Size], torch.Tensor] = {}
         self._sum: Scalar = 0.0
         self._count: Scalar = 0.0
         self._multiplier = 1.0
         self._ddp: DistributedDataParallel | None = None
+        self._direct = False
         if team.joined:
             passenger = _Passenger(self._parameters, self._tally, self._find_unused)
             self._ddp = DistributedDataParallel(
@@ -80,6 +81,7 @@ class Reduction:
             for _ in range(2):
                 self.begin(1.0)
                 self.last(None, Votes, torch.Tensor.tolist)
+            self._direct = not self._compiled and not self._find_unused
 
     def begin(self, multiplier: float) -> None:
         """Each loss sum is multiplied by `multiplier` before its backward pass."""
@@ -129,7 +131,15 @@ class Reduction:
                     return found
             return self._nothing() if self._ddp and not self._find_unused else None
 
-        result, carrier = self._ddp(objective) if self._ddp else (objective(), self._tally)
+        if self._ddp and not self._direct:
+            result, carrier = self._ddp(objective)
+        else:
+            result, carrier = objective(), self._tally
+        if self._ddp and self._direct:
+            # With its buckets settled and no buffers, this is all that DDP's forward does (torch 2.13). The Python
+            # around it takes a twentieth of a small model's step.
+            self._ddp.reducer.prepare_for_forward()
+            self._ddp.reducer.prepare_for_backward([])
         return result, weight, carrier
 
     def _count_in(self, loss: Loss) -> tuple[torch.Tensor | None, float]:
@@ -152,11 +162,12 @@ class Reduction:
     def _own_numbers(self, votes: Votes) -> torch.Tensor:
         rank, size = self._team.rank, self._team.size
         places = ((rank, self._sum), (size + rank, self._count))
-        self._slots[2 * size :] = votes
-        for slot, value in places:
+        for slot, value in (*places, *enumerate(votes, 2 * size)):
             if not isinstance(value, torch.Tensor):
                 self._slots[slot] = value if abs(value) < 3e38 else value * math.inf
-        own = self._staged.to(self._team.device, non_blocking=True, copy=True)
+        if self._tally.is_cpu:
+            return self._staged  # DDP copies it into its bucket
+        own = self._staged.to(self._team.device, non_blocking=True)
         for slot, value in places:
             if isinstance(value, torch.Tensor):
                 own[slot] = value
