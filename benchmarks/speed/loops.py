@@ -6,6 +6,7 @@ import logging
 import os
 import time
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import pyarrow as pa
@@ -117,7 +118,7 @@ def with_accelerate(case: Case) -> float:
     return watch.seconds
 
 
-def with_distrain(case: Case, folder: str, workers: int, on_ray: bool = False) -> float:
+def with_distrain(case: Case, folder: str, workers: int, train: Callable[..., Any] = distrain.train) -> float:
     """With its defaults, on a shuffled table. The run's history has all the time from each log point to the next."""
     table = f"{folder}-{os.environ.get('RANK', 0)}.parquet"
     columns = {name: column.numpy() for name, column in case.table(workers).items()}
@@ -133,9 +134,9 @@ def with_distrain(case: Case, folder: str, workers: int, on_ray: bool = False) -
         "optimizer": {"use": torch.optim.AdamW, "lr": 1e-4},
         "clip": 1,
         "precision": "bf16" if case.device == "cuda" else "fp32",
-        "cluster": {"workers": workers * on_ray, "gpus": int(case.device == "cuda")},
+        "cluster": {"gpus": int(case.device == "cuda")},
     }
     with contextlib.redirect_stdout(io.StringIO()):
-        run = distrain.train(settings)
+        run = train(settings)
     assert run.updates == WARM_UP + case.steps
     return sum(line["time"]["seconds"] for line in run.records if line["step"] > WARM_UP and "summary" not in line)

@@ -1,42 +1,96 @@
-"""Time per micro-batch on two Ray Train workers. The bare loop runs in a plain TorchTrainer on the same Ray."""
+"""Time per micro-batch on two Ray Train workers, beside the bare loop in a plain TorchTrainer on the same Ray.
+
+Both groups of workers stay up and take turns, so that a round's two halves are seconds apart.
+"""
 
 import argparse
+import contextlib
+import itertools
 import tempfile
+import threading
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
 
 import loops
 import ray.train.torch
-from cases import ON_CPU
-from rounds import beside_bare
+from cases import ON_CPU, Case
+from ray.util.queue import Queue
+from rounds import beside_bare, interleaved
 
 from distrain.config.cluster import Cluster
+from distrain.config.loading import load_config
+from distrain.launch import preflight, training
 from distrain.ray.connection import connected
+from distrain.ray.pool import Pool
+from distrain.ray.room import Demand
+from distrain.ray.training import prepare_data
 from distrain.storage import Location
 
+CLUSTER = Cluster(workers=2, gpus=0)
 
-def bare(names: list[str], folder: str) -> dict[str, float]:
-    """All the cases in one start of the workers."""
+
+@contextlib.contextmanager
+def plain_workers(folder: str) -> Iterator[Callable[[Case], float]]:
+    orders, times = [Queue(), Queue()], Queue()
+
+    def serve() -> None:
+        rank = ray.train.get_context().get_world_rank()
+        while case := orders[rank].get():
+            times.put(loops.bare(case))
+
+    def order(case: Case | None) -> None:
+        for queue in orders:
+            queue.put(case)
+
+    def bare(case: Case) -> float:
+        order(case)
+        return min(times.get(timeout=600) for _ in orders)
+
     scaling, run = ray.train.ScalingConfig(num_workers=2), ray.train.RunConfig(storage_path=folder)
-    trainer = ray.train.torch.TorchTrainer(
-        lambda: {name: loops.bare(ON_CPU[name]) for name in names}, scaling_config=scaling, run_config=run
-    )
-    return trainer.fit().return_value
+    fitting = threading.Thread(target=ray.train.torch.TorchTrainer(serve, scaling_config=scaling, run_config=run).fit)
+    fitting.start()
+    try:
+        yield bare
+    finally:
+        order(None)
+        fitting.join()
+
+
+@contextlib.contextmanager
+def warm_workers(folder: str) -> Iterator[Callable[[Case], float]]:
+    """`distrain.train`, but on a pool that outlives the run, as in a sweep."""
+    folders = (f"{folder}-{number}" for number in itertools.count())
+
+    def on_pool(run: Any, console: Any, signals: Any) -> Any:
+        prepare_data(run.config, run.cache)
+        return preflight.meet_data(run) or pool.train(run, console, lambda: bool(signals))
+
+    def train(settings: dict[str, Any]) -> Any:
+        return training.train(load_config(settings, {"cluster.workers": 2}), folder, on_pool)
+
+    with contextlib.closing(Pool(CLUSTER, Demand.of(CLUSTER))) as pool:
+        yield lambda case: loops.with_distrain(case, next(folders), 2, train)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", default=list(ON_CPU), help=f"of {', '.join(ON_CPU)}")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=9)
     options = parser.parse_args()
-    seconds = {name: {"bare": [], "distrain": []} for name in options.cases}
-    with tempfile.TemporaryDirectory() as scratch, connected(Cluster(workers=2), Location(scratch) / "log"):
-        for number in range(options.rounds):
-            for name, taken in bare(options.cases, f"{scratch}/bare").items():
-                seconds[name]["bare"].append(taken)
-                seconds[name]["distrain"].append(
-                    loops.with_distrain(ON_CPU[name], f"{scratch}/{name}-{number}", 2, True)
-                )
-    for name, found in seconds.items():
-        print(beside_bare(f"{name}, Ray", found, ON_CPU[name].steps * ON_CPU[name].accumulate))
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        connected(CLUSTER, Location(scratch) / "log", pools=2),
+        plain_workers(f"{scratch}/bare") as bare,
+        warm_workers(f"{scratch}/run") as ours,
+    ):
+        for name in options.cases:
+            case = ON_CPU[name]
+            entrants = {"bare": partial(bare, case), "distrain": partial(ours, case)}
+            if name == options.cases[0]:
+                interleaved(entrants, 1)  # both groups start
+            seconds = interleaved(entrants, options.rounds)
+            print(beside_bare(f"{name}, Ray", seconds, case.steps * case.accumulate), flush=True)
 
 
 if __name__ == "__main__":

@@ -27,7 +27,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", default=list(ON_CPU), help=f"of {', '.join(CASES)}")
     parser.add_argument("--rounds", type=int, default=9)
-    parser.add_argument("--peer-rounds", type=int, default=3, help="for Accelerate and Lightning")
+    parser.add_argument("--peer-rounds", type=int, default=2, help="for Accelerate and Lightning")
     options = parser.parse_args()
     dist.init_process_group("cpu:gloo,cuda:nccl" if "gpt2" in options.cases else "gloo")
     say = partial(print, flush=True) if dist.get_rank() == 0 else lambda line: None
