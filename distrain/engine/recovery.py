@@ -43,6 +43,7 @@ class Recovery:
         self._every = spike.snapshot_every if spike.action == "recover" else 0
         self._first = learner.turns[0].guard.rule.warmup
         self._snapshots: list[Point] = []
+        self._memories = (HostCopy(), HostCopy())
         self._proven: list[Point] = []
         self._just_saved: int | None = None
 
@@ -57,9 +58,12 @@ class Recovery:
     def note_checkpoint(self, step: int) -> None:
         self._just_saved = step
 
+    def wants_snapshot(self, step: Step) -> bool:
+        return self.rolls_back and (step.index >= self._next_snapshot() or self._has_gained_a_limit(step))
+
     def note_calm(self, step: Step) -> None:
-        """The first turn raised no alarm, and has not yet updated: the weights are still those that were judged."""
-        due = self._every and (step.index >= self._next_snapshot() or self._has_gained_a_limit(step))
+        """The first turn raised no alarm. If a snapshot is wanted, the weights are still those that were judged."""
+        due = self.wants_snapshot(step)
         if not due and self._just_saved != step.index:
             return
         turns = self._learner.turns
@@ -70,10 +74,17 @@ class Recovery:
         if self._just_saved == step.index:
             self._proven = [*self._proven[-1:], Point(step.index, limits)]
         if due:
-            memory = (self._snapshots.pop(0).memory if len(self._snapshots) == 2 else None) or HostCopy()
-            # Only a rollback reads it, and the probe before that waits for the device.
-            tree = memory.take(self._learner.state(), wait=False) if self._team.leads else None
+            self._snapshots = self._snapshots[-1:]
+            memory = next(each for each in self._memories if all(each is not kept.memory for kept in self._snapshots))
+            tree = self._copy_into(memory) if self._team.leads else None
             self._snapshots.append(Point(step.index, limits, memory, tree))
+
+    def _copy_into(self, memory: HostCopy) -> Any:
+        state = self._learner.state()
+        for other in self._memories:  # so that a host with too little memory for both shows at the first
+            if other is not memory and other.is_empty:
+                other.make_room(state)
+        return memory.take(state)
 
     def _next_snapshot(self) -> int:
         """The first when the rule's warm-up ends; then at multiples of the spacing, at least half of it apart."""
@@ -141,6 +152,7 @@ class Recovery:
 
     def _load(self, point: Point) -> Any:
         if point.memory:
+            point.memory.wait()
             return point.tree
         for checkpoint in reversed(checkpoints.committed(self._attempt.folder)):
             if checkpoint.step == point.step:

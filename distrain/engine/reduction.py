@@ -13,11 +13,12 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from distrain.config.settings import Config
+from distrain.engine.head_start import HeadStart
 from distrain.engine.results import Loss, Scalar
 from distrain.engine.team import Team
 from distrain.errors import InputError
 
-Fetch = Callable[[torch.Tensor], list[float]]
+Fetch = Callable[[torch.Tensor, Callable[[], None] | None], list[float]]
 
 
 class Votes(NamedTuple):
@@ -29,7 +30,10 @@ class Votes(NamedTuple):
 
 
 class Reduced(NamedTuple):
-    """The same on every worker. Times `to_mean`, the gradients are those of the step's mean loss, with norm `norm`."""
+    """The same on every worker. Times `to_mean`, the gradients are those of the step's mean loss, with norm `norm`.
+
+    If `updated`, a head start has used them already.
+    """
 
     sums: list[float]
     counts: list[float]
@@ -37,6 +41,7 @@ class Reduced(NamedTuple):
     gradients: list[torch.Tensor]
     to_mean: float
     norm: float
+    updated: bool
 
 
 class _Passenger(nn.Module):
@@ -80,7 +85,7 @@ class Reduction:
             # the sums. Getting that over with on nothing makes a resumed step add up as the unbroken one did.
             for _ in range(2):
                 self.begin(1.0)
-                self.last(None, Votes, torch.Tensor.tolist)
+                self.last(None, Votes, lambda numbers, _: numbers.tolist())
             self._direct = not self._compiled and not self._find_unused
 
     def begin(self, multiplier: float) -> None:
@@ -102,7 +107,13 @@ class Reduction:
         if objective is not None:
             torch.autograd.backward([objective], [self._weight(objective, weight)])
 
-    def last(self, compute: Callable[[], Loss] | None, votes: Callable[[], Votes], fetch: Fetch) -> Reduced:
+    def last(
+        self,
+        compute: Callable[[], Loss] | None,
+        votes: Callable[[], Votes],
+        fetch: Fetch,
+        head_start: HeadStart | None = None,
+    ) -> Reduced:
         """This worker's last micro-batch, or None if it has none at all. The votes are cast after the forward pass.
 
         `fetch` brings a tensor to the host, and is the step's one wait for the device.
@@ -118,7 +129,7 @@ class Reduction:
             parameter.requires_grad_(True)
         if self._ddp:
             self._check_all_were_used(self._ddp)
-        return self._read(self._tally.grad if self._tally.grad is not None else own, fetch)
+        return self._read(self._tally.grad if self._tally.grad is not None else own, fetch, head_start)
 
     def _forward(self, compute: Callable[[], Loss] | None) -> tuple[torch.Tensor | None, float, torch.Tensor]:
         weight = 0.0
@@ -183,14 +194,25 @@ class Reduction:
                 "set find_unused_parameters: true, or list what is never used under `freeze`"
             ) from None
 
-    def _read(self, tally: torch.Tensor, fetch: Fetch) -> Reduced:
+    def _read(self, tally: torch.Tensor, fetch: Fetch, head_start: HeadStart | None) -> Reduced:
         gradients = [parameter.grad for parameter in self._parameters if parameter.grad is not None]
         norms = torch._foreach_norm(gradients, 2, torch.float32 if self._narrow else None) if gradients else []
-        numbers = fetch(torch.cat([tally, torch.stack(list(norms))]) if norms else tally)
+        found = torch.cat([tally, torch.stack(list(norms))]) if norms else tally
+        if head_start and norms:
+            divisor, veto = head_start.judge(*self._on_device(found.double()))
+            *numbers, vetoed = fetch(torch.cat([found, veto.view(1)]), lambda: head_start.update(divisor, veto))
+        else:
+            numbers, vetoed = fetch(found, None), True
         size = self._team.size  # DDP has divided by it
         shares = [number * size for number in numbers[: 2 * size]]
         count = sum(shares[size:])
         to_mean = size / (count * self._multiplier) if count else 0.0
         votes = Votes(*(number > 0 for number in numbers[2 * size : len(self._slots)]))
         norm = math.hypot(*numbers[len(self._slots) :]) * abs(to_mean)
-        return Reduced(shares[:size], shares[size:], votes, gradients, to_mean, norm)
+        return Reduced(shares[:size], shares[size:], votes, gradients, to_mean, norm, not vetoed)
+
+    def _on_device(self, numbers: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        """The mean loss, its gradient's norm, and 1 / `to_mean`: as in `_read`, but without waiting."""
+        total, count = numbers[: 2 * self._team.size].view(2, -1).sum(1)
+        excess = count * self._multiplier
+        return total / count, torch.linalg.vector_norm(numbers[len(self._slots) :]) / excess.abs(), excess

@@ -1,7 +1,7 @@
 """What a task's `loss` returns: checked, and kept on the device until something else has to wait for it."""
 
 import numbers
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -33,6 +33,18 @@ def to_host(values: list[Scalar]) -> list[float]:
         return values  # type: ignore[return-value]
     fetched = iter(torch.stack(on_device).tolist())
     return [next(fetched) if isinstance(value, torch.Tensor) else value for value in values]
+
+
+def _fetch(numbers: torch.Tensor, meanwhile: Callable[[], None] | None) -> list[float]:
+    if meanwhile and numbers.is_cuda:
+        stream = torch.cuda.current_stream(numbers.device)
+        numbers = numbers.to("cpu", non_blocking=True)
+        arrived = stream.record_event()
+        meanwhile()
+        arrived.synchronize()
+    elif meanwhile:
+        meanwhile()
+    return numbers.tolist()
 
 
 class Results:
@@ -94,13 +106,16 @@ class Results:
             "use .mean(), or distrain.Mean(sum=..., count=...)"
         )
 
-    def fetch_with(self, numbers: torch.Tensor) -> list[float]:
-        """`numbers` as a list. Values still on the device come along, so that a report need not wait a second time."""
+    def fetch_with(self, numbers: torch.Tensor, meanwhile: Callable[[], None] | None = None) -> list[float]:
+        """`numbers` as a list. Values still on the device come along, so that a report need not wait a second time.
+
+        What `meanwhile` queues on the device is not waited for.
+        """
         if numbers.is_cpu:
-            return numbers.tolist()
+            return _fetch(numbers, meanwhile)
         flat = self._flat()
         riders = [value.view(1) for value in flat if isinstance(value, torch.Tensor)]
-        fetched = torch.cat([numbers.double(), *riders]).tolist()
+        fetched = _fetch(torch.cat([numbers.double(), *riders]), meanwhile)
         arrived = iter(fetched[len(numbers) :])
         self._count_in([next(arrived) if isinstance(value, torch.Tensor) else value for value in flat])
         return fetched[: len(numbers)]

@@ -41,7 +41,7 @@ class _Digesting:
 
 
 class Saver:
-    """Training waits only for a copy to host memory, and for the previous checkpoint if that is not yet out."""
+    """Training waits only for a copy of the state, and for the previous checkpoint if that is not yet out."""
 
     def __init__(self, run: Location, link: Link) -> None:
         self._run, self._link = run, link
@@ -69,6 +69,7 @@ class Saver:
     def _write(self, index: int, step: int, files: dict[str, Any]) -> None:
         folder = None
         try:
+            self._copy.wait()
             folder = checkpoints.new_folder(self._run, step)
             written = {name: self._write_file(folder / name, tree) for name, tree in files.items()}
         except Exception as error:

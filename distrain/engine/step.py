@@ -10,6 +10,7 @@ import torch
 
 from distrain.data.source import Source
 from distrain.engine.forward import context
+from distrain.engine.head_start import HeadStart, can_hold_back
 from distrain.engine.incidents import Incidents
 from distrain.engine.learner import Learner, Turn
 from distrain.engine.recovery import Recovery
@@ -65,6 +66,7 @@ class Steps:
         for turn in learner.turns:
             ctx = self.context(step, turn)
             learner.buffers.remember()
+            self.reporter.log(f"{turn.prefix}lr", turn.stepper.follow_curves(step.index))
             reduced = self._backpropagate(turn, step, share, iter(batches), ctx, votes)
             outcomes.append(self._conclude(turn, step, reduced))
         learner.gauges.reset()
@@ -109,7 +111,17 @@ class Steps:
         for where in share[:-1]:
             turn.reduction.accumulate(partial(self._loss, turn, next(batches), where, ctx))
         last = partial(self._loss, turn, next(batches), share[-1], ctx) if share else None
-        return turn.reduction.last(last, cast_votes, self.reporter.results.fetch_with)
+        return turn.reduction.last(last, cast_votes, self.reporter.results.fetch_with, self._head_start(turn, step))
+
+    def _head_start(self, turn: Turn, step: Step) -> HeadStart | None:
+        """None where the host has to decide first, or to copy the weights as they are."""
+        optimizer = turn.stepper.optimizer
+        if turn.scale or not can_hold_back(optimizer):
+            return None
+        limits = turn.guard.calm_limits(step.index, step.rows)
+        if not limits or (not turn.number and self.recovery.wants_snapshot(step)):
+            return None
+        return HeadStart(optimizer, *limits, self._config.clip)
 
     def _loss(self, turn: Turn, batch: Any, where: MicroBatch, ctx: Context) -> Loss:
         self._pulse.doing = "in the task's loss"
@@ -129,7 +141,6 @@ class Steps:
         counts, count, log = self._position.turns[turn.name], sum(reduced.counts), self.reporter.log
         if not step.start:
             counts.updates_in_epoch = counts.scheduled_in_epoch = 0
-        log(f"{turn.prefix}lr", turn.stepper.follow_curves(step.index))
         loss = sum(reduced.sums) / count if count else math.nan
         if turn.scale:
             log(f"{turn.prefix}loss_scale", turn.scale.scale)
@@ -157,12 +168,13 @@ class Steps:
         return Outcome(loss, False, reduced.votes)
 
     def _update(self, turn: Turn, step: Step, counts: Counts, reduced: Reduced, largest_norm: float) -> None:
-        factor = reduced.to_mean * (largest_norm / reduced.norm if reduced.norm > largest_norm else 1)
-        if reduced.gradients:
-            torch._foreach_mul_(reduced.gradients, factor)  # the mean, the loss scale and clipping, in one pass
-        # Workers have drawn different numbers by now, and an optimizer that adds noise must add the same on all.
-        seed_torch(derive(self._config.seed, Purpose.UPDATE, step.index, turn.number), self._team.device)
-        turn.stepper.optimizer.step()
+        if not reduced.updated:
+            factor = reduced.to_mean * (largest_norm / reduced.norm if reduced.norm > largest_norm else 1)
+            if reduced.gradients:
+                torch._foreach_mul_(reduced.gradients, factor)  # the mean, the loss scale and clipping, in one pass
+            # Workers have drawn different numbers by now, and an optimizer that adds noise must add the same on all.
+            seed_torch(derive(self._config.seed, Purpose.UPDATE, step.index, turn.number), self._team.device)
+            turn.stepper.optimizer.step()
         counts.updates += 1
         counts.updates_in_epoch += 1
         if turn.stepper.every == "update":

@@ -1,5 +1,6 @@
 """The tensors in nested state: visiting them, and copying them to the host."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -19,28 +20,53 @@ def map_tensors(tree: Any, change: Callable[[torch.Tensor], Any]) -> Any:
     return type(tree)(map_tensors(item, change) for item in tree) if isinstance(tree, list | tuple) else tree
 
 
+def _download(pairs: list[tuple[torch.Tensor, torch.Tensor]], gpu: torch.device) -> torch.cuda.Event:
+    """Where the GPU has plenty of room, training waits only for a copy within it, which then goes to the host."""
+    compute, aside = torch.cuda.current_stream(gpu), _download_stream(gpu)
+    roomy = torch.cuda.mem_get_info(gpu)[0] > 2 * sum(tensor.nbytes for _, tensor in pairs)
+    aside.wait_stream(compute)
+    with torch.cuda.stream(aside):
+        if roomy:
+            pairs = [(buffer, tensor.clone()) for buffer, tensor in pairs]
+            compute.wait_stream(aside)
+        for buffer, tensor in pairs:
+            buffer.copy_(tensor, non_blocking=True)
+    if not roomy:
+        compute.wait_stream(aside)
+    return aside.record_event()
+
+
+@functools.cache
+def _download_stream(gpu: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(gpu)
+
+
 class HostCopy:
     """Copies trees into the same host memory each time: touching fresh pages costs more than the copy itself."""
 
     def __init__(self) -> None:
         self._buffers: list[torch.Tensor] = []
+        self._arrived: torch.cuda.Event | None = None
 
-    def take(self, tree: Any, wait: bool = True) -> Any:
-        """The copy is good until the next call. Tied tensors stay tied.
+    @property
+    def is_empty(self) -> bool:
+        return not self._buffers
 
-        Without `wait`, a GPU's tensors are copied before its later work, and may be read after the next wait for it.
-        """
-        devices = set()
-
-        def copy(buffer: torch.Tensor, tensor: torch.Tensor) -> None:
-            devices.add(tensor.device)
-            buffer.copy_(tensor, non_blocking=True)
-
-        copied = self._fill(tree, copy)
-        for device in devices:
-            if wait and device.type == "cuda":
-                torch.cuda.synchronize(device)
+    def take(self, tree: Any) -> Any:
+        """The tree as it is now, to be read after `wait` and until the next call. Tied tensors stay tied."""
+        pairs: list[tuple[torch.Tensor, torch.Tensor]] = []
+        copied = self._fill(tree, lambda buffer, tensor: pairs.append((buffer, tensor)))
+        gpu = next((tensor.device for _, tensor in pairs if tensor.is_cuda), None)
+        for buffer, tensor in pairs:
+            if tensor.device != gpu:
+                buffer.copy_(tensor)
+        if gpu:
+            self._arrived = _download([pair for pair in pairs if pair[1].device == gpu], gpu)
         return copied
+
+    def wait(self) -> None:
+        if self._arrived:
+            self._arrived.synchronize()
 
     def make_room(self, tree: Any) -> None:
         """Get and touch the memory for such a tree ahead of time. It reads only the tensors' shapes."""

@@ -51,6 +51,13 @@ class Guard:
         self._non_finite = 0
         self._rollbacks: list[int] = []
 
+    def calm_limits(self, step: int, rows: int) -> tuple[float, float] | None:
+        """A finite loss and norm within these raise no alarm. None until the rule has a limit for the whole loss."""
+        if not isinstance(self.rule, QuantileRule) or step < self.rule.warmup:
+            return None
+        limit = self.rule.loss_limit(rows)
+        return (limit, self.rule.norm_limit(rows)) if math.isfinite(limit) else None
+
     def judge(self, step: int, reading: Reading) -> Verdict:
         if not (math.isfinite(reading.loss) and math.isfinite(reading.norm)):
             return self._judge_non_finite(step, reading)

@@ -10,6 +10,7 @@ from test_split import plain_pytorch, ragged
 
 import distrain
 from distrain.data.moving import _copy_stream, to_device
+from distrain.engine.trees import HostCopy
 
 pytestmark = pytest.mark.cuda
 ON_GPU = "cluster.gpus=1"
@@ -26,7 +27,7 @@ def test_micro_batches_on_a_gpu_equal_plain_pytorch(tmp_path, precision, toleran
 
 def test_an_fp16_overflow_lowers_the_scale_with_no_alarm(tmp_path):
     project, _, _ = ragged(
-        tmp_path, precision="fp16", log={"every": 1}, optimizer={"use": "torch.optim:SGD", "lr": 1e-3}
+        tmp_path, precision="fp16", log={"every": 1}, optimizer={"use": "torch.optim:SGD", "lr": 1e-5}
     )
     run = finish(project.table(x=[[90.0, 0, 0]] * 40, y=[[1.0]] * 40), ON_GPU, ranks=1)
     scales = [scale for _, scale in series(run, "loss_scale")]
@@ -71,8 +72,15 @@ class Dense(distrain.Task):
         return {"loss": distrain.Mean(errors.sum(), (errors >= 0).sum()), "largest": errors.max()}
 
 
-def test_a_step_waits_for_the_device_once_however_many_micro_batches_it_has(tmp_path):
-    waits = []
+@pytest.mark.parametrize("optimizer", ["SGD", "AdamW"])
+def test_a_step_waits_for_the_device_once_however_many_micro_batches_it_has(tmp_path, monkeypatch, optimizer):
+    waits, wait_for_event = [], torch.cuda.Event.synchronize
+
+    def counted(event):
+        known = len(caught)
+        wait_for_event(event)
+        del caught[known:]
+        warnings.warn("synchronizing with an event", stacklevel=1)
 
     class Count(distrain.Callback):
         def on_step(self, state, loss, applied):
@@ -83,10 +91,25 @@ def test_a_step_waits_for_the_device_once_however_many_micro_batches_it_has(tmp_
         tmp_path, task="test_cuda:Dense", data={"train": "t.parquet"}, steps=20, batch_size=4, accumulate=3
     )
     busy = {"callbacks": [Count], "cluster.gpus": 1, "log.every": 2, "spike.warmup": 12, "spike.snapshot_every": 4}
+    busy["optimizer"] = {"use": f"torch.optim:{optimizer}", "lr": 1e-3}
+    monkeypatch.setattr(torch.cuda.Event, "synchronize", counted)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        distrain.train(project.table(x=torch.randn(240, 3).tolist()).config, busy)
+        distrain.train(project.table(x=[[1.0, 2.0, 3.0]] * 240).config, busy)
     assert waits[-1] - waits[-11] == 10
+
+
+@pytest.mark.parametrize("free", [0, 1 << 40], ids=["a full gpu", "a roomy gpu"])
+def test_a_host_copy_has_the_values_of_its_moment(monkeypatch, free):
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (free, 1 << 40))
+    memory, state = HostCopy(), {"on": [torch.zeros(1 << 24, device="cuda") for _ in range(4)], "off": torch.zeros(1)}
+    memory.make_room(state)
+    torch.cuda._sleep(200_000_000)
+    torch._foreach_add_(state["on"], 1)
+    copy = memory.take(state)
+    torch._foreach_add_([*state["on"], state["off"]], 1)
+    memory.wait()
+    assert all((each == 1).all() for each in copy["on"]) and copy["off"] == 0
 
 
 @pytest.mark.ray
