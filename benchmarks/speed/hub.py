@@ -14,8 +14,8 @@ from distrain.hub.messages import Mark, Pulse, Report
 from distrain.metrics.totals import Totals
 from distrain.progress import Counts, Position
 from distrain.ray.connection import connected
-from distrain.ray.hub_actor import HubActor
-from distrain.ray.link import beat_seconds
+from distrain.ray.hub_actor import start_hub
+from distrain.ray.outbox import Outbox
 from distrain.runs.owner import OwnedRun
 from distrain.storage import Location
 
@@ -32,33 +32,37 @@ def report(index: int, rank: int) -> Report:
 
 
 def feed(hub, seconds: int) -> None:
+    """In tenths of a second. The workers' heartbeats are spread evenly, and this one process sends for them all."""
+    ray.get(hub.watch.remote(0))
     [process] = [each for each in psutil.Process().children(recursive=True) if "HubActor" in " ".join(each.cmdline())]
-    began, busy, lags, sends, memory, beats = time.monotonic(), sum(process.cpu_times()[:2]), [], [], [], 0.0
-    for index in range(seconds):
-        calls = []
-        for rank in range(WORKERS):
-            message, before = report(index, rank), time.perf_counter()
-            calls.append(hub.receive.remote(message))
-            sends.append(time.perf_counter() - before)
-            beats += 1 / beat_seconds(WORKERS)
-            while beats >= 1:
-                beats -= 1
-                calls.append(hub.beat.remote(1, rank, Pulse(ticks=index), []))
-        ray.get(calls)
-        lags.append(time.monotonic() - began - index)
-        [line] = [news["line"] for news in ray.get(hub.watch.remote(0)).news if news["kind"] == "line"]
-        assert line["metrics"]["loss"] == (WORKERS - 1) / 2
+    outboxes = [Outbox(hub, rank, WORKERS) for rank in range(WORKERS)]
+    beats = [box.pause * rank / WORKERS for rank, box in enumerate(outboxes)]
+    began, busy, lags, sends, memory = time.monotonic(), sum(process.cpu_times()[:2]), [], [], []
+    for tenth in range(10 * seconds):
+        for rank, box in enumerate(outboxes):
+            if tenth % 10 == 0:
+                message, before = report(tenth // 10, rank), time.perf_counter()
+                box.send(message)
+                sends.append(time.perf_counter() - before)
+            if beats[rank] <= tenth / 10:
+                beats[rank] += box.pause
+                box.beat(1, Pulse(ticks=tenth), [])
+        for line in (news["line"] for news in ray.get(hub.watch.remote(0)).news if news["kind"] == "line"):
+            assert line["metrics"]["loss"] == (WORKERS - 1) / 2 and line["step"] == len(lags) + 1
+            lags.append(time.monotonic() - began - len(lags))
         memory.append(process.memory_info().rss / 1e6)
-        time.sleep(max(began + index + 1 - time.monotonic(), 0))
+        time.sleep(max(began + (tenth + 1) / 10 - time.monotonic(), 0))
     share = (sum(process.cpu_times()[:2]) - busy) / (time.monotonic() - began)
-    print(f"each second's reports are merged {statistics.median(lags):.2f} s into it (the last at {lags[-1]:.2f} s)")
-    print(f"the hub uses {share:.0%} of a core, and {memory[2]:.0f} MB after 3 s, {memory[-1]:.0f} MB at the end")
-    print(f"sending a report takes a worker {statistics.median(sends) * 1e6:.0f} us")
+    quarters = [f"{memory[len(memory) * part // 4 - 1]:.0f}" for part in (1, 2, 3, 4)]
+    first, last = statistics.median(lags[:10]), statistics.median(lags[-10:])
+    print(f"hub: {len(lags)} seconds' reports merged; the first ten {first:.1f} s late, the last ten {last:.1f} s")
+    print(f"  it uses {share:.0%} of a core, and at each quarter of the time {', '.join(quarters)} MB")
+    print(f"  sending a report takes a worker {statistics.median(sends) * 1e6:.1f} us")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seconds", type=int, default=20)
+    parser.add_argument("--seconds", type=int, default=100)
     settings = {"task": "none:None", "data": {"train": "none"}, "optimizer": "none:None", "batch_size": 1, "epochs": 1}
     with (
         tempfile.TemporaryDirectory() as scratch,
@@ -66,7 +70,7 @@ def main() -> None:
         OwnedRun(load_config(settings | {"dir": f"{scratch}/run"}), scratch, print) as run,
     ):
         run.meet_data(10**6, {})
-        hub = ray.remote(HubActor).options(max_concurrency=1000 + 8 * WORKERS).remote(WORKERS)
+        hub = start_hub(WORKERS)
         ray.get(hub.begin.remote(run.attempt(WORKERS, WORKERS), b"", False))
         feed(hub, parser.parse_args().seconds)
 

@@ -18,7 +18,7 @@ from distrain.hub.hub import News
 from distrain.hub.messages import Decision, Pulse
 from distrain.outputs.words import duration
 from distrain.ray.backend import OwnProcessGroup, train_function
-from distrain.ray.hub_actor import HubActor, Member, Question, View
+from distrain.ray.hub_actor import Member, Question, View, start_hub
 from distrain.ray.internals import Trainer
 from distrain.ray.preflight import versions
 from distrain.ray.room import Demand, all_answer
@@ -52,9 +52,7 @@ class Crew:
         self.members: dict[int, Member] = {}
         self.sound = True
         here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
-        # Every worker may be waiting in the hub at once, with a heartbeat and some reports besides.
-        options = {"num_cpus": 0, "scheduling_strategy": here, "max_concurrency": 1000 + 8 * self.size}
-        self._hub: Any = ray.remote(HubActor).options(name=f"{self._id}-{self._group}", **options).remote(self.size)
+        self._hub = start_hub(self.size, name=f"{self._id}-{self._group}", scheduling_strategy=here)
 
     def _run_trainer(self, demand: Demand) -> None:
         gpus = demand.bundle.get("GPU", 0)

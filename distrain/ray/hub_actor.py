@@ -1,11 +1,11 @@
 """The hub as a Ray actor. The driver owns it, so it outlives any worker. It imports neither torch nor user code."""
 
-import asyncio
-import contextlib
+import threading
 import time
-from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
+
+import ray
 
 from distrain.hub.hub import Hub, News
 from distrain.hub.messages import Decision, Pulse, Report, Saved
@@ -54,14 +54,24 @@ class View:
     culprits: dict[int, str] = field(default_factory=dict)
 
 
+def start_hub(workers: int, **options: Any) -> Any:
+    """With a thread for each worker to wait in, a few for the driver, and one that takes all reports and heartbeats.
+
+    A call to an asyncio actor costs it more than twice as much (Ray 2.61).
+    """
+    options |= {"num_cpus": 0, "max_concurrency": workers + 8, "concurrency_groups": {"inflow": 1}}
+    actor: Any = ray.remote(enable_task_events=False, **options)(HubActor)
+    return actor.remote(workers)
+
+
 class HubActor:
-    """Serves one group of workers, job after job. All methods are coroutines on one thread, so none needs a lock."""
+    """Serves one group of workers, job after job. One lock guards all of it, and is let go only to wait."""
 
     def __init__(self, workers: int) -> None:
         self._workers = workers
         self._view = View()
-        self._for_driver = asyncio.Event()
-        self._for_workers = asyncio.Event()
+        self._for_driver = threading.Event()
+        self._lock = threading.Condition()
         self._address: tuple[str, int] | None = None
         self._gathered: dict[str, dict[int, Any]] = {}
         self._job: tuple[int, bytes] = (0, b"")
@@ -69,14 +79,6 @@ class HubActor:
         self._watchdog = Watchdog(0, workers)
         self._answers: dict[int, Decision] = {}
         self._steered = self._halt = self._dismissed = False
-
-    async def _until(self, ready: Callable[[], object]) -> None:
-        while not ready():
-            await self._for_workers.wait()
-
-    def _wake_workers(self) -> None:
-        self._for_workers.set()
-        self._for_workers = asyncio.Event()
 
     def _tell(self, news: News) -> None:
         waiting = self._view.news
@@ -86,71 +88,92 @@ class HubActor:
 
     # For the driver
 
-    async def begin(self, attempt: Attempt, job: bytes, steered: bool) -> None:
-        early = {rank: result for rank, result in self._view.results.items() if result.pulse}  # failed at its start
-        self._view = View(news=self._view.news, members=self._view.members, results=early)
-        self._hub, self._watchdog = (
-            Hub(attempt, self._tell),
-            Watchdog(attempt.config.cluster.hang_timeout, self._workers),
-        )
-        self._job, self._steered, self._halt, self._answers = (self._job[0] + 1, job), steered, False, {}
-        self._wake_workers()
+    def begin(self, attempt: Attempt, job: bytes, steered: bool) -> None:
+        with self._lock:
+            early = {rank: result for rank, result in self._view.results.items() if result.pulse}  # failed at its start
+            self._view = View(news=self._view.news, members=self._view.members, results=early)
+            self._hub = Hub(attempt, self._tell)
+            self._watchdog = Watchdog(attempt.config.cluster.hang_timeout, self._workers)
+            self._job, self._steered, self._halt, self._answers = (self._job[0] + 1, job), steered, False, {}
+            self._lock.notify_all()
 
-    async def watch(self, seconds: float) -> View:
+    def watch(self, seconds: float) -> View:
         """Returns after `seconds`, or as soon as there is something to act on."""
-        with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(self._for_driver.wait(), seconds)
-        self._for_driver.clear()
-        if self._view.question:
+        self._for_driver.wait(seconds)
+        with self._lock:
+            self._for_driver.clear()
+            if self._view.question:
+                self._watchdog.excuse(time.monotonic())
+            culprits = self._watchdog.culprits(time.monotonic())
+            view, self._view = self._view, replace(self._view, news=[], members={})
+            return replace(view, results=dict(view.results), culprits=culprits)
+
+    def answer(self, index: int, decision: Decision) -> None:
+        with self._lock:
+            self._view.question = None
+            self._answers = {index: decision}  # every worker has had the one before, or this could not have been asked
             self._watchdog.excuse(time.monotonic())
-        culprits = self._watchdog.culprits(time.monotonic())
-        view, self._view = self._view, replace(self._view, news=[], members={})
-        return replace(view, results=dict(view.results), culprits=culprits)
+            self._lock.notify_all()
 
-    async def answer(self, index: int, decision: Decision) -> None:
-        self._view.question = None
-        self._answers = {index: decision}  # every worker has had the one before, or this could not have been asked
-        self._watchdog.excuse(time.monotonic())
-        self._wake_workers()
+    def halt(self) -> None:
+        with self._lock:
+            self._halt = True
 
-    async def halt(self) -> None:
-        self._halt = True
-
-    async def finish(self, crashed: Pulse | None) -> Ending | None:
+    def finish(self, crashed: Pulse | None) -> Ending | None:
         """Close the job's records. Returns the hub's own failure, if it had one."""
-        hub, self._hub = self._hub, None
-        if hub:
-            hub.close(crashed)
-        return hub.failure if hub else None
+        with self._lock:
+            hub, self._hub = self._hub, None
+            if hub:
+                hub.close(crashed)
+            return hub.failure if hub else None
 
-    async def dismiss(self) -> None:
-        self._dismissed = True
-        self._wake_workers()
+    def dismiss(self) -> None:
+        with self._lock:
+            self._dismissed = True
+            self._lock.notify_all()
 
     # For the workers
 
-    async def join(self, rank: int, member: Member, address: tuple[str, int] | None) -> tuple[str, int] | None:
+    def join(self, rank: int, member: Member, address: tuple[str, int] | None) -> tuple[str, int] | None:
         """Worker 0 brings the address at which all meet. None means that they are not wanted any more."""
-        self._view.members[rank] = member
-        self._address = address or self._address
-        self._for_driver.set()
-        self._wake_workers()
-        await self._until(lambda: self._address or self._dismissed)
-        return self._address
+        with self._lock:
+            self._view.members[rank] = member
+            self._for_driver.set()
+            if address:
+                self._address = address
+                self._lock.notify_all()
+            self._lock.wait_for(lambda: self._address or self._dismissed)
+            return self._address
 
-    async def gather(self, topic: str, rank: int, value: Any) -> list[Any]:
+    def gather(self, topic: str, rank: int, value: Any) -> list[Any]:
         """Every worker's value, by rank."""
-        values = self._gathered.setdefault(topic, {})
-        values[rank] = value
-        self._wake_workers()
-        await self._until(lambda: len(values) == self._workers)
-        return [values[rank] for rank in sorted(values)]
+        with self._lock:
+            values = self._gathered.setdefault(topic, {})
+            values[rank] = value
+            if len(values) == self._workers:
+                self._lock.notify_all()
+            self._lock.wait_for(lambda: len(values) == self._workers)
+            return [values[rank] for rank in sorted(values)]
 
-    async def next_job(self, last: int) -> tuple[int, bytes] | None:
-        await self._until(lambda: self._job[0] > last or self._dismissed)
-        return None if self._dismissed else self._job
+    def next_job(self, last: int) -> tuple[int, bytes] | None:
+        with self._lock:
+            self._lock.wait_for(lambda: self._job[0] > last or self._dismissed)
+            return None if self._dismissed else self._job
 
-    async def receive(self, report: Report) -> None:
+    @ray.method(concurrency_group="inflow")
+    def receive(self, report: Report) -> None:
+        with self._lock:
+            self._receive(report)
+
+    def ask(self, reports: list[Report]) -> Decision:
+        """The last of them is a validation's."""
+        with self._lock:
+            for report in reports:
+                self._receive(report)
+            self._lock.wait_for(lambda: report.index in self._answers)
+            return self._answers[report.index]
+
+    def _receive(self, report: Report) -> None:
         if not self._hub:
             return
         self._hub.receive(report)
@@ -161,29 +184,30 @@ class HubActor:
                 self._view.question = Question(index, position.step, position.epoch, position.rows_seen, decision)
                 self._for_driver.set()
             else:
-                await self.answer(index, replace(decision, halt=decision.halt or self._halt))
+                self.answer(index, replace(decision, halt=decision.halt or self._halt))
 
-    async def ask(self, report: Report) -> Decision:
-        await self.receive(report)
-        await self._until(lambda: report.index in self._answers)
-        return self._answers[report.index]
+    def saved(self, saved: Saved) -> None:
+        with self._lock:
+            if self._hub:
+                self._hub.saved(saved)
 
-    async def saved(self, saved: Saved) -> None:
-        if self._hub:
-            self._hub.saved(saved)
-
-    async def beat(self, job: int, rank: int, pulse: Pulse, output: list[tuple[str, str]]) -> bool:
+    @ray.method(concurrency_group="inflow")
+    def beat(self, job: int, rank: int, pulse: Pulse, output: list[tuple[str, str]], reports: list[Report]) -> bool:
         """Returns whether the job should save and leave."""
-        for stream, text in output:
-            self._tell({"kind": "output", "stream": stream, "text": f"[worker {rank}] {text}"})
-        if job != self._job[0] or not self._hub:
-            return False
-        self._watchdog.beat(rank, pulse.ticks, pulse.doing, time.monotonic())
-        if rank == 0:
-            self._hub.beat(pulse)
-        return self._halt or self._hub.failure is not None
+        with self._lock:
+            for stream, text in output:
+                self._tell({"kind": "output", "stream": stream, "text": f"[worker {rank}] {text}"})
+            if job != self._job[0] or not self._hub:
+                return False
+            for report in reports:
+                self._receive(report)
+            self._watchdog.beat(rank, pulse.ticks, pulse.doing, time.monotonic())
+            if rank == 0:
+                self._hub.beat(pulse)
+            return self._halt or self._hub.failure is not None
 
-    async def done(self, rank: int, result: Result) -> None:
-        self._view.results[rank] = result
-        if result.pulse or len(self._view.results) == self._workers:
-            self._for_driver.set()
+    def done(self, rank: int, result: Result) -> None:
+        with self._lock:
+            self._view.results[rank] = result
+            if result.pulse or len(self._view.results) == self._workers:
+                self._for_driver.set()

@@ -7,17 +7,12 @@ import select
 import sys
 import threading
 import time
-from collections import deque
 from typing import Any
 
 import ray
 
 from distrain.hub.messages import Decision, Pulse, Report, Saved
-
-
-def beat_seconds(workers: int) -> float:
-    """A large group beats more slowly, so that the hub's time goes to its reports."""
-    return max(0.5, workers / 250)
+from distrain.ray.outbox import Outbox
 
 
 class _Tap:
@@ -52,11 +47,9 @@ class ActorLink:
     """Lasts as long as the worker. `begin` and `end` bracket each job."""
 
     def __init__(self, hub: Any, rank: int, workers: int) -> None:
-        self._hub, self._rank = hub, rank
-        self._pause = beat_seconds(workers if rank else 1)  # worker 0 moves the progress bar, and can vote to halt
+        self._hub, self._outbox = hub, Outbox(hub, rank, workers)
         self.pulse = Pulse()
         self._job = self._halted_job = 0
-        self._unacknowledged: deque[ray.ObjectRef[Any]] = deque()
         self._lock = threading.Lock()
         self._taps = [_Tap("stdout"), _Tap("stderr")]
         self._closed = False
@@ -67,10 +60,10 @@ class ActorLink:
         return self._halted_job == self._job
 
     def send(self, report: Report) -> None:
-        self._unacknowledged.append(self._hub.receive.remote(report))
+        self._outbox.send(report)
 
     def ask(self, report: Report) -> Decision:
-        return ray.get(self._hub.ask.remote(report))
+        return ray.get(self._outbox.ask(report))
 
     def saved(self, saved: Saved) -> None:
         with contextlib.suppress(ray.exceptions.RayActorError):  # the driver will start the run again
@@ -99,14 +92,13 @@ class ActorLink:
     def _keep_beating(self) -> None:
         with contextlib.suppress(ray.exceptions.RayError):  # the driver notices a dead hub too
             while not self._closed:
-                if select.select([tap.pipe for tap in self._taps], [], [], self._pause)[0]:
+                if select.select([tap.pipe for tap in self._taps], [], [], self._outbox.pause)[0]:
                     time.sleep(0.02)  # a burst of lines goes as one message
                 self._beat()
 
     def _beat(self, last: bool = False) -> None:
         with self._lock:
             output = [(tap.stream, line) for tap in self._taps for line in tap.lines(last)]
-            sent = [self._unacknowledged.popleft() for _ in range(len(self._unacknowledged))]
-            halt, *_ = ray.get([self._hub.beat.remote(self._job, self._rank, self.pulse, output), *sent])
+            halt, *_ = ray.get(self._outbox.beat(self._job, self.pulse, output))
             if halt:
                 self._halted_job = self._job

@@ -1,4 +1,7 @@
 import itertools
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
@@ -6,10 +9,12 @@ from hypothesis import strategies as st
 
 from distrain.config.loading import load_config
 from distrain.hub.hub import Hub
-from distrain.hub.messages import WAITING, Mark, Report, Saved
+from distrain.hub.messages import WAITING, Mark, Pulse, Report, Saved
 from distrain.hub.watchdog import Watchdog
 from distrain.metrics.totals import Totals
 from distrain.progress import Counts, Position
+from distrain.ray.hub_actor import HubActor
+from distrain.ray.outbox import Outbox
 from distrain.runs import checkpoints
 from distrain.runs.checkpoints import Checkpoint
 from distrain.runs.owner import OwnedRun
@@ -36,6 +41,33 @@ def totals(**pairs):
 def report(index, rank, train, valid=None, memory=0, **what):
     mark = Mark(Position(step=index + 1, row=2 * index + 2, turns={"": Counts()}), **what) if rank == 0 else None
     return Report(index, rank, train, Totals(), memory, valid, mark)
+
+
+class Handle:
+    """Calls the actor's class as Ray would, each call in a thread, and counts the calls."""
+
+    def __init__(self, actor, threads):
+        self.actor, self.threads, self.calls = actor, threads, 0
+
+    def __getattr__(self, method):
+        self.calls += 1
+        return SimpleNamespace(remote=partial(self.threads.submit, getattr(self.actor, method)))
+
+
+def test_a_large_groups_reports_ride_on_its_heartbeats_and_none_is_lost(run):
+    workers, actor = 40, HubActor(40)
+    actor.begin(run.attempt(workers, workers), b"", steered=False)
+    with ThreadPoolExecutor(workers) as threads:
+        hub = Handle(actor, threads)
+        boxes = [Outbox(hub, rank, workers) for rank in range(workers)]
+        for index, (rank, box) in itertools.product(range(3), enumerate(boxes)):
+            box.send(report(index, rank, totals(loss=(rank + index, 1)), closes_window=True))
+        assert hub.calls == 0
+        assert not any(box.beat(1, Pulse(), [])[0].result() for box in boxes[::2])
+        asked = [box.ask(report(3, rank, Totals(), {None: totals(loss=(rank, 2))})) for rank, box in enumerate(boxes)]
+        assert {answer.result(60).value for answer in asked} == {19.5 / 2} and hub.calls == 20 + 40
+    assert actor.finish(None) is None
+    assert [line["metrics"]["loss"] for line in open_run(run.folder).records] == [19.5, 20.5, 21.5, 19.5 / 2]
 
 
 def test_reports_in_any_order_and_with_different_keys_give_the_same_history(run):
