@@ -60,7 +60,8 @@ def start_hub(workers: int, **options: Any) -> Any:
     A call to an asyncio actor costs it more than twice as much (Ray 2.61).
     """
     options |= {"num_cpus": 0, "max_concurrency": workers + 8, "concurrency_groups": {"inflow": 1}}
-    actor: Any = ray.remote(enable_task_events=False, **options)(HubActor)
+    options["enable_task_events"] = False
+    actor: Any = ray.remote(**options)(HubActor)
     return actor.remote(workers)
 
 
