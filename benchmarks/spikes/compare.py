@@ -27,7 +27,7 @@ from problems import PROBLEMS, UPSETS, write_texts
 import distrain
 from distrain.runs.run import Run
 
-SEEDS = {"regression": 5, "language": 5}
+SEEDS = {"regression": 5, "language": 3}
 UNITS = {"regression": ("test error x 1,000", 1000, 2), "language": ("test loss, nats a character", 1, 3)}
 
 
