@@ -144,14 +144,14 @@ class Reduction:
 
         if self._ddp and not self._direct:
             result, carrier = self._ddp(objective)
-        else:
-            result, carrier = objective(), self._tally
-        if self._ddp and self._direct:
+            return result, weight, carrier
+        result = objective()
+        if self._ddp:
             # With its buckets settled and no buffers, this is all that DDP's forward does (torch 2.13). The Python
             # around it takes a twentieth of a small model's step.
             self._ddp.reducer.prepare_for_forward()
             self._ddp.reducer.prepare_for_backward([])
-        return result, weight, carrier
+        return result, weight, self._tally
 
     def _count_in(self, loss: Loss) -> tuple[torch.Tensor | None, float]:
         """Returns what to backpropagate, and with which weight."""

@@ -31,8 +31,13 @@ def to_host(values: list[Scalar]) -> list[float]:
     on_device = [value for value in values if isinstance(value, torch.Tensor)]
     if not on_device:
         return values  # type: ignore[return-value]
-    fetched = iter(torch.stack(on_device).tolist())
-    return [next(fetched) if isinstance(value, torch.Tensor) else value for value in values]
+    return _filled_in(values, torch.stack(on_device).tolist())
+
+
+def _filled_in(values: list[Scalar], fetched: list[float]) -> list[float]:
+    """`fetched` takes the places of the tensors, in order."""
+    arrived = iter(fetched)
+    return [next(arrived) if isinstance(value, torch.Tensor) else value for value in values]
 
 
 def _fetch(numbers: torch.Tensor, meanwhile: Callable[[], None] | None) -> list[float]:
@@ -116,8 +121,7 @@ class Results:
         flat = self._flat()
         riders = [value.view(1) for value in flat if isinstance(value, torch.Tensor)]
         fetched = _fetch(torch.cat([numbers.double(), *riders]), meanwhile)
-        arrived = iter(fetched[len(numbers) :])
-        self._count_in([next(arrived) if isinstance(value, torch.Tensor) else value for value in flat])
+        self._count_in(_filled_in(flat, fetched[len(numbers) :]))
         return fetched[: len(numbers)]
 
     def _flat(self) -> list[Scalar]:

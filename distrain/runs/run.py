@@ -37,7 +37,9 @@ def stored_values(folder: Location, facts: dict[str, Any]) -> tuple[Any, str]:
         beside = os.path.normpath(os.path.join(folder.path, os.path.relpath(base, facts["dir"])))
         inputs = values | {"dir": None}
         # The old folder's name may be in use for something else, as /workspace is in many containers.
-        if not os.path.exists(base) or _files_found(moved(inputs, base, beside)) > _files_found(inputs):
+        if beside != base and (
+            not os.path.exists(base) or _files_found(moved(inputs, base, beside)) > _files_found(inputs)
+        ):
             base = beside
     return moved(values, facts["base"], base), base
 
