@@ -9,7 +9,8 @@ import pyarrow as pa
 import torch
 from pyarrow import types
 
-from distrain.data.columns import is_bytes, is_list, lengths, numbers
+from distrain.data.columns import lengths, numbers
+from distrain.data.schemas import is_bytes, is_list
 
 # BLAS may add in another order when its input starts off a 64-byte line. Where a micro-batch lies in its run
 # depends on where reading began, so each must start on such a line for a resumed run to repeat bit for bit.

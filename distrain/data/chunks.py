@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from distrain.data.columns import is_list
+from distrain.data.schemas import is_list
 from distrain.data.table import Budget, Table
 from distrain.plan import MicroBatch
 

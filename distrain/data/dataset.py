@@ -12,10 +12,10 @@ from torch.utils.data import DataLoader, IterableDataset, default_collate
 
 from distrain.config.data import Data
 from distrain.config.references import Use
-from distrain.data.columns import is_list, require_columns
 from distrain.data.functions import bind, building
 from distrain.data.loaders import load
 from distrain.data.orders import Order, Recipe
+from distrain.data.schemas import is_list, require_columns
 from distrain.errors import InputError, suggest
 from distrain.plan import MicroBatch
 from distrain.seeding import Purpose, derive, seed_globals

@@ -12,10 +12,11 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from pyarrow import types
 
-from distrain.data.columns import choose, common_schema, is_bytes, is_list, plain_schema, refuse_null
+from distrain.data.columns import refuse_null
 from distrain.data.files import LFS_POINTER, File
 from distrain.data.partitions import partition_values
 from distrain.data.retries import retrying
+from distrain.data.schemas import choose, common_schema, is_bytes, is_list, plain_schema
 from distrain.errors import InputError
 
 _HASHED = 32 << 20  # bytes of a table that go into its digest besides the footers, shared among its files

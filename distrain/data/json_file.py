@@ -11,8 +11,8 @@ import pyarrow.compute as pc
 import pyarrow.json
 from pyarrow import types
 
-from distrain.data.columns import choose, is_list
 from distrain.data.files import File
+from distrain.data.schemas import choose, is_list
 from distrain.data.streams import Piece, decoded, whole_records
 from distrain.data.table import Budget
 from distrain.errors import InputError

@@ -7,11 +7,12 @@ from functools import cached_property
 import pyarrow as pa
 
 from distrain.config.data import Csv
-from distrain.data.columns import choose, common_schema, conform, plain_schema
+from distrain.data.columns import conform
 from distrain.data.csv_file import CsvFile
 from distrain.data.files import File, Format
 from distrain.data.json_file import JsonFile
 from distrain.data.partitions import partition_values
+from distrain.data.schemas import choose, common_schema, plain_schema
 from distrain.data.streams import unpacked
 from distrain.data.table import Budget
 from distrain.errors import InputError

@@ -1,0 +1,62 @@
+"""What the driver checks of the data before anything starts."""
+
+from typing import TYPE_CHECKING, Any
+
+from distrain.config.references import Use
+from distrain.data.dataset import comes_from, measure_dataset
+from distrain.data.functions import check_function
+from distrain.data.held import HeldSource
+from distrain.data.orders import Order
+from distrain.data.probe import probe
+from distrain.data.schemas import require_columns
+from distrain.data.selection import read_excluded
+from distrain.data.sets import RowSet, sets_of
+from distrain.errors import InputError
+from distrain.storage import Location
+
+if TYPE_CHECKING:
+    from distrain.config.settings import Config
+
+_FEW_BYTES, _FEW_BLOCKS = 16 << 20, 256  # up to these, every row of a table is read
+
+
+def inspect(config: "Config") -> None:
+    """Refuse what can quickly be seen to be wrong. It writes nothing, and starts no Ray."""
+    data = config.data
+    for use in filter(None, (data.collate, data.transform)):
+        check_function(use)
+    kinds = {_inspect_set(item) for item in sets_of(config) if not item.held_out}
+    if data.collate and kinds == {"table"}:
+        raise InputError("data.collate: it is for Datasets, as a table's batches come ready made; use data.transform")
+    if data.columns and kinds == {"dataset"}:
+        raise InputError("data.columns: it is for tables, and this data is a Dataset; remove the setting")
+
+
+def _inspect_set(item: RowSet) -> str:
+    """Says what kind it is."""
+    if isinstance(item.origin, Use):
+        dataset = probe(item.key, item.origin, item.config.seed)
+        return "table" if dataset is None else _inspect_dataset(item, dataset)
+    with item.named_in_errors():
+        _inspect_table(item, item.origin)
+    return "table"
+
+
+def _inspect_table(item: RowSet, path: str) -> None:
+    data, shelf = item.config.data, item.shelf(Location(str(item.config.dir)) / "prepared")
+    table = shelf.glance(path, item.columns)
+    if table is None:
+        read_excluded(data.exclude, 2**63)
+        return
+    recipe = item.table_recipe(table, path)
+    if table.sizes.sum() <= min(_FEW_BYTES, max(data.memory, 1 << 20)) and len(table.sizes) <= _FEW_BLOCKS:
+        HeldSource(table, recipe, table.schema.names, shelf.budget, False).check()
+
+
+def _inspect_dataset(item: RowSet, dataset: Any) -> str:
+    recipe = item.recipe(len(dataset))
+    Order(recipe, lambda name: measure_dataset(dataset, name, recipe)).check()
+    if not comes_from("datasets", dataset):
+        return "dataset"
+    require_columns(item.config.data.columns or (), dataset.column_names, item.key)
+    return "Hugging Face"
