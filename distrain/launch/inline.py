@@ -36,18 +36,16 @@ def lead(
     def halted() -> bool:
         return signals.received is not None or run.lease.lost
 
-    link, crashed = HostLink(hub, halted, team.size, store), True
-    try:
-        with watcher.showing(attempt, team.device.type):
+    with watcher.showing(attempt, team.device.type):
+        link, crashed = HostLink(hub, halted, team.size, store), True
+        try:
             loop = Loop(attempt, team, link)
             with signals.caught(patient=True):
                 ending = loop.run()
             crashed = False
-            link.close(crashed)
-            watcher.tell({"kind": "ended", "status": (hub.failure or ending).status})
-    finally:
-        if crashed:
-            link.close(crashed)
+        finally:
+            link.close(crashed)  # while the watcher is still there for the lines that the hub has yet to merge
+        watcher.tell({"kind": "ended", "status": (hub.failure or ending).status})
     return hub.failure or ending
 
 
