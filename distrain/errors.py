@@ -1,6 +1,7 @@
 """What can go wrong, sorted by the exit status that it gives."""
 
 import difflib
+import re
 import signal
 from collections.abc import Iterable
 
@@ -43,3 +44,8 @@ def suggest(word: object, choices: Iterable[object]) -> str:
     if close := difflib.get_close_matches(str(word), names, n=1):
         return f"did you mean {close[0]}?"
     return f"the choices are {', '.join(names[:40])}" if names else "there are none"
+
+
+def without_credentials(message: str) -> str:
+    """Masks a password or token in each URL. A password may itself hold a / or an @."""
+    return re.sub(r"(?<=://)(?:[^\s:/]*:\S*|[^\s/]+)@", "***@", message)

@@ -3,6 +3,7 @@
 import os
 import socket
 import sys
+import threading
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
@@ -25,6 +26,8 @@ from trackerkit import (
 )
 
 import distrain
+from distrain.hub.hub import Hub
+from distrain.launch.link import HostLink
 from distrain.outputs.trackers import feeder, relay
 from distrain.outputs.trackers.client import Entry
 from distrain.outputs.trackers.subject import Subject
@@ -115,6 +118,22 @@ def test_wandb_online_is_sent_only_what_its_server_lacks(tmp_path, monkeypatch):
     assert len(server.runs) == 1
 
 
+def test_lines_that_the_hub_has_yet_to_merge_at_a_crash_still_reach_the_tracker(tmp_path, monkeypatch):
+    closing, receive, close = threading.Event(), Hub.receive, HostLink.close
+
+    def receive_late(hub, report):
+        if report.mark.position.step == 6:
+            closing.wait(2)  # not for ever, as the commit of step 3 may be queued behind
+        receive(hub, report)
+
+    monkeypatch.setattr(Hub, "receive", receive_late)
+    monkeypatch.setattr(HostLink, "close", lambda link, crashed: (closing.set(), close(link, crashed)))
+    project = fragile(tmp_path, {"at": ["v5"]}, log={"every": 1, "to": ["tensorboard"]}, checkpoint={"every": 100})
+    with pytest.raises(KeyError, match="walrus"):
+        project.train()
+    assert [step for step, _ in from_tensorboard(project.dir / "tensorboard")["train/loss"]] == [1, 2, 3, 4, 5, 6]
+
+
 def test_a_tracker_added_on_resume_gets_the_earlier_history_on_an_object_store(tmp_path, s3):
     project = level(tmp_path, [], dir=f"{s3}/run")
     project.train()
@@ -174,10 +193,10 @@ def test_a_tracker_that_fails_to_the_end_is_reported_and_the_same_command_brings
     assert_holds(from_tensorboard(project.dir / "tensorboard"), expected(run), FLOAT32)
 
 
-@pytest.mark.parametrize("password", ["hunter2", "a@b:c/d"])
-def test_a_warning_does_not_repeat_the_password_in_a_trackers_address(password):
-    error = OSError(f"request to http://me:{password}@127.0.0.1:5000/api\nfailed; see http://127.0.0.1:5000/a")
-    shown = "OSError: request to http://me:***@127.0.0.1:5000/api failed; see http://127.0.0.1:5000/a"
+@pytest.mark.parametrize("secret", ["me:hunter2", "me:a@b:c/d", "token"])
+def test_a_warning_does_not_repeat_the_password_in_a_trackers_address(secret):
+    error = OSError(f"request to http://{secret}@127.0.0.1:5000/api\nfailed; see http://127.0.0.1:5000/a")
+    shown = "OSError: request to http://***@127.0.0.1:5000/api failed; see http://127.0.0.1:5000/a"
     assert feeder.describe(error) == shown
 
 

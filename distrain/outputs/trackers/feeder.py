@@ -9,7 +9,6 @@ import importlib
 import itertools
 import json
 import os
-import re
 import signal
 import sys
 import threading
@@ -17,6 +16,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from distrain.errors import without_credentials
 from distrain.outputs.trackers import spool
 from distrain.outputs.trackers.client import Client, Entry
 from distrain.outputs.trackers.subject import Subject
@@ -78,8 +78,7 @@ def _feed(name: str, descriptor: int, say: Say) -> None:
 
 def describe(error: Exception) -> str:
     """On one line. MLflow quotes its URI, password and all, and a job's log may have many readers."""
-    text = re.sub(r"(://[^\s:/]*):\S*@", r"\1:***@", f"{type(error).__name__}: {error}")
-    return " ".join(text.split())[:600]
+    return " ".join(without_credentials(f"{type(error).__name__}: {error}").split())[:600]
 
 
 def _persist(name: str, descriptor: int, say: Say) -> None:

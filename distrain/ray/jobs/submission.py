@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from distrain.config import text
-from distrain.errors import InputError, Interrupted, RunFailed
+from distrain.errors import InputError, Interrupted, RunFailed, without_credentials
 from distrain.outputs.words import counted, duration, printable
 from distrain.ray.jobs.bundle import bundle
 from distrain.ray.jobs.dashboard import Dashboard, Unreachable
@@ -122,8 +122,7 @@ def _status(details: Mapping[str, Any], variables: Mapping[str, str]) -> int:
         _say("The job was stopped. Submit it again to go on from its last checkpoint.")
         return 128 + signal.SIGTERM
     if code is None:  # it never ran, or its host died. Ray's account may quote the job's environment
-        message = re.sub(r"(?<=://)[^/\s@]+@", "***@", str(details.get("message")).strip())
-        message = _FRAME.sub("", message)
+        message = _FRAME.sub("", without_credentials(str(details.get("message")).strip()))
         for value in sorted((value for value in variables.values() if len(value) >= 6), key=len, reverse=True):
             message = message.replace(value, "***")
         raise RunFailed(f"Ray could not run the job: {message[-3000:]}")
