@@ -1,4 +1,4 @@
-"""Takes a batch of any shape to a device."""
+"""Copies a batch of any shape, or takes it to a device."""
 
 import copy
 import dataclasses
@@ -20,6 +20,17 @@ def to_device(batch: Any, device: torch.device) -> Any:
         return item.to(device, non_blocking=True)
 
     return map_leaves(batch, move)
+
+
+def cloned(batch: Any) -> Any:
+    """The same batch with copies of its tensors."""
+
+    def clone(item: Any) -> Any:
+        if isinstance(item, torch.Tensor):
+            return item.clone()
+        return copy.deepcopy(item) if callable(getattr(item, "to", None)) else item
+
+    return map_leaves(batch, clone)
 
 
 def _copy_beside_compute(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:

@@ -39,9 +39,9 @@ class Loop:
             attempt = self._attempt = replace(attempt, micro_batch_size=largest_that_fits(attempt, team, source))
         self._position.micro_batch_size = attempt.micro_batch_size
         self._learner = Learner(attempt, team)
-        self._steps = Steps(attempt, team, self._learner, source, self._position, link.pulse)
-        self._callbacks = Callbacks(attempt, team, self._learner, self._position, link.pulse)
         self._saver = Saver(attempt.folder, link)
+        self._steps = Steps(attempt, team, self._learner, source, self._position, link.pulse, self._saver)
+        self._callbacks = Callbacks(attempt, team, self._learner, self._position, link.pulse)
         self._profile = Profile(self._config.profile, team, attempt.folder)
         if attempt.checkpoint:
             self._restore(attempt.checkpoint)

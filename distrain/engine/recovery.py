@@ -10,10 +10,11 @@ import torch
 import torch.distributed as dist
 
 from distrain.data.source import Source
+from distrain.engine.host_copy import HostCopy
 from distrain.engine.learner import Learner, Turn
 from distrain.engine.results import Results, to_host
+from distrain.engine.saving import Saver
 from distrain.engine.team import Team
-from distrain.engine.trees import HostCopy
 from distrain.errors import InputError
 from distrain.plan import MicroBatch, Step, deal
 from distrain.runs import checkpoints
@@ -37,7 +38,8 @@ class Point:
 class Recovery:
     """Keeps the last two snapshots, and knows the last two checkpoints that proved sound."""
 
-    def __init__(self, attempt: Attempt, team: Team, learner: Learner, source: Source) -> None:
+    def __init__(self, attempt: Attempt, team: Team, learner: Learner, source: Source, saver: Saver) -> None:
+        self._saver = saver
         self._attempt, self._team, self._learner, self._source = attempt, team, learner, source
         spike = attempt.config.spike
         self._every = spike.snapshot_every if spike.action == "recover" else 0
@@ -154,6 +156,7 @@ class Recovery:
         if point.memory:
             point.memory.wait()
             return point.tree
+        self._saver.close()  # or the way back would depend on how fast the storage is
         for checkpoint in reversed(checkpoints.committed(self._attempt.folder)):
             if checkpoint.step == point.step:
                 try:

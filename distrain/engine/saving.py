@@ -6,7 +6,7 @@ from typing import IO, Any
 
 import torch
 
-from distrain.engine.trees import HostCopy
+from distrain.engine.host_copy import HostCopy
 from distrain.hub.messages import Link, Saved
 from distrain.runs import checkpoints
 from distrain.runs.attempt import Ending
@@ -51,6 +51,8 @@ class Saver:
 
     def get_ready(self, files: dict[str, Any]) -> None:
         """So that the first checkpoint stalls no longer than the others."""
+        if self._thread:  # a resumed run may have saved already, and the memory may be in use
+            return
         self._thread = threading.Thread(target=self._copy.make_room, args=(files,), name="distrain-saver", daemon=True)
         self._thread.start()
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from distrain.data.moving import cloned
 from distrain.data.source import Source
 from distrain.engine.forward import context
 from distrain.engine.head_start import HeadStart, can_hold_back
@@ -17,6 +18,7 @@ from distrain.engine.recovery import Recovery
 from distrain.engine.reduction import Reduced, Votes
 from distrain.engine.reporting import Reporter
 from distrain.engine.results import Loss
+from distrain.engine.saving import Saver
 from distrain.engine.team import Team
 from distrain.errors import InputError
 from distrain.hub.messages import WAITING, Pulse
@@ -41,13 +43,22 @@ class Steps:
     """Takes the run's steps in order, from `position` on, which it keeps up to date."""
 
     def __init__(
-        self, attempt: Attempt, team: Team, learner: Learner, source: Source, position: Position, pulse: Pulse
+        self,
+        attempt: Attempt,
+        team: Team,
+        learner: Learner,
+        source: Source,
+        position: Position,
+        pulse: Pulse,
+        saver: Saver,
     ) -> None:
         self._attempt, self._config, self._team, self._learner = attempt, attempt.config, team, learner
         self._position, self._pulse = position, pulse
         self.reporter = Reporter(attempt.config, team)
-        self.recovery = Recovery(attempt, team, learner, source)
-        self.incidents = Incidents(attempt.plan, source, self.reporter, self.recovery, self.context)
+        self.recovery = Recovery(attempt, team, learner, source, saver)
+        # Not a method: a cycle would keep the snapshots and the GPU's memory after the run, until a collection.
+        self._context = partial(_context, attempt)
+        self.incidents = Incidents(attempt.plan, source, self.reporter, self.recovery, self._context)
         self._feed = source.read(
             where for step in attempt.plan.steps_from(position.step) for where in self._share(step)
         )
@@ -55,19 +66,19 @@ class Steps:
     def close(self) -> None:
         self._feed.close()
 
-    def context(self, step: Step, turn: Turn) -> Context:
-        return context(self._config, step.index, step.epoch, self._attempt.curve_steps, turn.name)
-
     def take(self, step: Step, votes: Callable[[], Votes]) -> Outcome:
         began, position, learner = perf_counter(), self._position, self._learner
         share = self._share(step)
         batches: Iterable[Any] = self._load(share) if len(learner.turns) == 1 else list(self._load(share))
         outcomes = []
         for turn in learner.turns:
-            ctx = self.context(step, turn)
+            ctx = self._context(step, turn)
             learner.buffers.remember()
             self.reporter.log(f"{turn.prefix}lr", turn.stepper.follow_curves(step.index))
-            reduced = self._backpropagate(turn, step, share, iter(batches), ctx, votes)
+            # A task may change its batch in place. On a GPU, each turn gets a copy anyway.
+            shared = turn is not learner.turns[-1] and self._team.device.type == "cpu"
+            own = map(cloned, batches) if shared else iter(batches)
+            reduced = self._backpropagate(turn, step, share, own, ctx, votes)
             outcomes.append(self._conclude(turn, step, reduced))
         learner.gauges.reset()
         applied = any(outcome.applied for outcome in outcomes)
@@ -179,6 +190,10 @@ class Steps:
         counts.updates_in_epoch += 1
         if turn.stepper.every == "update":
             advance_scheduler(turn, counts)
+
+
+def _context(attempt: Attempt, step: Step, turn: Turn) -> Context:
+    return context(attempt.config, step.index, step.epoch, attempt.curve_steps, turn.name)
 
 
 def advance_scheduler(turn: Turn, counts: Counts, score: float | None = None) -> None:

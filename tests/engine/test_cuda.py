@@ -10,7 +10,7 @@ from test_split import plain_pytorch, ragged
 
 import distrain
 from distrain.data.moving import _copy_stream, to_device
-from distrain.engine.trees import HostCopy
+from distrain.engine import host_copy
 
 pytestmark = pytest.mark.cuda
 ON_GPU = "cluster.gpus=1"
@@ -99,10 +99,13 @@ def test_a_step_waits_for_the_device_once_however_many_micro_batches_it_has(tmp_
     assert waits[-1] - waits[-11] == 10
 
 
-@pytest.mark.parametrize("free", [0, 1 << 40], ids=["a full gpu", "a roomy gpu"])
-def test_a_host_copy_has_the_values_of_its_moment(monkeypatch, free):
-    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (free, 1 << 40))
-    memory, state = HostCopy(), {"on": [torch.zeros(1 << 24, device="cuda") for _ in range(4)], "off": torch.zeros(1)}
+@pytest.mark.parametrize("roomy", [False, True], ids=["a full gpu", "a roomy gpu"])
+def test_a_host_copy_has_the_values_of_its_moment(monkeypatch, roomy):
+    monkeypatch.setattr(host_copy, "_is_roomy", lambda gpu, size: roomy)
+    memory, state = (
+        host_copy.HostCopy(),
+        {"on": [torch.zeros(1 << 24, device="cuda") for _ in range(4)], "off": torch.zeros(1)},
+    )
     memory.make_room(state)
     torch.cuda._sleep(200_000_000)
     torch._foreach_add_(state["on"], 1)

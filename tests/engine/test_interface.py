@@ -1,5 +1,6 @@
 """What a user writes, reads back, and is told."""
 
+import gc
 import json
 import math
 import os
@@ -14,6 +15,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 import distrain
+from distrain.engine.host_copy import HostCopy
 
 DATA = {"train": "t.parquet", "valid": "t.parquet", "shuffle": False}
 COUNTING = {"use": "torch.optim:SGD", "lr": 1.0}
@@ -212,3 +214,35 @@ def test_a_profile_traces_just_the_chosen_steps(tmp_path):
     project.train()
     events = json.loads((project.dir / "profiles/steps-2-3.worker-0.json").read_text())["traceEvents"]
     assert sum(event["name"] == "Optimizer.step#SGD.step" for event in events) == 2
+
+
+def test_each_optimizers_turn_gets_the_batch_as_it_was_loaded(tmp_path):
+    class Halving(distrain.Task):
+        def __init__(self):
+            super().__init__()
+            self.a, self.b = torch.nn.Linear(1, 1), torch.nn.Linear(1, 1)
+
+        def loss(self, batch, ctx):
+            batch["v"] /= 2
+            return {"loss": getattr(self, ctx.optimizer).bias.sum(), "seen": batch["v"].mean()}
+
+    turns = {name: {"use": "torch.optim:SGD", "module": name} for name in "ab"}
+    project = Project(tmp_path, data={"train": "t.parquet"}, epochs=1, batch_size=2, optimizer=None, optimizers=turns)
+    metrics = distrain.train(project.table(v=[16.0, 16.0]).config, {"task": {"use": Halving}}).records[0]["metrics"]
+    assert (metrics["a/seen"], metrics["b/seen"]) == (8, 8)
+
+
+def test_a_run_that_has_ended_holds_no_copy_of_its_state(tmp_path):
+    def copies():
+        return sum(type(each) is HostCopy for each in gc.get_objects())
+
+    project = Project(tmp_path, task="samples.py:Level", data={"train": "t.parquet"}, epochs=1, batch_size=1)
+    project.table(v=[1.0] * 40).train("dir=" + str(tmp_path / "first"))  # torch's lazy imports keep frames alive
+    gc.collect()
+    gc.disable()
+    try:
+        before = copies()
+        project.train()
+        assert copies() == before
+    finally:
+        gc.enable()

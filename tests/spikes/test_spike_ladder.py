@@ -1,6 +1,7 @@
 """The rungs of `recover`. Snapshots are of steps 32, 100, 150, ... or, if OFTEN, of 32, 60, 80, ..."""
 
 import math
+import threading
 
 import pytest
 from kit import assert_same_run
@@ -19,7 +20,9 @@ from spikekit import (
 )
 
 from distrain.engine.loop import Loop
+from distrain.engine.recovery import Recovery
 from distrain.engine.reduction import Votes
+from distrain.engine.saving import Saver
 from distrain.errors import SpikeError
 
 NAN = math.nan
@@ -172,6 +175,24 @@ def test_after_a_restart_a_checkpoint_stands_in_for_the_snapshots(tmp_path):
     project = gauge(tmp_path, 80, hurt=[55], crash=[61], checkpoint={"every": 10, "keep": 1})
     run = through_crashes(project)
     assert (rollbacks(run), held_updates(run), run.weights()["harm"]) == ([(63, 50)], 50 + 17, 0)
+
+
+def test_a_rollback_waits_for_a_stand_in_that_is_still_being_written(tmp_path, monkeypatch):
+    project = gauge(tmp_path, 80, hurt=[55], crash=[45], checkpoint={"every": 25})
+    with pytest.raises(KeyError):
+        project.train()
+    wanted, write, close = threading.Event(), Saver._write, Saver.close
+
+    def write_late(saver, index, step, files):
+        writing.append(step)
+        wanted.wait()
+        write(saver, index, step, files)
+
+    writing = []
+    monkeypatch.setattr(Saver, "_write", write_late)
+    monkeypatch.setattr(Saver, "close", lambda saver: (writing and wanted.set(), close(saver)))
+    monkeypatch.setattr(Recovery, "wants_snapshot", lambda recovery, step: False)
+    assert rollbacks(project.train()) == [(63, 50)]
 
 
 def test_a_stand_in_that_is_damaged_on_storage_gives_way_to_the_one_before(tmp_path):
