@@ -10,7 +10,7 @@ metadata:
   name: distrain-digits
 spec:
   # The job may start before the GPU pods have, and their image is large.
-  entrypoint: distrain train /opt/distrain/examples/digits.yaml dir=/shared/runs/digits cluster.workers=4 cluster.wait=30min
+  entrypoint: distrain train /opt/distrain/examples/digits.yaml dir=/shared/runs/digits cluster.workers=4 cluster.gpus=1 cluster.wait=30min
   runtimeEnvYAML: |
     env_vars:
       RAY_JOB_STOP_WAIT_TIME_S: "600"  # a stopped job finishes its step and saves

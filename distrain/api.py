@@ -5,8 +5,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from distrain.config.loading import Given, Overrides, load_config, parse_overrides
+from distrain.config.loading import Given, Overrides, load_config, map_uses, parse_overrides
+from distrain.config.references import Use
 from distrain.config.settings import Config
+from distrain.errors import InputError
 from distrain.runs import layout
 from distrain.runs.run import Run, Which, open_run, stored_config
 from distrain.runs.sweep import Sweep
@@ -38,7 +40,9 @@ def tune(config: Given, overrides: Overrides = ()) -> Sweep:
 
 def resume(dir: Dir, overrides: Overrides = ()) -> Run | Sweep:
     """Continue a run or a sweep, failed trials included, under the config stored with it."""
-    folder = _location(dir)
+    folder, overrides = _location(dir), parse_overrides(overrides)
+    if (other := overrides.get("dir")) and _location(str(other)) != folder:
+        raise InputError(f"dir: a run goes on in its own folder; copy {folder} to {other}, and resume that")
     if facts := layout.read_facts(folder, layout.SWEEP):
         return _tune(*stored_config(folder, facts, overrides))
     open_run(folder)
@@ -99,6 +103,7 @@ def _on_ray(run: "OwnedRun", console: "Console", signals: "Signals") -> "Ending"
 def _tune(config: Config, base: str) -> Sweep:
     from distrain.sweeps import trials
 
+    config = map_uses(config, Use.with_typed_paths)
     typical = trials.check(config, base)
 
     from distrain.ray.tune.sweep import run_sweep

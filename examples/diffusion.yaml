@@ -9,4 +9,4 @@ params:
   hide_label: {linear: [0.5, 0.1], eval: 0}   # how often the model is not told the digit
 ema: 0.99                                     # validation, samples and export use the averaged weights
 callbacks: [pictures.py:SaveSamples]
-cluster: {workers: 2}
+cluster: {workers: 2, gpus: 0}

@@ -8,7 +8,7 @@ optimizer:
   use: torch.optim:AdamW
   lr: {cosine: [1e-2, 0], warmup: 20}
 validate: {metric: accuracy, mode: max}
-cluster: {workers: 2}
+cluster: {workers: 2, gpus: 0}
 tune:
   trials: 12
   scheduler: asha

@@ -9,4 +9,4 @@ optimizer:
   use: torch.optim:AdamW
   lr: {cosine: [1e-2, 0], warmup: 20}
 validate: {metric: accuracy, mode: max}
-cluster: {workers: 2}
+cluster: {workers: 2, gpus: 0}

@@ -18,4 +18,4 @@ derived: {perplexity: exp(loss)}
 validate: {metric: perplexity, every: 12}
 checkpoint: {keep: 1}
 log: {every: 4}
-cluster: {workers: 2}
+cluster: {workers: 2, gpus: 0}

@@ -10,4 +10,4 @@ optimizers:                 # in this order, on each step's rows
 ema: 0.99
 validate: {metric: auroc}
 callbacks: [pictures.py:SaveSamples]
-cluster: {workers: 2}
+cluster: {workers: 2, gpus: 0}

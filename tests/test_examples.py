@@ -16,7 +16,7 @@ import distrain
 
 def example(name, folder, *overrides, ranks=2):
     project = Project(folder)
-    words = ["train", f"{ROOT}/examples/{name}.yaml", f"dir={project.dir}", "cluster.workers=0", "cluster.gpus=0"]
+    words = ["train", f"{ROOT}/examples/{name}.yaml", f"dir={project.dir}", "cluster.workers=0"]
     started = launch(project, ranks=ranks, words=[*words, *overrides])
     assert set(started.wait()) == {0}, started.output
     return project.open()
@@ -24,8 +24,8 @@ def example(name, folder, *overrides, ranks=2):
 
 @pytest.mark.parametrize("name", ["digits", "diffusion", "gan"])
 def test_the_small_examples_keep_the_promises(name):
-    findings = distrain.check(ROOT / f"examples/{name}.yaml", ["cluster.gpus=0"])
-    assert all(finding.kept for finding in findings), findings
+    findings = distrain.check(ROOT / f"examples/{name}.yaml")
+    assert all(finding.kept and finding.tried for finding in findings), findings
 
 
 def test_diffusion_learns_and_saves_samples_at_each_validation(tmp_path):

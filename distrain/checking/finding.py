@@ -4,8 +4,12 @@ from typing import NamedTuple
 
 
 class Finding(NamedTuple):
-    """`detail` says what was compared and, if the promise is not kept, the likely cause."""
+    """`detail` says what was compared and, if the promise is not kept, the likely cause.
+
+    One that could not be `tried` counts as kept.
+    """
 
     promise: str
     kept: bool
     detail: str
+    tried: bool = True

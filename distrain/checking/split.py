@@ -64,7 +64,7 @@ def check_split(config: Config, cache: Location, device: torch.device) -> Findin
     task, source = build_task(config, device), data.open_train(config, cache)
     rows = min(config.batch_size, source.rows)
     if rows < 4:
-        return Finding("Split", True, f"not tried: it takes 4 rows, and there are {rows}")
+        return Finding("Split", True, f"It takes 4 rows, and there are {rows}", tried=False)
 
     def gradient(start: int, stop: int, turn: str, seed: int = 0) -> tuple[torch.Tensor, float, bool]:
         [batch] = source.read([MicroBatch(0, 0, 0, start, stop)])
@@ -83,7 +83,9 @@ def check_split(config: Config, cache: Location, device: torch.device) -> Findin
                 return Finding("Split", False, "the first batch's gradient is not finite, so nothing can be compared")
             if error > TOLERANCE:
                 if (gradient(0, rows, turn, seed=1)[0] / (count or 1) - whole).norm() > TOLERANCE * whole.norm():
-                    return Finding("Split", True, "not tried: the task draws random numbers that cannot be held still")
+                    return Finding(
+                        "Split", True, "The task draws random numbers that cannot be held still", tried=False
+                    )
                 what = f"{rows} rows as {cut} + {rows - cut} change the gradient{f' of {turn}' if turn else ''}"
                 return Finding("Split", False, f"{what} by {error:.1%}. {_cause(task, whole, first, second, weighted)}")
             worst = max(worst, error)

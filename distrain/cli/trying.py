@@ -1,7 +1,6 @@
 """The commands that run a task without training it."""
 
 import json
-import os
 from typing import Annotated
 
 import typer
@@ -16,7 +15,8 @@ def check(config: ConfigFile, overrides: Overrides = None) -> None:
 
     findings = distrain.check(config, overrides or ())
     for finding in findings:
-        print(printable(f"{finding.promise}: {'kept' if finding.kept else 'BROKEN'}. {finding.detail}"))
+        verdict = "BROKEN" if not finding.kept else "kept" if finding.tried else "not tried"
+        print(printable(f"{finding.promise}: {verdict}. {finding.detail}"))
     raise typer.Exit(0 if all(finding.kept for finding in findings) else 1)
 
 
@@ -29,11 +29,12 @@ def evaluate(
 ) -> None:
     """Print a checkpoint's exact metrics. Add cluster.workers=N to spread the work."""
     from distrain.config import text
+    from distrain.launch import torchrun
     from distrain.metrics.totals import finite_or_none
     from distrain.outputs.words import printable
 
     origin = text.parse(data, "--data") if data and data.startswith("{") else data
     metrics = distrain.evaluate(folder, overrides or (), which=which, data=origin)
-    if os.environ.get("RANK", "0") == "0":
+    if torchrun.is_first():
         lines = "\n".join(f"{name}  {value:.6g}" for name, value in metrics.items())
         print(json.dumps(finite_or_none(metrics), indent=2) if as_json else printable(lines))

@@ -16,6 +16,7 @@ from typing import Any
 
 from distrain.config.schema import Place, describe, is_number, read_value, split_optional
 from distrain.errors import suggest
+from distrain.storage import is_url
 
 _OBJECT = "<Python object "
 
@@ -90,6 +91,12 @@ class Use:
         hints = _hints(target)
         return replace(self, args={k: _argument(hints.get(k), v, self.place / k) for k, v in self.args.items()})
 
+    def with_typed_paths(self) -> "Use":
+        """Makes absolute the `Path` arguments that came as overrides, for a config that will be read again."""
+        typed = [name for name in self.args if (self.place / name).typed]
+        hints = _hints(self.load()) if typed else {}
+        return replace(self, args=self.args | {k: _argument(hints.get(k), self.args[k], self.place / k) for k in typed})
+
     def build(self, *first: Any) -> Any:
         """Call it with its arguments, after any that distrain supplies."""
         target = self.load()
@@ -133,7 +140,7 @@ def _typed(hint: Any, value: Any) -> Any:
         return [_typed(Path, item) for item in value]
     if isinstance(value, list) and tuple in (hint, typing.get_origin(hint)):
         return tuple(value)
-    return Path(value) if hint is Path and isinstance(value, str) and "://" not in value else value
+    return Path(value) if hint is Path and isinstance(value, str) and not is_url(value) else value
 
 
 _FILES: dict[str, str] = {}  # module name -> the file that a `use` loaded it from

@@ -4,6 +4,7 @@ import dataclasses
 import math
 import numbers
 import os
+import re
 import types
 import typing
 from collections.abc import Callable, Mapping
@@ -13,8 +14,11 @@ from pathlib import Path
 from typing import Any, Literal, NoReturn, TypeVar
 
 from distrain.errors import InputError, suggest
+from distrain.storage import is_url
 
 T = TypeVar("T")
+# A password, which may hold a / and is told from a port by not being a number; or Azure's signature.
+_SECRET = re.compile(r"^\w+://[^:/\[]*:(?!\d+/).*@|[?&]sig=")
 
 
 @dataclass(frozen=True)
@@ -40,9 +44,9 @@ class Place:
     def resolve(self, path: str | os.PathLike[str]) -> str:
         """A URL as it is. A path made absolute: from the file's folder, or from the current one if it was typed."""
         text = os.fspath(path)
-        if "://" not in text:
+        if not is_url(text):
             return os.path.abspath((Path.cwd() if self.typed else self.base) / os.path.expanduser(text))
-        if ":" in text.partition("://")[2].rpartition("@")[0].partition("/")[0]:
+        if _SECRET.search(text):
             self.fail("the URL holds a secret, which would be stored with the run; give it in the environment instead")
         return text
 

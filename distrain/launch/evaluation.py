@@ -37,6 +37,6 @@ def evaluate(
     try:
         ending = training.run_to_end(config, base, on_ray, where)
     finally:
-        if not torchrun.is_active() or os.environ["RANK"] == "0":
+        if torchrun.is_first():
             folder.remove()
     return dict(json.loads(ending.message))

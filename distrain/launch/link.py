@@ -9,10 +9,13 @@ from typing import Any
 
 import torch.distributed as dist
 
+from distrain.errors import RunFailed
 from distrain.hub.hub import Hub
 from distrain.hub.messages import Decision, Pulse, Report, Saved
+from distrain.runs.attempt import Ending
 
 BEAT_SECONDS = 0.2
+PEER_SECONDS = 1800.0  # as long as gloo waits in a collective
 
 
 class HostLink:
@@ -78,17 +81,22 @@ class HostLink:
     def _merge(self, own: Report) -> Decision | None:
         self._hub.receive(own)
         for rank in range(1, self._workers):
-            if report := self._collect(f"report/{own.index}/{rank}"):
+            if report := self._collect(own.index, rank):
                 self._hub.receive(report)
         decision = self._hub.decisions.pop(own.index, None)
+        if own.valid is not None and not decision:  # a peer's share never came
+            decision = Decision({}, None, halt=True)
         for rank in range(1, self._workers if decision and self._store else 1):
             self._store.set(f"decision/{own.index}/{rank}", pickle.dumps(decision))  # type: ignore[union-attr, arg-type]
         return decision
 
-    def _collect(self, key: str) -> Report | None:
+    def _collect(self, index: int, rank: int) -> Report | None:
         assert self._store
-        pause = 0.001
+        key, pause, deadline = f"report/{index}/{rank}", 0.001, time.monotonic() + PEER_SECONDS
         while not self._store.check([key]):  # not a blocking get, which could not be abandoned
+            if time.monotonic() > deadline:  # torchrun does not end this worker when another host is lost
+                lost = RunFailed(f"lost contact with worker {rank}; run the command again to go on")
+                self._hub.failure, self._abandoned = self._hub.failure or Ending.failure(lost), True
             if self._abandoned:
                 return None
             time.sleep(pause := min(pause * 1.5, 0.05))

@@ -36,6 +36,11 @@ def is_active() -> bool:
     return all(name in os.environ for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "MASTER_ADDR", "MASTER_PORT"))
 
 
+def is_first() -> bool:
+    """Whether this is torchrun's worker 0, or a process on its own."""
+    return not is_active() or os.environ["RANK"] == "0"
+
+
 def _connect(name: str) -> dist.Store:
     """A new client of the job's store, so that one thread's wait does not hold up another."""
     store = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), timeout=timedelta(seconds=30))

@@ -130,6 +130,8 @@ class Demand:
         """At a first start. Later on, a host that has gone may come back."""
         if self.capacity() < self.least and not self.expects_hosts():
             fix = "ask for less, or set cluster.wait if more hosts are on their way"
+            if "GPU" in self.bundle:
+                fix += ". Workers can share a GPU with cluster.gpus=0.5, or use none with cluster.gpus=0"
             raise InputError(f"cluster.workers: there can never be {self.describe()}; {fix}")
 
     def check_hosts(self, folder: Location, token: str) -> None:
@@ -183,11 +185,11 @@ class Demand:
                     group = ray.util.placement_group([self.bundle] * size, self.placement.upper())
                 if group.wait(0.5):
                     return size
-                if time.monotonic() - began > limit:
-                    raise RunFailed(f"gave up after {duration(limit)} (cluster.wait) of waiting for {self.describe()}")
                 if time.monotonic() > next_word:
                     next_word += 60
                     say(f"waiting up to {duration(limit)} for {self.describe()}")
+                if time.monotonic() - began > limit:
+                    raise RunFailed(f"gave up after {duration(limit)} (cluster.wait) of waiting for {self.describe()}")
         finally:
             _release(group)
         return None

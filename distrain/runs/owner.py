@@ -13,6 +13,7 @@ from distrain.config.changes import Change
 from distrain.config.loading import storable
 from distrain.config.settings import Config
 from distrain.errors import InputError
+from distrain.metrics.ranking import Standing
 from distrain.plan import Plan, ceil_div
 from distrain.runs import identity, layout
 from distrain.runs.attempt import SCHEDULER, TIME_LIMIT, Attempt, Ending, Evaluating, plan_of
@@ -79,8 +80,7 @@ class OwnedRun:
             return ending
         if config.time_limit and manifest["position"]["seconds"] >= config.time_limit:
             return Ending("finished", TIME_LIMIT) if ending.status == "finished" else ending
-        patience = config.validate.patience
-        out_of_patience = patience is not None and manifest["hub"]["standing"]["stale"] > patience
+        out_of_patience = Standing(**manifest["hub"]["standing"]).out_of_patience(config.validate.patience)
         return ending if ending.reason == SCHEDULER or out_of_patience else None
 
     def meet_data(self, rows: int, fingerprints: Mapping[str, str]) -> None:
@@ -164,6 +164,8 @@ class OwnedRun:
         if not self._facts:
             raise InputError(f"{self.folder} has checkpoints but no {layout.FACTS}; restore it or choose another dir")
         stored, base = identity.recall(self.folder, self._facts)
+        if self.config.micro_batch_size == "auto" != stored.micro_batch_size:
+            self._say(f"micro_batch_size stays {stored.micro_batch_size}: `auto` is only for a new run")
         if not isinstance(self.config.micro_batch_size, int):
             self.config = replace(self.config, micro_batch_size=stored.micro_batch_size)
         self._changes = identity.changes(stored, base, self.config, self._base)

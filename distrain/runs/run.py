@@ -18,7 +18,7 @@ from distrain.errors import InputError
 from distrain.metrics.ranking import ranked
 from distrain.runs import checkpoints, journal, layout, lease
 from distrain.runs.checkpoints import Checkpoint
-from distrain.storage import Location
+from distrain.storage import Location, is_url
 
 if TYPE_CHECKING:
     import torch
@@ -33,7 +33,7 @@ def stored_values(folder: Location, facts: dict[str, Any]) -> tuple[Any, str]:
     except FileNotFoundError:
         raise InputError(f"{folder / layout.CONFIG} is missing; give `distrain train` the config again") from None
     base = facts["base"]
-    if folder.local and "://" not in facts["dir"] and isinstance(values, dict):
+    if folder.local and not is_url(facts["dir"]) and isinstance(values, dict):
         beside = os.path.normpath(os.path.join(folder.path, os.path.relpath(base, facts["dir"])))
         inputs = values | {"dir": None}
         # The old folder's name may be in use for something else, as /workspace is in many containers.

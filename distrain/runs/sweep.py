@@ -66,9 +66,10 @@ class Sweep:
 
     def __init__(self, folder: Location, facts: dict[str, Any]) -> None:
         self.dir = str(folder)
-        self.status: str = (
-            "interrupted" if facts["status"] == "running" and not lease.is_held(folder) else facts["status"]
-        )
+        gone = facts["status"] == "running" and not lease.is_held(folder)
+        if gone:  # it may have ended well since `facts` were read
+            facts = layout.read_facts(folder, layout.SWEEP) or facts
+        self.status: str = "interrupted" if gone and facts["status"] == "running" else facts["status"]
         self.reason: str = facts["reason"]
         self.metric: str = facts["metric"]
         self.mode: str = facts["mode"]

@@ -59,14 +59,7 @@ def test_the_example_trains_quietly_and_leaves_nothing_behind(tmp_path):
     traced = ["strace", "-f", "--seccomp-bpf", "-qq", "-e", "trace=connect", "-o", "connects"] * bool(
         shutil.which("strace")
     )
-    command = [
-        *traced,
-        *COMMAND,
-        "train",
-        ROOT / "examples/digits.yaml",
-        "callbacks=[where.py:Where]",
-        "cluster.gpus=0",
-    ]
+    command = [*traced, *COMMAND, "train", ROOT / "examples/digits.yaml", "callbacks=[where.py:Where]"]
     with open(tmp_path / "log", "w") as log:
         process = subprocess.Popen(command, cwd=tmp_path, env=environment | {"HOME": str(home)}, stdout=log, stderr=log)
         started, addresses = watch(process)

@@ -73,6 +73,8 @@ def test_a_typed_config_is_checked_like_a_file_and_the_callers_mapping_is_left_a
         ("cluster.workers=[3, 2]", "1 <= min <= max"),
         ("time_limit=soon", "a time such as 90s"),
         ("dir=s3://key:secret@bucket/run", "holds a secret"),
+        ("dir=s3://key:se/cret@bucket/run", "holds a secret"),
+        ("dir=abfs://box@me.dfs.core.windows.net/run?sv=1&sig=x", "holds a secret"),
         ("task=Digits", "expected file.py:name or module:name"),
         ("tune.space={seed: [1, 2]}", "such as {grid: [1, 2]}"),
         ("tune.space={clip: {loguniform: [0, 1]}}", "0 < low < high"),
@@ -84,6 +86,11 @@ def test_a_mistake_is_named_with_its_fix(file, override, message):
     with pytest.raises(distrain.InputError) as caught:
         load_config(file, [override])
     assert message in str(caught.value) and "secret@" not in str(caught.value)
+
+
+@pytest.mark.parametrize("url", ["hdfs://nn:8020/user/me@corp/run", "abfs://box@me.dfs.core.windows.net/12:30@x"])
+def test_an_at_sign_alone_is_no_secret(file, url):
+    assert load_config(file, {"dir": url}).dir == url
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import shutil
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from kit import Project
+from kit import Project, fragile
 
 import distrain
 from distrain.config.loading import load_config
@@ -15,6 +15,7 @@ from distrain.config.tune import Tune
 from distrain.hub.messages import Decision
 from distrain.ray.hub_actor import Question
 from distrain.ray.room import fits
+from distrain.ray.tune import sweep
 from distrain.ray.tune.space import SeededSearch, Space
 from distrain.ray.tune.stint import Stint
 from distrain.sweeps.ledger import Ledger
@@ -106,3 +107,11 @@ def test_a_sweep_whose_checkpoints_are_gone_keeps_its_trials(tmp_path):
     with Ledger(load_config(project.config), str(tmp_path), print) as ledger:
         assert [entry.state for entry in ledger.entries] == ["finished"]
     assert project.open().ranking()[0].run.records
+
+
+def test_a_path_given_as_an_override_is_from_the_current_folder_in_every_trial(tmp_path, monkeypatch):
+    project = fragile(tmp_path / "project", tune={"space": {"seed": {"grid": [1]}}}, cluster={"workers": 1})
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sweep, "run_sweep", lambda config, typical, base: (config, typical))
+    for config in distrain.tune(project.config, ["task.notes=photos"]):
+        assert config.task.args["notes"] == str(tmp_path / "photos")

@@ -3,6 +3,7 @@
 import os
 import shutil
 import signal
+import threading
 from collections import Counter, defaultdict
 from pathlib import Path
 
@@ -11,8 +12,16 @@ import pytest
 import torch
 from forks import finish, launch
 from kit import Project, assert_same_run, fragile, seen, series, wait_until
+from safetensors.torch import load_file
 
 import distrain
+from distrain.config.loading import load_config
+from distrain.engine.saving import Saver
+from distrain.hub.hub import Hub
+from distrain.hub.messages import Mark, Report
+from distrain.launch import link
+from distrain.metrics.totals import Totals
+from distrain.runs.owner import OwnedRun
 
 EVERYWHERE = [0, 1, 2, "v2", 3, 4, 5, "v5", 6, 7, "v7", 8, 9, "v9"]
 SCHEDULED = {
@@ -176,3 +185,82 @@ def test_awkward_state_comes_back_as_it_was_and_object_arguments_are_asked_for_a
     a, b = (run.task(scale=None) for run in runs)
     assert repr(a.notes) == repr(b.notes) and isinstance(b.notes["sum"], np.float32) and len(b.notes["seen"]) == 3
     assert torch.equal(a.bank, b.bank) and a.w == b.w
+
+
+def test_a_checkpoint_that_a_resumed_run_begins_with_is_written_untouched(tmp_path, monkeypatch):
+    """The signal leaves a validation due. Its checkpoint is still being written when the next step ends."""
+    stepped, write = threading.Event(), Saver._write
+
+    class Upsets(distrain.Callback):
+        def on_step(self, state, loss, applied):
+            if state.step == 2:  # step 3, which ends an epoch, is finished first
+                os.kill(os.getpid(), signal.SIGINT)
+            elif state.step == 4:
+                for thread in (each for each in threading.enumerate() if each.name == "distrain-saver"):
+                    thread.join(0.5)
+                stepped.set()
+                raise KeyError("walrus")
+
+    project, upsets = fragile(tmp_path, checkpoint={"every": 100}), {"callbacks": [{"use": Upsets}]}
+    with pytest.raises(distrain.Interrupted):
+        distrain.train(project.config, upsets)
+    before = {name: tensor.clone() for name, tensor in project.open().weights("latest").items()}
+    monkeypatch.setattr(Saver, "_write", lambda *arguments: (stepped.wait(), write(*arguments)))
+    with pytest.raises(KeyError, match="walrus"):
+        distrain.train(project.config, upsets)
+    assert project.open().latest.path.endswith("3.1")
+    torch.testing.assert_close(project.open().weights("latest"), before, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("gpus", [0, pytest.param(1, marks=pytest.mark.cuda)])
+def test_channels_last_weights_resume_exactly_under_a_fused_optimizer(tmp_path, monkeypatch, gpus):
+    """A fused kernel takes the moments to be laid out as the weights are."""
+
+    class Convolution(distrain.Task):
+        def __init__(self):
+            super().__init__()
+            self.net = torch.nn.Conv2d(3, 4, 3).to(memory_format=torch.channels_last)
+            self.register_buffer("image", torch.randn(1, 3, 5, 5))
+
+        def loss(self, batch, ctx):
+            return (self.net(self.image * batch["v"].view(-1, 1, 1, 1)) - 1).square().mean()
+
+    def train(folder, epochs):
+        adam = {"use": "torch.optim:AdamW", "lr": 0.01, "fused": True}
+        project = Project(tmp_path / folder, data={"train": "t.parquet"}, batch_size=4, epochs=epochs, optimizer=adam)
+        project.table(v=np.linspace(-1, 1, 20))
+        return distrain.train(project.config, {"task": {"use": Convolution}, "cluster.gpus": gpus})
+
+    monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
+    train("b", 1)
+    unbroken, resumed = train("a", 2), train("b", 2)
+    torch.testing.assert_close(resumed.weights("latest"), unbroken.weights("latest"), rtol=0, atol=0)
+    resumed.export(tmp_path / "out.safetensors")
+    torch.testing.assert_close(load_file(tmp_path / "out.safetensors"), unbroken.weights("latest"), rtol=0, atol=0)
+
+
+def test_resume_refuses_another_dir(tmp_path):
+    project = fragile(tmp_path)
+    project.train("epochs=1")
+    with pytest.raises(distrain.InputError, match="dir: a run goes on in its own folder"):
+        distrain.resume(project.dir, ["epochs=2", f"dir={tmp_path / 'new'}"])
+    assert project.open().step == 3
+
+
+def test_a_resumed_run_says_that_it_keeps_its_micro_batch_size(tmp_path, capsys):
+    project = fragile(tmp_path)
+    project.train("epochs=1")
+    assert project.train("epochs=2", "micro_batch_size=auto").config.micro_batch_size == 4
+    assert "micro_batch_size stays 4" in capsys.readouterr().out
+
+
+def test_worker_0_gives_up_on_a_peer_whose_report_never_comes(tmp_path, monkeypatch):
+    monkeypatch.setattr(link, "PEER_SECONDS", 0.05)
+    with OwnedRun(load_config(fragile(tmp_path).config), str(tmp_path), print) as run:
+        run.meet_data(36, {})
+        hub = Hub(run.attempt(2, 2), print)
+        host = link.HostLink(hub, bool, 2, torch.distributed.HashStore())
+        decision = host.ask(Report(0, 0, Totals(), Totals(), valid={}, mark=Mark(hub.position)))
+        host.close(crashed=False)
+    assert (decision.value, decision.halt, host.halt) == (None, True, True)
+    assert "lost contact with worker 1" in hub.failure.message
