@@ -10,7 +10,8 @@ from distrain.config.references import Use
 from distrain.config.settings import Config
 from distrain.errors import InputError
 from distrain.runs import layout
-from distrain.runs.run import Run, Which, open_run, stored_config
+from distrain.runs.run import Run, Which, open_run
+from distrain.runs.stored import stored_config
 from distrain.runs.sweep import Sweep
 from distrain.storage import Location, is_url
 
@@ -18,7 +19,7 @@ if TYPE_CHECKING:
     from distrain.checking.finding import Finding
     from distrain.launch.signals import Signals
     from distrain.outputs.console import Console
-    from distrain.runs.attempt import Ending
+    from distrain.runs.ending import Ending
     from distrain.runs.owner import OwnedRun
 
 Dir = str | os.PathLike[str]

@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import posixpath
+import re
 import uuid
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -15,6 +16,8 @@ import pyarrow as pa
 from pyarrow import fs
 
 from distrain.errors import InputError
+
+PORTABLE_BYTES = 50 * 10**6  # inputs up to this size may be sent to a host, where they have another path and time
 
 
 def is_url(text: str) -> bool:
@@ -148,3 +151,13 @@ def _sync_folder(folder: str) -> None:
             os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def split_glob(path: str) -> tuple[Location, list[str]]:
+    """The fixed folder that a glob starts from, and its other parts. Any other path has no other parts."""
+    address, mark, query = path.partition("?") if is_url(path) else (path, "", "")
+    parts = address.rstrip("/").split("/")
+    for index, part in enumerate(parts):
+        if re.search(r"[*?\[]", part) and (is_url(path) or not Location("/".join(parts[: index + 1])).exists()):
+            return Location(("/".join(parts[:index]) or "/") + mark + query), parts[index:]
+    return Location(path), []

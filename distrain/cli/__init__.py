@@ -36,7 +36,7 @@ def _with_statuses(command: Callable[..., None]) -> Callable[..., None]:
         except (typer.Exit, BrokenPipeError):
             raise
         except Exception as error:
-            from distrain.runs.attempt import Ending
+            from distrain.runs.ending import Ending
 
             _fail(Ending.crash(error).message, 1)
 

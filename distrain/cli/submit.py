@@ -1,12 +1,11 @@
 """The command that sends work to a cluster."""
 
-import importlib.util
 from typing import Annotated
 
 import typer
 
 from distrain.cli.arguments import Overrides
-from distrain.errors import InputError
+from distrain.outputs import extras
 
 
 def submit(
@@ -30,8 +29,7 @@ def submit(
     detach: Annotated[bool, typer.Option("--detach", help="Return as soon as the job is submitted.")] = False,
 ) -> None:
     """Run or continue a run or a sweep on a Ray cluster, sending along the code and small data."""
-    if not importlib.util.find_spec("aiohttp"):
-        raise InputError("submit needs distrain's `jobs` extra; in distrain's folder, run: pip install '.[jobs]'")
+    extras.require("jobs", "submit")
     from distrain.ray.jobs import submission
 
     raise typer.Exit(submission.submit(target, overrides or (), address, requirements, env or (), detach))

@@ -1,19 +1,15 @@
 """`use` references: a class or function of the user's, with its arguments."""
 
 import hashlib
-import importlib
-import importlib.util
 import inspect
 import os
-import sys
-import traceback
 import typing
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
+from distrain.config.importing import FILES, import_source
 from distrain.config.schema import Place, describe, is_number, read_value, split_optional
 from distrain.errors import suggest
 from distrain.storage import is_url
@@ -59,7 +55,7 @@ class Use:
         if not isinstance(self.use, str):
             return self.use
         source, _, name = self.use.rpartition(":")
-        found: Any = _import(source, name, self.place / "use")
+        found: Any = import_source(source, name, self.place / "use")
         for part in name.split("."):
             if not hasattr(found, part):
                 public = [known for known, item in vars(found).items() if callable(item) and known[0] != "_"]
@@ -107,7 +103,7 @@ class Use:
 def name_of(target: Any) -> str:
     """How an object given in Python is written in a stored config."""
     module = getattr(target, "__module__", None) or type(target).__module__
-    return f"{_FILES.get(module, module)}:{getattr(target, '__qualname__', type(target).__qualname__)}"
+    return f"{FILES.get(module, module)}:{getattr(target, '__qualname__', type(target).__qualname__)}"
 
 
 def stand_in(value: Any) -> str:
@@ -141,44 +137,3 @@ def _typed(hint: Any, value: Any) -> Any:
     if isinstance(value, list) and tuple in (hint, typing.get_origin(hint)):
         return tuple(value)
     return Path(value) if hint is Path and isinstance(value, str) and not is_url(value) else value
-
-
-_FILES: dict[str, str] = {}  # module name -> the file that a `use` loaded it from
-
-
-def _import(source: str, name: str, place: Place) -> ModuleType:
-    is_file = source.endswith(".py")
-    if is_file and not os.path.isfile(source):
-        place.fail(f"cannot load {name}: there is no file {source}")
-    if not is_file and str(place.base) not in sys.path:
-        sys.path.append(str(place.base))
-    try:
-        return _import_file(source) if is_file else importlib.import_module(source)
-    except Exception as error:
-        frames = [frame for frame in traceback.extract_tb(error.__traceback__)[1:] if _is_users(frame.filename)]
-        where = f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames else ""
-        place.fail(f"cannot load {name}: importing {source} raised {type(error).__name__}: {error}{where}")
-
-
-def _is_users(file: str) -> bool:
-    return file != __file__ and "importlib" not in file and "site-packages" not in file
-
-
-def _import_file(file: str) -> ModuleType:
-    """Import a file as a script's neighbour would be, so that it can import its own neighbours."""
-    folder, stem = os.path.dirname(file), Path(file).stem
-    if folder not in sys.path:
-        sys.path.insert(0, folder)
-    taken = stem in sys.modules and getattr(sys.modules[stem], "__file__", None) != file
-    name = f"{Path(stem).stem}_{hashlib.sha256(file.encode()).hexdigest()[:8]}" if taken or "." in stem else stem
-    if name not in sys.modules:
-        spec = importlib.util.spec_from_file_location(name, file)
-        assert spec and spec.loader
-        sys.modules[name] = importlib.util.module_from_spec(spec)
-        try:
-            spec.loader.exec_module(sys.modules[name])
-        except BaseException:
-            del sys.modules[name]
-            raise
-    _FILES[name] = file
-    return sys.modules[name]

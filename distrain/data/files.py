@@ -14,7 +14,7 @@ from pyarrow import fs
 
 from distrain.data.retries import retrying
 from distrain.errors import InputError, suggest
-from distrain.storage import Location, is_url
+from distrain.storage import Location, split_glob
 
 Format = Literal["parquet", "csv", "json"]
 
@@ -71,7 +71,7 @@ class File:
 
 def find_files(path: str) -> tuple[Format, list[File]]:
     """The files that hold rows, in the order of their names, with part-2 before part-10."""
-    top, pattern = _split_glob(path)
+    top, pattern = split_glob(path)
     info = retrying(top, top.info)
     if info.type == fs.FileType.NotFound:
         raise InputError(f"there is no file or folder {top}{_neighbour(top)}")
@@ -130,15 +130,6 @@ def _has_json_lines(file: File) -> bool:
 def _series(file: File) -> str:
     """What the names of a tool's parts have in common: all but their numbers and hexadecimal ids."""
     return re.sub(r"[0-9a-f]*[0-9][0-9a-f]*", "0", posixpath.basename(file.stem))
-
-
-def _split_glob(path: str) -> tuple[Location, list[str]]:
-    address, mark, query = path.partition("?") if is_url(path) else (path, "", "")
-    parts = address.rstrip("/").split("/")
-    for index, part in enumerate(parts):
-        if re.search(r"[*?\[]", part) and (is_url(path) or not Location("/".join(parts[: index + 1])).exists()):
-            return Location(("/".join(parts[:index]) or "/") + mark + query), parts[index:]
-    return Location(path), []
 
 
 def _list(top: Location, pattern: list[str]) -> list[File]:

@@ -20,13 +20,12 @@ from distrain.data.retries import retrying
 from distrain.data.table import Budget, HeldTable, Table
 from distrain.data.text import TextFiles, holds_at_most
 from distrain.errors import InputError
-from distrain.storage import Location
+from distrain.storage import PORTABLE_BYTES, Location
 
 # Up to these sizes, looking at the files again is quicker than keeping notes on them.
 _FEW_FILES = 16
 _SMALL_PARQUET = 8 << 20
 _SMALL_TEXT = 1 << 20
-_PORTABLE = 50 * 10**6  # a table up to this size may be sent to a host, where it has another path and time
 
 _latest_surveys: dict[str, Any] = {}  # from `glance` to `table`, so that the driver reads many footers only once
 
@@ -125,7 +124,7 @@ class Shelf:
 
     def _contents(self, kind: str, files: Sequence[File], *settings: object) -> str:
         """The name of a copy, which a worker has to find and cannot make."""
-        if not files[0].location.local or sum(file.size for file in files) > _PORTABLE:
+        if not files[0].location.local or sum(file.size for file in files) > PORTABLE_BYTES:
             return self._listing(kind, files, *settings)
         return name_for(kind, [(file.name, _checksum(file)) for file in files], settings)
 

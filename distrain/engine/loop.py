@@ -19,8 +19,9 @@ from distrain.engine.validation import evaluating, measure
 from distrain.hub.messages import Decision, Link, Mark
 from distrain.progress import Counts, Position
 from distrain.runs import checkpoints
-from distrain.runs.attempt import TIME_LIMIT, Attempt, Ending, Evaluating
+from distrain.runs.attempt import Attempt, Evaluating
 from distrain.runs.checkpoints import Checkpoint
+from distrain.runs.ending import TIME_LIMIT, Ending
 
 INTERRUPTED = Ending("interrupted")
 

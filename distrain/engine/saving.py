@@ -9,7 +9,7 @@ import torch
 from distrain.engine.host_copy import HostCopy
 from distrain.hub.messages import Link, Saved
 from distrain.runs import checkpoints
-from distrain.runs.attempt import Ending
+from distrain.runs.ending import Ending
 from distrain.storage import Location
 
 BLOCK = 16 << 20

@@ -14,7 +14,8 @@ from distrain.hub.windows import Window
 from distrain.metrics.ranking import Standing, usable
 from distrain.metrics.totals import Totals
 from distrain.progress import Counts, Position
-from distrain.runs.attempt import PATIENCE, Attempt, Ending
+from distrain.runs.attempt import Attempt
+from distrain.runs.ending import PATIENCE, Ending
 
 News = dict[str, Any]  # for whoever watches; its "kind" is progress, line, event, warning or saved
 

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 from distrain.metrics.totals import Totals
 from distrain.plan import MicroBatch
 from distrain.progress import Position
-from distrain.runs.attempt import Ending
+from distrain.runs.ending import Ending
 
 
 @dataclass

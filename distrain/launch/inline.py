@@ -12,7 +12,8 @@ from distrain.launch.link import HostLink
 from distrain.launch.signals import Signals
 from distrain.outputs.console import Console
 from distrain.outputs.trackers import tracked
-from distrain.runs.attempt import Attempt, Ending
+from distrain.runs.attempt import Attempt
+from distrain.runs.ending import Ending
 from distrain.runs.owner import OwnedRun
 
 

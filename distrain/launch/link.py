@@ -12,7 +12,7 @@ import torch.distributed as dist
 from distrain.errors import RunFailed
 from distrain.hub.hub import Hub
 from distrain.hub.messages import Decision, Pulse, Report, Saved
-from distrain.runs.attempt import Ending
+from distrain.runs.ending import Ending
 
 BEAT_SECONDS = 0.2
 PEER_SECONDS = 1800.0  # as long as gloo waits in a collective

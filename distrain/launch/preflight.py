@@ -8,7 +8,7 @@ from distrain.data.functions import check_function
 from distrain.outputs import trackers
 from distrain.outputs.console import Console
 from distrain.runs import checkpoints
-from distrain.runs.attempt import Ending
+from distrain.runs.ending import Ending
 from distrain.runs.owner import OwnedRun
 from distrain.runs.weights import find_weights
 from distrain.storage import Location

@@ -22,7 +22,8 @@ from distrain.launch.link import GuestLink
 from distrain.launch.signals import Signals
 from distrain.outputs.console import Console
 from distrain.runs import layout, lease
-from distrain.runs.attempt import Attempt, Ending
+from distrain.runs.attempt import Attempt
+from distrain.runs.ending import Ending
 from distrain.runs.owner import OwnedRun
 from distrain.storage import Location
 

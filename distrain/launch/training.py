@@ -13,7 +13,8 @@ from distrain.launch.inline import train_alone
 from distrain.launch.signals import Signals
 from distrain.outputs import summary, words
 from distrain.outputs.console import Console
-from distrain.runs.attempt import Ending, Evaluating
+from distrain.runs.attempt import Evaluating
+from distrain.runs.ending import Ending
 from distrain.runs.owner import OwnedRun
 from distrain.runs.run import Run, open_run
 from distrain.storage import Location

@@ -6,6 +6,8 @@ from distrain.errors import InputError
 
 # By extra: the module that shows it to be installed, and the packages that the extra stands for.
 _EXTRAS = {
+    "jobs": ("aiohttp", "'ray[default]'"),
+    "optuna": ("optuna", "optuna"),
     "plots": ("matplotlib", "matplotlib"),
     "tensorboard": ("tensorboard", "tensorboard"),
     "wandb": ("wandb", "wandb"),

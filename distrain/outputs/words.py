@@ -1,5 +1,6 @@
 """Numbers, times and history lines in a few words."""
 
+import json
 import os
 from collections.abc import Mapping
 from typing import Any
@@ -13,6 +14,12 @@ def number(value: float | None) -> str:
     if value == 0 or (value % 1 == 0 and abs(value) < 1e7):
         return f"{value:.0f}"
     return f"{value:#.4g}".rstrip(".") if 1e-3 <= abs(value) < 1e4 else f"{value:.3e}"
+
+
+def setting(value: Any) -> str:
+    if isinstance(value, float):
+        return f"{value:.4g}"
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False).replace('"', "")
 
 
 def duration(seconds: float) -> str:

@@ -75,7 +75,7 @@ def train_function(arguments: dict[str, Any]) -> None:
     except InputError as error:
         from distrain.hub.messages import Pulse
         from distrain.ray.hub_actor import Result
-        from distrain.runs.attempt import Ending
+        from distrain.runs.ending import Ending
 
         rank = ray.train.get_context().get_world_rank()
         ray.get(hub.done.remote(rank, Result(Ending.failure(error), Pulse())))

@@ -13,6 +13,7 @@ import ray
 
 from distrain.config.cluster import Cluster
 from distrain.errors import InputError
+from distrain.installed import PACKAGE
 from distrain.ray import chatter, embedded, internals, luggage, parcel
 from distrain.storage import Location
 
@@ -88,4 +89,4 @@ def _silence(address: str) -> str:
 def _with_distrain() -> dict[str, Any] | None:
     """Has every host run the driver's own distrain. A job may have seen to that, and Ray refuses a field set twice."""
     of_job = json.loads(os.environ.get("RAY_JOB_CONFIG_JSON_ENV_VAR", "{}")).get("runtime_env") or {}
-    return None if luggage.WAS_SENT or of_job.get("py_modules") else {"py_modules": [luggage.PACKAGE]}
+    return None if luggage.WAS_SENT or of_job.get("py_modules") else {"py_modules": [PACKAGE]}

@@ -23,7 +23,8 @@ from distrain.ray.internals import Trainer
 from distrain.ray.preflight import versions
 from distrain.ray.room import Demand, all_answer
 from distrain.ray.worker import Job
-from distrain.runs.attempt import Attempt, Ending
+from distrain.runs.attempt import Attempt
+from distrain.runs.ending import Ending
 from distrain.storage import Location
 
 LOOK_SECONDS = 0.25

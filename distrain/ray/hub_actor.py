@@ -10,7 +10,8 @@ import ray
 from distrain.hub.hub import Hub, News
 from distrain.hub.messages import Decision, Pulse, Report, Saved
 from distrain.hub.watchdog import Watchdog
-from distrain.runs.attempt import Attempt, Ending
+from distrain.runs.attempt import Attempt
+from distrain.runs.ending import Ending
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,6 @@ class Question:
 
     index: int
     step: int
-    epoch: int
     rows_seen: int
     decision: Decision
 
@@ -182,7 +182,7 @@ class HubActor:
             index, decision = self._hub.decisions.popitem()
             if self._steered and decision.value is not None:
                 position = self._hub.position
-                self._view.question = Question(index, position.step, position.epoch, position.rows_seen, decision)
+                self._view.question = Question(index, position.step, position.rows_seen, decision)
                 self._for_driver.set()
             else:
                 self.answer(index, replace(decision, halt=decision.halt or self._halt))

@@ -4,66 +4,25 @@ import contextlib
 import glob
 import io
 import os
-import re
 import subprocess
 import zipfile
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import islice
-from typing import Any, Literal
 
 from distrain.errors import InputError
+from distrain.installed import PACKAGE
 from distrain.runs import layout
-from distrain.storage import is_url
+from distrain.storage import PORTABLE_BYTES, is_url
 
-PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
 WAS_SENT = os.path.basename(os.path.dirname(PACKAGE)).startswith("_ray_pkg_")  # this distrain is a copy that Ray made
-INPUT_BYTES, INPUT_FILES = 50 * 10**6, 5000  # for all inputs together
+INPUT_BYTES, INPUT_FILES = PORTABLE_BYTES, 5000  # for all inputs together
 CODE_BYTES = 30 * 10**6  # with the inputs, this stays under the 100 MiB that Ray's dashboard takes
 ASSET_BYTES, ASSETS_BYTES, ASSETS_PER_FOLDER = 10**6, 10**7, 100
 _ENTRIES, _SUBFOLDERS = 5000, 100  # a folder with more is data, and listing it could take minutes
 _NEVER = ("__pycache__", "node_modules", "site-packages")
 # A folder with all the names of one of these is a run, a sweep or an environment.
 _FOREIGN = ((layout.FACTS, layout.CONFIG), (layout.SWEEP, layout.CONFIG), ("pyvenv.cfg",), ("conda-meta",))
-_INPUTS = (("data", "train"), ("data", "valid"), ("data", "exclude"), ("init_from",), ("cluster", "include"))
-
-Key = tuple[Any, ...]
-
-
-@dataclass(frozen=True)
-class Mention:
-    """A path in a config. An `argument` is text given to the user's code, which may or may not be meant as a path."""
-
-    key: Key
-    path: str
-    kind: Literal["code", "input", "argument"]
-
-    @property
-    def setting(self) -> str:
-        return ".".join(map(str, self.key))
-
-
-def texts(value: Any, key: Key = (), free: bool = False) -> Iterator[tuple[Key, str, bool]]:
-    """Each text in a stored config, with its key, and whether it is free text that distrain gives no meaning."""
-    if isinstance(value, dict):
-        for name, item in value.items():
-            yield from texts(item, (*key, name), free or key == ("tune",) or ("use" in value and name != "use"))
-    elif isinstance(value, list):
-        for index, item in enumerate(value):
-            yield from texts(item, (*key, index), free)
-    elif isinstance(value, str):
-        yield key, value, free
-
-
-def mentions(values: Mapping[str, Any]) -> Iterator[Mention]:
-    """What a stored config may read. The places that it writes to are left out."""
-    for key, text, free in texts(values):
-        if file := re.fullmatch(r"(.+\.py):[\w.]+", text):
-            yield Mention(key, file[1], "code")
-        elif free:
-            yield Mention(key, text, "argument")
-        elif key[:2] in _INPUTS and key[-1] != "use":
-            yield Mention(key, text, "input")
 
 
 @dataclass

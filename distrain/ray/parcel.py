@@ -6,9 +6,7 @@ import hashlib
 import io
 import os
 import shutil
-import site
 import sys
-import sysconfig
 import tempfile
 import threading
 import zipfile
@@ -24,7 +22,9 @@ from ray import cloudpickle
 from distrain.config.loading import decode, storable
 from distrain.config.schema import plain
 from distrain.config.settings import Config
-from distrain.ray.luggage import PACKAGE, Luggage, Mention, mentions, zipped
+from distrain.installed import is_users
+from distrain.ray.luggage import Luggage, zipped
+from distrain.ray.mentions import Mention, mentions
 from distrain.storage import is_url
 
 
@@ -177,10 +177,4 @@ def _pack(found: list[Mention]) -> Parcel:
 
 def _users_modules() -> Iterator[ModuleType]:
     """The top-level modules that this process has imported and that were not installed."""
-    installed = [sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib", "scripts")]
-    libraries = tuple(folder + os.sep for folder in (*installed, site.getusersitepackages(), PACKAGE))
-    for name, module in list(sys.modules.items()):
-        file = getattr(module, "__dict__", {}).get("__file__")
-        is_source = "." not in name and isinstance(file, str) and os.path.isabs(file) and file.endswith(".py")
-        if is_source and not str(file).startswith(libraries) and "-packages" not in str(file):
-            yield module
+    return (module for name, module in list(sys.modules.items()) if "." not in name and is_users(module))

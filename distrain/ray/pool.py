@@ -11,9 +11,10 @@ from distrain.outputs.watcher import Watcher
 from distrain.outputs.words import counted
 from distrain.ray import internals
 from distrain.ray.crew import Crew, Lost, Steer
-from distrain.ray.room import Demand, Wish
+from distrain.ray.room import Demand
+from distrain.ray.wish import Wish
 from distrain.runs import checkpoints, layout
-from distrain.runs.attempt import Ending
+from distrain.runs.ending import Ending
 from distrain.runs.owner import OwnedRun
 
 SURVEY_SECONDS = 2.0

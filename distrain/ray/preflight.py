@@ -1,8 +1,6 @@
 """What each worker checks before its first step. It must not import torch, whose absence it may have to report."""
 
 import contextlib
-import os
-import re
 import socket
 from collections.abc import Callable, Iterable, Mapping
 from importlib import metadata
@@ -11,7 +9,7 @@ from typing import Any
 from distrain.errors import HostError, InputError
 from distrain.ray.luggage import WAS_SENT
 from distrain.runs import lease
-from distrain.storage import Location, is_url
+from distrain.storage import Location, is_url, split_glob
 
 Address = tuple[str, int]
 Gather = Callable[[str, Any], list[Any]]
@@ -54,19 +52,13 @@ def check_inputs(needs: Mapping[str, str]) -> None:
     for setting, path in needs.items():
         problem = ""
         try:
-            if _fixed_part(path).exists():
+            if split_glob(path)[0].exists():
                 continue
         except (OSError, InputError) as error:
             problem = f" ({error})"
         shared = "put it on a file system that every host mounts at the same path, or give a URL such as s3://"
         fix = "give every host the driver's credentials" if is_url(path) else f"it is not sent to workers, so {shared}"
         raise HostError(f"{setting}: {host} does not see {path}{problem}; {fix}")
-
-
-def _fixed_part(path: str) -> Location:
-    """A glob's folder; any other path as it is."""
-    address, mark, query = path.partition("?") if is_url(path) else (path, "", "")
-    return Location(path if os.path.exists(path) else re.sub(r"/[^/]*[*?\[].*", "", address) + mark + query)
 
 
 def check_peers(own: str, gather: Gather) -> None:

@@ -4,23 +4,18 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
 
 import ray
 from ray.util.placement_group import PlacementGroup
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from distrain.config.cluster import Cluster
-from distrain.errors import HostError, InputError, RunFailed
+from distrain.errors import InputError, RunFailed
 from distrain.outputs.words import counted, duration
-from distrain.ray import internals, preflight
-from distrain.storage import Location
+from distrain.ray import internals
 
 Resources = Mapping[str, float]
 USUAL_WAIT = 900.0
 RESIZE_SECONDS = 3.0
-SCOUT_SECONDS = 20.0
-MOST_WISHES = 64
 
 
 def fits(bundle: Resources, nodes: Iterable[Resources], placement: str = "pack") -> int:
@@ -40,14 +35,14 @@ def fits(bundle: Resources, nodes: Iterable[Resources], placement: str = "pack")
     return sum(min(count, 1) if placement == "strict_spread" else count for count in counts)
 
 
-def _nodes() -> dict[str, Resources]:
+def live_nodes() -> dict[str, Resources]:
     leaving = internals.draining_nodes()
     return {n["NodeID"]: n["Resources"] for n in ray.nodes() if n["Alive"] and n["NodeID"] not in leaving}
 
 
 def all_answer(nodes: set[str]) -> bool:
     """Ray takes half a minute to declare a host dead, but a reservation there fails to come through at once."""
-    known = _nodes()
+    known = live_nodes()
     if not nodes <= known.keys():
         return False
     group = ray.util.placement_group(
@@ -56,7 +51,7 @@ def all_answer(nodes: set[str]) -> bool:
     try:
         return bool(group.wait(2))
     finally:
-        _release(group)
+        release(group)
 
 
 @dataclass(frozen=True)
@@ -71,7 +66,7 @@ class Demand:
 
     @classmethod
     def of(cls, cluster: Cluster) -> "Demand":
-        nodes = list(_nodes().values())
+        nodes = list(live_nodes().values())
         has_gpus = any(node.get("GPU") for node in nodes)
         gpus = float(has_gpus or bool(cluster.accelerator)) if cluster.gpus is None else cluster.gpus
         bundle = {"CPU": cluster.cpus, "GPU": gpus, **cluster.resources}
@@ -92,7 +87,7 @@ class Demand:
 
     def capacity(self) -> int:
         """Workers that the present hosts would hold, were they idle."""
-        return fits(self.bundle, _nodes().values(), self.placement)
+        return fits(self.bundle, live_nodes().values(), self.placement)
 
     def expects_hosts(self) -> bool:
         return self.wait is not None or internals.may_grow()
@@ -102,7 +97,7 @@ class Demand:
         free, held = internals.free_resources(), Counter(own)
         nodes = [
             {name: free.get(node, {}).get(name, 0) + held[node] * amount for name, amount in self.bundle.items()}
-            for node in _nodes()
+            for node in live_nodes()
         ]
         return fits(self.bundle, nodes, self.placement)
 
@@ -111,7 +106,7 @@ class Demand:
         held, deadline = Counter(own), time.monotonic() + seconds
         while time.monotonic() < deadline:
             free = internals.free_resources()
-            if all(fits(self.bundle, [free.get(node, {})]) >= held[node] for node in _nodes()):
+            if all(fits(self.bundle, [free.get(node, {})]) >= held[node] for node in live_nodes()):
                 return
             time.sleep(0.1)
 
@@ -119,7 +114,7 @@ class Demand:
         def amounts(of: Callable[[str], float]) -> str:
             return ", ".join(f"{of(name):g} {name}" for name in self.bundle)
 
-        nodes, free = _nodes(), internals.free_resources()
+        nodes, free = live_nodes(), internals.free_resources()
         total = amounts(lambda name: sum(node.get(name, 0) for node in nodes.values()))
         unused = amounts(lambda name: sum(free.get(node, {}).get(name, 0) for node in nodes))
         strict = f", placed {self.placement}" if self.placement.startswith("strict") else ""
@@ -134,39 +129,6 @@ class Demand:
                 fix += ". Workers can share a GPU with cluster.gpus=0.5, or use none with cluster.gpus=0"
             raise InputError(f"cluster.workers: there can never be {self.describe()}; {fix}")
 
-    def check_hosts(self, folder: Location, token: str) -> None:
-        """Refuses hosts that are bound to fail, in the time of one small task rather than of starting workers.
-
-        `token` is that of the lease on `folder`. As long as the other hosts might do, the workers' own checks decide.
-        """
-        nodes = {node: has for node, has in _nodes().items() if fits(self.bundle, [has])}
-        sound = nodes.keys() & {ray.get_runtime_context().get_node_id()}
-
-        def suffice(some: Iterable[str]) -> bool:
-            return fits(self.bundle, [nodes[node] for node in some], self.placement) >= self.least
-
-        if suffice(sound) or not suffice(nodes):
-            return
-        scout: Any = ray.remote(num_cpus=0, max_calls=1, max_retries=0)(preflight.fault_of_host)
-        arguments, deadline = (preflight.versions(), folder, token), time.monotonic() + SCOUT_SECONDS
-        asked = {
-            scout.options(scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=False)).remote(*arguments): node
-            for node in nodes.keys() - sound
-        }
-        while not suffice(sound):
-            answers, _ = ray.wait(list(asked), timeout=max(deadline - time.monotonic(), 0))
-            if not answers:
-                return
-            node = asked.pop(answers[0])
-            try:
-                fault = ray.get(answers[0])
-            except ray.exceptions.RayError:  # a host that has just died is for the usual recovery
-                return
-            if not fault:
-                sound.add(node)
-            elif not suffice([*sound, *asked.values()]):
-                raise HostError(fault)
-
     def wait_for_room(self, say: Callable[[str], None], give_up: Callable[[], bool]) -> int | None:
         """The most workers that can start now; None if told to give up.
 
@@ -180,7 +142,7 @@ class Demand:
             while not give_up():
                 # Not at once: a reservation that is being granted makes the room look smaller.
                 if group is None or (time.monotonic() - asked > RESIZE_SECONDS and size != self._size()):
-                    _release(group)
+                    release(group)
                     size, asked = self._size(), time.monotonic()
                     group = ray.util.placement_group([self.bundle] * size, self.placement.upper())
                 if group.wait(0.5):
@@ -191,36 +153,13 @@ class Demand:
                 if time.monotonic() - began > limit:
                     raise RunFailed(f"gave up after {duration(limit)} (cluster.wait) of waiting for {self.describe()}")
         finally:
-            _release(group)
+            release(group)
         return None
 
     def _size(self) -> int:
         return max(min(self.room(), self.most), self.least)
 
 
-class Wish:
-    """Asks an autoscaler for the workers that an elastic run lacks, by reservations that have to wait.
-
-    One for each worker, since an autoscaler adds nothing for a reservation that it cannot meet in full.
-    Not `request_resources`, which replaces other drivers' requests and outlives this one.
-    """
-
-    def __init__(self) -> None:
-        self._groups: list[PlacementGroup] = []
-
-    def renew(self, demand: Demand, size: int, room: int) -> None:
-        """Once one is granted, or there is some room, they are given up so that the workers can move in."""
-        if room > size or any(ray.util.placement_group_table(group)["state"] == "CREATED" for group in self._groups):
-            self.drop()
-        elif not self._groups and demand.expects_hosts():
-            lacking = min(demand.most - size, MOST_WISHES)
-            self._groups = [ray.util.placement_group([demand.bundle]) for _ in range(lacking)]
-
-    def drop(self) -> None:
-        while self._groups:
-            _release(self._groups.pop())
-
-
-def _release(group: PlacementGroup | None) -> None:
+def release(group: PlacementGroup | None) -> None:
     if group is not None:
         ray.util.remove_placement_group(group)

@@ -2,13 +2,11 @@
 
 import gc
 import os
-import site
 import sys
-import sysconfig
 
 import torch
 
-import distrain
+from distrain.installed import is_users
 
 
 class Slate:
@@ -16,8 +14,6 @@ class Slate:
 
     def __init__(self) -> None:
         self._modules, self._path, self._environment = set(sys.modules), list(sys.path), dict(os.environ)
-        installed = [sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib")]
-        self._libraries = (*installed, site.getusersitepackages(), os.path.dirname(distrain.__file__) + os.sep)
         self._dtype, self._threads = torch.get_default_dtype(), torch.get_num_threads()
         self._matmul = torch.get_float32_matmul_precision()
         cudnn = torch.backends.cudnn
@@ -43,13 +39,7 @@ class Slate:
     def _forget_users_modules(self) -> None:
         """The next trial imports them anew, with their globals as written. Installed libraries stay."""
         for name in sys.modules.keys() - self._modules:
-            file = getattr(sys.modules[name], "__dict__", {}).get("__file__") or ""
-            if (
-                os.path.isabs(file)
-                and file.endswith(".py")
-                and not file.startswith(self._libraries)
-                and "-packages" not in file
-            ):
+            if is_users(sys.modules[name]):
                 del sys.modules[name]
         self._modules = set(sys.modules)
 

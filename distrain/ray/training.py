@@ -10,8 +10,9 @@ from distrain.outputs.console import Console
 from distrain.ray.connection import address_of, connected
 from distrain.ray.pool import Pool
 from distrain.ray.room import Demand
+from distrain.ray.scouting import check_hosts
 from distrain.runs import layout
-from distrain.runs.attempt import Ending
+from distrain.runs.ending import Ending
 from distrain.runs.owner import OwnedRun
 from distrain.storage import Location
 
@@ -24,7 +25,7 @@ def train_on_ray(run: OwnedRun, console: Console, signals: Signals) -> Ending:
             stack.enter_context(connected(config.cluster, run.folder / layout.RAY_LOG))
             stack.enter_context(signals.caught())  # ray.init has put in a handler of its own
             demand = Demand.at_start(config.cluster, console.warn, lambda: bool(signals))
-            demand.check_hosts(run.folder, run.lease.token)
+            check_hosts(demand, run.folder, run.lease.token)
             return demand
 
         # Preparing data can take long, so a new run first hears what is wrong with its cluster. An old one may

@@ -20,7 +20,8 @@ from distrain.ray.link import ActorLink
 from distrain.ray.parcel import Arrival, Parcel, parcel_for
 from distrain.ray.slate import Slate
 from distrain.runs import lease
-from distrain.runs.attempt import Attempt, Ending
+from distrain.runs.attempt import Attempt
+from distrain.runs.ending import Ending
 
 
 @dataclass(frozen=True)

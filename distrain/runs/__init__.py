@@ -1,1 +1,1 @@
-"""A run's folder: its checkpoints, history and lease, and reading it back. Nothing here imports torch on its own."""
+"""A run's folder: checkpoints, history and lease, and reading it back. Only `packing` and `weights` import torch."""

@@ -9,7 +9,7 @@ from distrain.config.schema import Place
 from distrain.config.settings import Config
 from distrain.errors import InputError
 from distrain.runs import layout
-from distrain.runs.run import stored_values
+from distrain.runs.stored import stored_values
 from distrain.storage import Location
 
 

@@ -16,8 +16,9 @@ from distrain.errors import InputError
 from distrain.metrics.ranking import Standing
 from distrain.plan import Plan, ceil_div
 from distrain.runs import identity, layout
-from distrain.runs.attempt import SCHEDULER, TIME_LIMIT, Attempt, Ending, Evaluating, plan_of
+from distrain.runs.attempt import Attempt, Evaluating, plan_of
 from distrain.runs.checkpoints import Checkpoint
+from distrain.runs.ending import SCHEDULER, TIME_LIMIT, Ending
 from distrain.runs.lease import claim
 from distrain.runs.salvage import newest_sound
 from distrain.storage import Location

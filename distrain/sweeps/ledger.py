@@ -11,7 +11,7 @@ from distrain.config.loading import storable
 from distrain.config.settings import Config
 from distrain.errors import InputError
 from distrain.runs import checkpoints, identity, layout, lease
-from distrain.runs.attempt import DIVERGED, SCHEDULER, Ending
+from distrain.runs.ending import DIVERGED, SCHEDULER, Ending
 from distrain.runs.sweep import TRIALS
 from distrain.storage import Location
 

@@ -1,6 +1,5 @@
 """A trial's config from the sweep's and its params, and the checks that can be made before any trial starts."""
 
-import importlib.util
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -15,6 +14,7 @@ from distrain.config.settings import Config
 from distrain.config.tune import Axis, Tune
 from distrain.errors import InputError
 from distrain.launch import preflight
+from distrain.outputs import extras
 from distrain.seeding import seed_globals
 
 MOST_CHECKED = 16
@@ -70,8 +70,8 @@ def _check_objects(tune: Tune) -> None:
     if stored := [each for each in given if isinstance(each, str) and ":" in each]:
         name = stored[0].rpartition(":")[2].rstrip(">")
         raise InputError(f"this sweep was given a {name} object in Python; to go on, call distrain.tune with it again")
-    if tune.search == "optuna" and not importlib.util.find_spec("optuna"):
-        raise InputError("tune.search: Optuna is not installed; run: pip install optuna")
+    if tune.search == "optuna":
+        extras.require("optuna", "tune.search: optuna")
 
 
 def _check_mutable(key: str, variants: list[Config]) -> None:

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from kit import ROOT
 
 import distrain
-from distrain.config import reference, text
+from distrain.config import reference_page, text
 from distrain.config.changes import differences, may_change
 from distrain.config.loading import load_config, storable
 
@@ -144,4 +144,4 @@ def test_only_the_declared_settings_may_change(file):
 
 def test_the_reference_page_is_what_the_declarations_say():
     page = Path(ROOT, "docs/config.md").read_text()
-    assert page.endswith(reference.tables()), "run: python -m distrain.config.reference docs/config.md"
+    assert page.endswith(reference_page.tables()), "run: python -m distrain.config.reference_page docs/config.md"

@@ -4,8 +4,10 @@ import sys
 
 from kit import ROOT, Project
 
-LAYERS = ["errors", "storage", "plan", "curves", "seeding", "config", "metrics", "progress", "spikes", "runs", "hub"]
+LAYERS = ["errors", "storage", "plan", "curves", "seeding", "installed", "config", "metrics", "progress", "spikes"]
 LAYERS += [
+    "runs",
+    "hub",
     "task",
     "data",
     "engine",

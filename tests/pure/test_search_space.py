@@ -75,7 +75,7 @@ def test_a_bad_sweep_is_refused_before_anything_starts(tmp_path, override, messa
 
 
 def test_tune_hears_each_validation_once_and_nan_as_a_very_bad_score():
-    stint, question = Stint("max"), Question(0, 2, 0, 8, Decision({"f1": math.nan}, math.nan))
+    stint, question = Stint("max"), Question(0, 2, 8, Decision({"f1": math.nan}, math.nan))
     stint.length = 9
     stint.say("go")
     assert stint.steer(question, halted=False).stop == stint.steer(question, halted=False).stop == ""
@@ -93,7 +93,7 @@ def test_a_stop_outlasts_a_crash_before_the_checkpoint():
     stint = Stint("min")
     stint.length = 9
     stint.say("stop")
-    asked = [Question(0, step, 0, step, Decision({}, 1.0)) for step in (4, 2, 4)]
+    asked = [Question(0, step, step, Decision({}, 1.0)) for step in (4, 2, 4)]
     assert [bool(stint.steer(question, halted=False).stop) for question in asked] == [True, False, True]
 
 

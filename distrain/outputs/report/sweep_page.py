@@ -1,11 +1,9 @@
 """The page of a sweep."""
 
-import json
 import math
 from collections import Counter
-from typing import Any
 
-from distrain.outputs import sampling
+from distrain.outputs import sampling, words
 from distrain.outputs.report import drawing, markup
 from distrain.outputs.report.drawing import Curve, Dot, Marks
 from distrain.outputs.report.gallery import Gallery, grid
@@ -39,12 +37,6 @@ def sweep_page(sweep: Sweep, gallery: Gallery) -> str:
     )
 
 
-def _text(value: Any) -> str:
-    if isinstance(value, float):
-        return f"{value:.4g}"
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False).replace('"', "")
-
-
 def _tiles(sweep: Sweep) -> list[Markup]:
     trials, best = sweep.ranking(), sweep.best
     statuses = Counter(trial.status.replace("_", " ") for trial in trials)
@@ -55,7 +47,7 @@ def _tiles(sweep: Sweep) -> list[Markup]:
     ]
     if not best:
         return tiles
-    chosen = [tile(key, _text(value), "in the best trial") for key, value in list(best.params.items())[:4]]
+    chosen = [tile(key, words.setting(value), "in the best trial") for key, value in list(best.params.items())[:4]]
     return [tile(f"best {sweep.metric}", number(best.value), f"trial {best.name}, step {best.step:,}"), *chosen, *tiles]
 
 
@@ -65,7 +57,7 @@ def _ranking(sweep: Sweep, colours: dict[str, str]) -> Markup:
             "" if trial.value is None else str(place),
             tag("span", markup.swatch(colours.get(trial.name, drawing.GREY)), trial.name),
             markup.badge(trial.status),
-            *(_text(trial.params[key]) if key in trial.params else "" for key in sweep.keys),
+            *(words.setting(trial.params[key]) if key in trial.params else "" for key in sweep.keys),
             "" if trial.value is None else number(trial.value),
             "" if trial.step is None else f"{trial.step:,}",
             f"{trial.run.step:,}" if trial.run else "",
@@ -114,7 +106,12 @@ def _scores(sweep: Sweep, colours: dict[str, str], gallery: Gallery) -> list[Mar
         values = [trial.params[key] for trial, _ in scored]
         numeric = all(type(value) in (int, float) and math.isfinite(value) for value in values)
         dots = [
-            Dot(value if numeric else _text(value), score, colours.get(t.name, drawing.GREY), t.status != "finished")
+            Dot(
+                value if numeric else words.setting(value),
+                score,
+                colours.get(t.name, drawing.GREY),
+                t.status != "finished",
+            )
             for (t, score), value in zip(scored, values, strict=True)
         ]
         if dots:

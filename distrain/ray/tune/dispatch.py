@@ -9,7 +9,7 @@ from distrain import data
 from distrain.config.data import Data
 from distrain.errors import HostError
 from distrain.launch import preflight
-from distrain.outputs.trials import Board
+from distrain.outputs.board import Board
 from distrain.ray.pool import Pool
 from distrain.ray.training import prepare_data
 from distrain.ray.tune import results
@@ -18,7 +18,7 @@ from distrain.ray.tune.results import Result
 from distrain.ray.tune.space import Point, Space
 from distrain.ray.tune.stint import Stint
 from distrain.runs import checkpoints, layout
-from distrain.runs.attempt import SCHEDULER, Ending
+from distrain.runs.ending import SCHEDULER, Ending
 from distrain.runs.owner import OwnedRun
 from distrain.sweeps.donors import Donors, Pointer
 from distrain.sweeps.ledger import Entry, Ledger

@@ -7,7 +7,7 @@ from typing import Literal
 from distrain.hub.messages import Decision
 from distrain.ray.hub_actor import Question
 from distrain.ray.tune.results import Result, result
-from distrain.runs.attempt import SCHEDULER
+from distrain.runs.ending import SCHEDULER
 
 Word = Literal["go", "pause", "stop"]
 

@@ -17,10 +17,12 @@ from distrain.errors import InputError, Interrupted, RunFailed
 from distrain.launch import torchrun
 from distrain.launch.signals import Signals
 from distrain.outputs import trials, words
+from distrain.outputs.board import Board
 from distrain.outputs.console import Console
 from distrain.ray import embedded, switchboard
 from distrain.ray.connection import connected
 from distrain.ray.room import Demand
+from distrain.ray.scouting import check_hosts
 from distrain.ray.training import prepare_data
 from distrain.ray.tune.dispatch import Dispatcher
 from distrain.ray.tune.pools import Pools
@@ -99,13 +101,13 @@ def _run_trials(
 ) -> None:
     with signals.caught():  # ray.init has put in a handler of its own
         demand = Demand.at_start(typical.cluster, console.warn, halted)
-        demand.check_hosts(ledger.folder, ledger.lease.token)
+        check_hosts(demand, ledger.folder, ledger.lease.token)
         cache = ledger.folder / layout.PREPARED
         prepare_data(typical, cache)
         scheduler = build_scheduler(ledger, space, plan_of(typical, data.open_train(typical, cache).rows))
         waiting = [entry for entry in ledger.entries if entry.state == "open"]
         left = len(waiting) + space.most_trials(ledger.tune) - len(ledger.entries)
-        board = trials.Board(console, ledger.config.validate)
+        board = Board(console, ledger.config.validate)
         with (
             contextlib.closing(_pools(ledger, typical, demand, max(left, len(waiting)), board)) as pools,
             signals.caught(patient=True),
@@ -125,7 +127,7 @@ def _run_trials(
                 raise dispatcher.fatal
 
 
-def _pools(ledger: Ledger, typical: Config, demand: Demand, trials_left: float, board: trials.Board) -> Pools:
+def _pools(ledger: Ledger, typical: Config, demand: Demand, trials_left: float, board: Board) -> Pools:
     wanted = ledger.tune.concurrent
     fit = max(demand.capacity() // demand.most, 1)
     if wanted and wanted > fit and not demand.expects_hosts():

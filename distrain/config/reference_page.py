@@ -1,4 +1,4 @@
-"""Writes the tables of the reference page from the declarations: python -m distrain.config.reference docs/config.md"""
+"""Writes the settings' tables from their declarations: python -m distrain.config.reference_page docs/config.md"""
 
 import sys
 import typing

@@ -1,0 +1,52 @@
+"""Imports the file or module that a `use` names."""
+
+import hashlib
+import importlib
+import importlib.util
+import os
+import sys
+import traceback
+from pathlib import Path
+from types import ModuleType
+
+from distrain.config.schema import Place
+
+FILES: dict[str, str] = {}  # module name -> the file that a `use` loaded it from
+
+
+def import_source(source: str, name: str, place: Place) -> ModuleType:
+    is_file = source.endswith(".py")
+    if is_file and not os.path.isfile(source):
+        place.fail(f"cannot load {name}: there is no file {source}")
+    if not is_file and str(place.base) not in sys.path:
+        sys.path.append(str(place.base))
+    try:
+        return _import_file(source) if is_file else importlib.import_module(source)
+    except Exception as error:
+        frames = [frame for frame in traceback.extract_tb(error.__traceback__)[1:] if _is_users(frame.filename)]
+        where = f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames else ""
+        place.fail(f"cannot load {name}: importing {source} raised {type(error).__name__}: {error}{where}")
+
+
+def _is_users(file: str) -> bool:
+    return file != __file__ and "importlib" not in file and "site-packages" not in file
+
+
+def _import_file(file: str) -> ModuleType:
+    """Import a file as a script's neighbour would be, so that it can import its own neighbours."""
+    folder, stem = os.path.dirname(file), Path(file).stem
+    if folder not in sys.path:
+        sys.path.insert(0, folder)
+    taken = stem in sys.modules and getattr(sys.modules[stem], "__file__", None) != file
+    name = f"{Path(stem).stem}_{hashlib.sha256(file.encode()).hexdigest()[:8]}" if taken or "." in stem else stem
+    if name not in sys.modules:
+        spec = importlib.util.spec_from_file_location(name, file)
+        assert spec and spec.loader
+        sys.modules[name] = importlib.util.module_from_spec(spec)
+        try:
+            spec.loader.exec_module(sys.modules[name])
+        except BaseException:
+            del sys.modules[name]
+            raise
+    FILES[name] = file
+    return sys.modules[name]

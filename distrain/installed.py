@@ -1,0 +1,23 @@
+"""Where distrain and the other libraries are, as against the user's own code."""
+
+import functools
+import os
+import site
+import sysconfig
+from types import ModuleType
+
+PACKAGE = os.path.dirname(os.path.abspath(__file__))
+
+
+@functools.cache
+def _folders() -> tuple[str, ...]:
+    installed = [sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib", "scripts")]
+    return tuple(folder + os.sep for folder in (*installed, site.getusersitepackages(), PACKAGE))
+
+
+def is_users(module: ModuleType) -> bool:
+    """Whether it came from a Python file that was not installed."""
+    file = getattr(module, "__dict__", {}).get("__file__")  # a lazy module's __getattr__ might import more
+    if not isinstance(file, str) or not os.path.isabs(file) or not file.endswith(".py"):
+        return False
+    return not file.startswith(_folders()) and "-packages" not in file
