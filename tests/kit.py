@@ -1,5 +1,6 @@
 """Drives distrain as a user would: in this process where that will do, or through the command."""
 
+import contextlib
 import json
 import shutil
 import socket
@@ -8,6 +9,7 @@ import sys
 import time
 from pathlib import Path
 
+import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
 import torch
@@ -43,6 +45,25 @@ def wait_until(condition, seconds=240):
     while not (found := condition()):
         assert time.monotonic() < deadline, "the condition never came true"
         time.sleep(0.05)
+    return found
+
+
+def living(processes):
+    def is_alive(process):
+        try:
+            return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return False
+
+    return [process for process in processes if is_alive(process)]
+
+
+def running(word, processes):
+    """Those with `word` in their command line. Any of them may be ending just now."""
+    found = []
+    for process in living(processes):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            found += [process] * (word in " ".join(process.cmdline()))
     return found
 
 

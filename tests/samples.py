@@ -1,5 +1,6 @@
 """A user's code for the tests: small tasks whose right answers are known."""
 
+import gc
 import os
 import random
 import signal
@@ -107,6 +108,10 @@ class Fragile(distrain.Task):
             raise KeyError("walrus")
         while fate == "wait" and not (self.notes / "go").exists():
             time.sleep(0.02)
+        if fate == "await halt":  # on Ray, the word comes with a heartbeat
+            [link] = [each for each in gc.get_objects() if type(each).__name__ == "ActorLink"]
+            while not link.halt:
+                time.sleep(0.02)
         if fate == "stick":
             threading.Event().wait()
         if fate in ("kill", "freeze"):

@@ -11,7 +11,8 @@ DRIVER = """
 import time
 import ray
 from distrain.config.cluster import Cluster
-from distrain.ray.room import Demand, Wish
+from distrain.ray.room import Demand
+from distrain.ray.wish import Wish
 
 ray.init()
 demand = Demand.at_start(Cluster(workers=[1, 5]), print, lambda: False)

@@ -62,6 +62,7 @@ def test_a_killed_host_is_replaced_and_the_run_ends_bit_for_bit(hosts, tmp_path)
     paced = Paced(hosts.disk(0) / "fixed", tmp_path / "notes", cluster={"workers": 2})
     with driving(hosts, paced) as driver:
         driver.hold_after(9)
+        wait_until(lambda: paced.project.open().latest)
         hosts.replace(1)
         driver.says("failure 1 of 3")
         run = driver.finish()

@@ -44,6 +44,7 @@ def test_a_job_outlives_its_sender_saves_when_stopped_and_resumes_with_new_files
     with open(project.folder / "log", "w") as log:
         sender = subprocess.Popen([*COMMAND, "submit", *words, "--address", URL], stdout=log, stderr=log)
     try:
+        paced.hold_after(4, lambda: sender.poll() is None)
         wait_until(lambda: "step   4/120" in project.log or sender.poll() is not None)
         sender.send_signal(signal.SIGINT)
         assert sender.wait(30) == 130, project.log

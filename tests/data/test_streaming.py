@@ -63,6 +63,7 @@ def test_resuming_late_reads_no_more_than_starting(tmp_path, table, reads):
 
 def test_a_pass_holds_no_more_than_the_budget(tmp_path, table):
     source = opened(tmp_path, table, memory=MEMORY, batch_size=64)
+    gc.collect()
     before = pa.total_allocated_bytes()
     assert 500_000 < max(pa.total_allocated_bytes() - before for _ in source.read(share(ROWS, 64))) < 2_000_000
 
@@ -89,15 +90,15 @@ def test_repeated_text_counts_at_its_decoded_size(tmp_path):
 
 
 def test_a_second_reading_leaves_the_first_undisturbed_and_closing_ends_its_threads(tmp_path, table):
-    source, threads = opened(tmp_path, table, memory=MEMORY, batch_size=64), threading.active_count()
+    source, threads = opened(tmp_path, table, memory=MEMORY, batch_size=64), set(threading.enumerate())
     endless = (MicroBatch(0, 0, epoch, at, at + 64) for epoch in itertools.count() for at in range(0, ROWS, 64))
     main = source.read(endless)
     early = column(itertools.islice(main, 100))
     assert column(source.read([MicroBatch(0, 0, 0, 64, 128)])) == early[64:128]
     assert early + column(itertools.islice(main, 100)) == source.row_ids(0, 0, 200 * 64)
-    assert threading.active_count() > threads
+    assert set(threading.enumerate()) - threads
     main.close()
-    assert threading.active_count() == threads
+    assert not set(threading.enumerate()) - threads
 
 
 @pytest.mark.parametrize("memory", ["2GB", MEMORY])

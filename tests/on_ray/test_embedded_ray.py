@@ -11,7 +11,7 @@ import time
 import psutil
 import pytest
 from forks import finish
-from kit import COMMAND, ROOT, assert_same_run, fragile, output, wait_until
+from kit import COMMAND, ROOT, assert_same_run, fragile, living, output, running, wait_until
 
 import distrain
 
@@ -23,16 +23,6 @@ def family(process):
         return psutil.Process(process.pid).children(recursive=True)
     except psutil.NoSuchProcess:
         return []
-
-
-def living(processes):
-    def is_alive(process):
-        try:
-            return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-        except psutil.NoSuchProcess:
-            return False
-
-    return [process for process in processes if is_alive(process)]
 
 
 def watch(process):
@@ -68,7 +58,7 @@ def test_the_example_trains_quietly_and_leaves_nothing_behind(tmp_path):
     run = distrain.open(tmp_path / "runs/digits")
     assert run.best.value >= 0.97 and (run.step, run.skipped, run.attempts[0]["workers"]) == (350, 0, 2)
     assert f"[worker 1] home is {home}" in said and not os.listdir(home)
-    own = ("Training Digits", "epoch ", "[worker ", "runs/digits: finished", "  ")
+    own = ("waiting up to", "Training Digits", "epoch ", "[worker ", "runs/digits: finished", "  ")
     assert [line for line in said.splitlines() if not line.startswith(own)] == []
     assert "Started training worker group" in (tmp_path / "runs/digits/ray.log").read_text()
     if traced:
@@ -81,7 +71,7 @@ def test_the_example_trains_quietly_and_leaves_nothing_behind(tmp_path):
 
 def test_a_run_outlives_its_workers_its_hub_and_its_driver(tmp_path):
     """More failures than max_failures, but with checkpoints between them."""
-    upsets = {1: "kill", 3: "freeze", 4: "stick", 6: "wait", 8: "wait", 9: "wait"}
+    upsets = {1: "kill", 3: "freeze", 4: "stick", 6: "wait", 8: "wait", 9: "await halt"}
     cluster = {"workers": 2, "gpus": 0, "max_failures": 2, "hang_timeout": "8s"}
     calm = fragile(tmp_path / "a", {"norm": True})
     hit = fragile(tmp_path / "b", {"norm": True, "at": list(upsets), "fate": list(upsets.values())}, cluster=cluster)
@@ -93,7 +83,7 @@ def test_a_run_outlives_its_workers_its_hub_and_its_driver(tmp_path):
     driver = hit.start()
     try:
         reach(6, driver)
-        [hub] = [each for each in living(family(driver)) if "HubActor" in " ".join(each.cmdline())]
+        [hub] = running("HubActor", family(driver))
         hub.kill()
         reach(8, driver)
         victims = family(driver)
@@ -113,9 +103,7 @@ def test_a_run_outlives_its_workers_its_hub_and_its_driver(tmp_path):
     try:
         reach(9, driver)
         os.killpg(driver.pid, signal.SIGTERM)
-        wait_until(lambda: "finishing this step" in hit.log)
-        (hit.folder / "go").touch()
-        assert driver.wait(120) == 143, hit.log
+        assert driver.wait(120) == 143 and "finishing this step" in hit.log, hit.log
     finally:
         driver.kill()
     assert (hit.open().status, hit.open().latest.step) == ("interrupted", 10)

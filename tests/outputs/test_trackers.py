@@ -10,7 +10,7 @@ from types import ModuleType
 import psutil
 import pytest
 import torch
-from kit import fragile, wait_until
+from kit import fragile, living, running, wait_until
 from outputkit import levels
 from pyarrow import fs
 from trackerkit import (
@@ -60,8 +60,7 @@ def level(folder, to, **config):
 
 
 def feeders(parent):
-    found = psutil.Process(parent).children()
-    return [child for child in found if child.status() != "zombie" and "trackers.feeder" in " ".join(child.cmdline())]
+    return running("trackers.feeder", psutil.Process(parent).children())
 
 
 def test_a_killed_run_continues_each_trackers_run_with_every_point_once(tmp_path, store):
@@ -80,12 +79,13 @@ def test_a_killed_run_continues_each_trackers_run_with_every_point_once(tmp_path
         wait_until(lambda: "\n".join(p.read_text() for p in tmp_path.glob("mlruns/*/*/metrics/epoch")).count("\n") == 5)
         wait_until(lambda: len(from_tensorboard(project.dir / "tensorboard").get("train/lr", ())) == 5)
         (recording,) = wait_until(lambda: list(project.dir.glob("wandb/offline-run-*/*.wandb")))
+        wait_until(lambda: project.open().latest)
         orphans = feeders(process.pid)
     finally:
         process.kill()
         process.wait()
     assert len(orphans) == 3
-    wait_until(lambda: all(not each.is_running() or each.status() == "zombie" for each in orphans))
+    wait_until(lambda: not living(orphans))
     assert project.open().latest.step == 3  # the trackers have two steps more than the run keeps
 
     run = project.train("epochs=3")
