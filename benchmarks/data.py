@@ -1,6 +1,6 @@
 """Streaming shuffled Parquet: a worker's memory and bytes read, the cost of resuming, and speed beside two peers.
 
-    tests/tools/sealed python benchmarks/data.py [--memory 32MB] [--only memory|speed]
+    sudo tests/tools/sealed .venv/bin/python benchmarks/data.py [--memory 32MB] [--only memory|speed]
 
 Linux only, as it reads /proc. Each measurement is made in a fresh process. The exit status is 1 if a target is missed.
 """

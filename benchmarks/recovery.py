@@ -1,6 +1,6 @@
 """Seconds from a worker's death, or freeze, to the next step: distrain beside a plain TorchTrainer on the same Ray.
 
-tests/tools/sealed python benchmarks/recovery.py [--rounds 3]
+sudo tests/tools/sealed .venv/bin/python benchmarks/recovery.py [--rounds 3]
 """
 
 import argparse

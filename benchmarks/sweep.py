@@ -1,6 +1,6 @@
 """Two-worker trials of the digits example at 4 epochs: distrain beside Ray's recipe of a TorchTrainer in each trial.
 
-tests/tools/sealed python benchmarks/sweep.py [--only recipe|flat]
+sudo tests/tools/sealed .venv/bin/python benchmarks/sweep.py [--only recipe|flat]
 """
 
 import argparse

@@ -1,7 +1,7 @@
 """distrain's speed beside its peers.
 
     pip install -e ".[bench]"
-    tests/tools/sealed python benchmarks/speed [PART [OPTION...]]
+    sudo tests/tools/sealed .venv/bin/python benchmarks/speed [PART [OPTION...]]
 
 Without a part it runs them all. `gpu` needs no Ray, and is skipped where there is no GPU.
 """

@@ -70,12 +70,13 @@ class Case(NamedTuple):
     accumulate: int
     steps: int
     device: str = "cpu"
+    warm_up: int = WARM_UP
 
     def build(self) -> Model:
         return self.model(**self.shape).to(self.device)
 
     def table(self, workers: int) -> Batch:
-        rows = (WARM_UP + self.steps) * self.rows * self.accumulate * workers
+        rows = (self.warm_up + self.steps) * self.rows * self.accumulate * workers
         generator = torch.Generator().manual_seed(0)
         if self.shape:
             return {"x": torch.randint(self.shape["words"], (rows, self.shape["length"] + 1), generator=generator)}
@@ -96,4 +97,5 @@ ON_CPU = {
     "transformer-1": Case(Transformer, SMALL, 4, 1, 100),
     "transformer-4": Case(Transformer, SMALL, 4, 4, 50),
 }
-CASES = ON_CPU | {"gpt2": Case(Transformer, GPT2, 16, 1, 100, "cuda")}
+# From step 101 on, the guard's snapshots are evenly spaced, so that these 100 steps have their share.
+CASES = ON_CPU | {"gpt2": Case(Transformer, GPT2, 16, 1, 100, "cuda", 100)}

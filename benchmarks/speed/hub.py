@@ -62,7 +62,7 @@ def feed(hub, seconds: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seconds", type=int, default=100)
+    parser.add_argument("--seconds", type=int, default=300)
     settings = {"task": "none:None", "data": {"train": "none"}, "optimizer": "none:None", "batch_size": 1, "epochs": 1}
     with (
         tempfile.TemporaryDirectory() as scratch,

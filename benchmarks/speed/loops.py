@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import torch
 import torch.distributed as dist
-from cases import WARM_UP, Batch, Case
+from cases import Batch, Case
 from torch import nn
 
 import distrain
@@ -25,7 +25,7 @@ class Stopwatch:
 
     def count_step(self) -> None:
         self._steps += 1
-        if self._steps in (WARM_UP, WARM_UP + self._case.steps):
+        if self._steps in (self._case.warm_up, self._case.warm_up + self._case.steps):
             if self._case.device == "cuda":
                 torch.cuda.synchronize()
             self._times.append(time.perf_counter())
@@ -138,5 +138,6 @@ def with_distrain(case: Case, folder: str, workers: int, train: Callable[..., An
     }
     with contextlib.redirect_stdout(io.StringIO()):
         run = train(settings)
-    assert run.updates == WARM_UP + case.steps
-    return sum(line["time"]["seconds"] for line in run.records if line["step"] > WARM_UP and "summary" not in line)
+    assert run.updates == case.warm_up + case.steps
+    timed = (line for line in run.records if line["step"] > case.warm_up and "summary" not in line)
+    return sum(line["time"]["seconds"] for line in timed)

@@ -1,5 +1,6 @@
 """Interleaved rounds, and their figures."""
 
+import gc
 import statistics
 from collections.abc import Callable, Mapping, Sequence
 
@@ -9,6 +10,7 @@ def interleaved(entrants: Mapping[str, Callable[[], float]], rounds: int) -> dic
     found: dict[str, list[float]] = {name: [] for name in entrants}
     for number in range(rounds):
         for name in reversed(found) if number % 2 else found:
+            gc.collect()  # so that none pays for what the one before has left
             found[name].append(entrants[name]())
     return found
 
