@@ -171,7 +171,7 @@ def test_history_segments_left_on_s3_by_a_kill_are_cut_back(tmp_path, s3):
 def elsewhere(tmp_path, monkeypatch):
     """A lease held as from another host, on a quicker clock."""
     monkeypatch.setattr(lease, "RENEW_SECONDS", 0.2)
-    monkeypatch.setattr(lease, "EXPIRY_SECONDS", 2.0)
+    monkeypatch.setattr(lease, "EXPIRY_SECONDS", 4.0)
     with monkeypatch.context() as other_host:
         other_host.setattr(lease, "_process_table", lambda: "far away")
         held = lease.Lease(Location(str(tmp_path)), print)
