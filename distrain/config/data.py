@@ -80,7 +80,7 @@ class Data:
         Size(2 * 10**9),
         read=_read_memory,
         kind=Size.KIND,
-        doc="Per worker. A table that needs more is streamed within this much.",
+        doc="Per worker. A table of over half this size is streamed. Allow for a peak of twice as much.",
     )
     columns: list[str] | None = setting(None, doc="The table columns to read; default all.")
     collate: Use | None = setting(None, doc="A function from a list of a Dataset's rows to a batch.")

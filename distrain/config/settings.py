@@ -79,13 +79,15 @@ class Config:
         doc="Most rows in one forward pass; default `batch_size` / workers, at the first start. `auto` fits the GPU.",
     )
     optimizer: Optimizer | None = setting(
-        None, doc="`{use: torch.optim:AdamW, lr: ...}`. A number among its arguments may be a curve. Takes `groups`."
+        None, doc="`{use: torch.optim:AdamW, lr: ...}`. An argument that is one number may be a curve. Takes `groups`."
     )
     optimizers: dict[str, Optimizer] = setting(
         dict, doc="In place of `optimizer`: `{name: {use, module, ...}}`. They take turns on each step's rows."
     )
     lr_scheduler: Scheduler | None = setting(
-        None, doc="A torch scheduler, in place of a curve. `every` is `update` (the default), `epoch` or `validation`."
+        None,
+        doc="A torch scheduler, in place of a curve. `every` is `update` (the default), `epoch` or `validation`. "
+        "ReduceLROnPlateau gets each validation's score, and `validate.mode`.",
     )
     freeze: list[str] = setting(list, doc="Patterns, such as `encoder.*`, for parameters that are not trained.")
     params: dict[str, Curve] = setting(

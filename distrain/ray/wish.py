@@ -1,6 +1,5 @@
 """How an elastic run asks an autoscaler for more hosts."""
 
-
 import ray
 from ray.util.placement_group import PlacementGroup
 
