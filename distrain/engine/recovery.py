@@ -156,7 +156,7 @@ class Recovery:
         if point.memory:
             point.memory.wait()
             return point.tree
-        self._saver.close()  # or the way back would depend on how fast the storage is
+        self._saver.wait_for_commit()  # or the way back would depend on how fast the storage is
         for checkpoint in reversed(checkpoints.committed(self._attempt.folder)):
             if checkpoint.step == point.step:
                 try:

@@ -2,6 +2,7 @@
 
 import hashlib
 import threading
+import time
 from typing import IO, Any
 
 import torch
@@ -13,6 +14,7 @@ from distrain.runs.ending import Ending
 from distrain.storage import Location
 
 BLOCK = 16 << 20
+COMMIT_SECONDS = 60.0  # a hub that takes longer is lost, and the attempt with it
 
 
 class _Digesting:
@@ -47,6 +49,7 @@ class Saver:
         self._run, self._link = run, link
         self._copy = HostCopy()
         self._thread: threading.Thread | None = None
+        self._newest: Location | None = None
         self.failure: Ending | None = None
 
     def get_ready(self, files: dict[str, Any]) -> None:
@@ -68,6 +71,14 @@ class Saver:
         if self._thread:
             self._thread.join()
 
+    def wait_for_commit(self) -> None:
+        """The hub commits a checkpoint when it has every worker's report, and a large group's wait for a heartbeat."""
+        self.close()
+        deadline = time.monotonic() + COMMIT_SECONDS
+        while self._newest and not (self._newest / checkpoints.MANIFEST).exists() and time.monotonic() < deadline:
+            self._link.pulse.ticks += 1
+            time.sleep(0.05)
+
     def _write(self, index: int, step: int, files: dict[str, Any]) -> None:
         folder = None
         try:
@@ -79,6 +90,7 @@ class Saver:
                 folder.remove()  # gives a full disk room for the run's status
             self.failure = Ending.unwritable(self._run, f"the checkpoint of step {step}", error)
         else:
+            self._newest = folder
             self._link.saved(Saved(index, folder.name, written))
 
     def _write_file(self, location: Location, tree: Any) -> dict[str, Any]:

@@ -24,6 +24,8 @@ from distrain.engine.recovery import Recovery
 from distrain.engine.reduction import Votes
 from distrain.engine.saving import Saver
 from distrain.errors import SpikeError
+from distrain.launch.link import HostLink
+from distrain.storage import Location
 
 NAN = math.nan
 OFTEN = {"snapshot_every": 20}
@@ -191,6 +193,26 @@ def test_a_rollback_waits_for_a_stand_in_that_is_still_being_written(tmp_path, m
     writing = []
     monkeypatch.setattr(Saver, "_write", write_late)
     monkeypatch.setattr(Saver, "close", lambda saver: (writing and wanted.set(), close(saver)))
+    monkeypatch.setattr(Recovery, "wants_snapshot", lambda recovery, step: False)
+    assert rollbacks(project.train()) == [(63, 50)]
+
+
+def test_a_rollback_waits_for_a_stand_in_that_the_hub_has_yet_to_commit(tmp_path, monkeypatch):
+    project = gauge(tmp_path, 80, hurt=[55], crash=[45], checkpoint={"every": 25})
+    with pytest.raises(KeyError):
+        project.train()
+    held, saved, exists = [], HostLink.saved, Location.exists
+
+    def commit_once_missed(location):
+        found = exists(location)
+        if held and location.name == "manifest.json":
+            saved(*held.pop())
+        return found
+
+    monkeypatch.setattr(
+        HostLink, "saved", lambda *call: held.append(call) if call[1].name == "step-50" else saved(*call)
+    )
+    monkeypatch.setattr(Location, "exists", commit_once_missed)
     monkeypatch.setattr(Recovery, "wants_snapshot", lambda recovery, step: False)
     assert rollbacks(project.train()) == [(63, 50)]
 
