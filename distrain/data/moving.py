@@ -22,12 +22,12 @@ def to_device(batch: Any, device: torch.device) -> Any:
     return map_leaves(batch, move)
 
 
-def cloned(batch: Any) -> Any:
-    """The same batch with copies of its tensors."""
+def unshared(batch: Any, device: torch.device) -> Any:
+    """The same batch with copies of whatever `to_device` might not copy. Some objects' `to` works in place."""
 
     def clone(item: Any) -> Any:
         if isinstance(item, torch.Tensor):
-            return item.clone()
+            return item.clone() if item.device.type == device.type else item
         return copy.deepcopy(item) if callable(getattr(item, "to", None)) else item
 
     return map_leaves(batch, clone)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from distrain.data.moving import cloned
+from distrain.data.moving import unshared
 from distrain.data.source import Source
 from distrain.engine.forward import context
 from distrain.engine.head_start import HeadStart, can_hold_back
@@ -75,9 +75,9 @@ class Steps:
             ctx = self._context(step, turn)
             learner.buffers.remember()
             self.reporter.log(f"{turn.prefix}lr", turn.stepper.follow_curves(step.index))
-            # A task may change its batch in place. On a GPU, each turn gets a copy anyway.
-            shared = turn is not learner.turns[-1] and self._team.device.type == "cpu"
-            own = map(cloned, batches) if shared else iter(batches)
+            own = iter(batches)
+            if turn is not learner.turns[-1]:  # a task may change its batch in place
+                own = (unshared(batch, self._team.device) for batch in batches)
             reduced = self._backpropagate(turn, step, share, own, ctx, votes)
             outcomes.append(self._conclude(turn, step, reduced))
         learner.gauges.reset()

@@ -12,7 +12,7 @@ import pytest
 import torch
 from tablekit import column, epoch_of, opened, opened_with_valid, plain, refusal, share, validation_of, write
 
-from distrain.data.moving import to_device
+from distrain.data.moving import to_device, unshared
 from distrain.errors import InputError
 
 
@@ -242,3 +242,11 @@ def test_batches_of_any_shape_move_to_the_device_and_keep_their_types():
     assert [tensor.device.type for tensor in tensors] == ["meta"] * 4
     assert (moved["pair"].b[1], moved["sample"].name, moved["coded"][1:]) == ("text", "n", (None, b"b", 3))
     assert moved["coded"][0]["moved"] and batch["sample"].x is one
+
+
+def test_a_batch_for_another_turn_is_copied_only_where_moving_it_might_not():
+    batch = {"x": torch.ones(1), "coded": Encoding(ids=torch.ones(1))}
+    here, away = (unshared(batch, torch.device(name)) for name in ("cpu", "meta"))
+    for tensor in (here["x"], here["coded"]["ids"], away["coded"]["ids"]):
+        tensor.zero_()
+    assert batch["x"] == batch["coded"]["ids"] == 1 and away["x"] is batch["x"]
