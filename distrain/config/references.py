@@ -89,7 +89,7 @@ class Use:
 
     def with_typed_paths(self) -> "Use":
         """Makes absolute the `Path` arguments that came as overrides, for a config that will be read again."""
-        typed = [name for name in self.args if (self.place / name).typed]
+        typed = [name for name in self.args if (self.place / name).holds_typed]
         hints = _hints(self.load()) if typed else {}
         return replace(self, args=self.args | {k: _argument(hints.get(k), self.args[k], self.place / k) for k in typed})
 

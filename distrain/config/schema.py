@@ -17,8 +17,8 @@ from distrain.errors import InputError, suggest
 from distrain.storage import is_url
 
 T = TypeVar("T")
-# A password, which may hold a / and is told from a port by not being a number; or Azure's signature.
-_SECRET = re.compile(r"^\w+://[^:/\[]*:(?!\d+/).*@|[?&]sig=")
+# A password, which may hold a / and is told from a port by not being a number (a bucket has none); Azure's signature.
+_SECRET = re.compile(r"^[\w+.-]+://[^:/\[]*:(?!\d+/).*@|^(?:s3|gc?s)://[^:/]*:.*@|[?&]sig=")
 
 
 @dataclass(frozen=True)
@@ -36,6 +36,10 @@ class Place:
     @property
     def typed(self) -> bool:
         return any(f"{self.key}.".startswith(f"{key}.") for key in self.overridden)
+
+    @property
+    def holds_typed(self) -> bool:
+        return self.typed or any(key.startswith(f"{self.key}.") for key in self.overridden)
 
     def fail(self, problem: str) -> NoReturn:
         parts = ("" if self.typed else self.file, self.key, problem)

@@ -65,6 +65,14 @@ def test_code_and_named_inputs_travel_and_runs_secrets_and_other_data_stay(tmp_p
     assert sent(bundle(str(project.config), []), tmp_path) == expected | {"notes.md"}
 
 
+def test_a_table_in_a_typed_search_space_is_sent_from_where_a_trial_looks_for_it(tmp_path, monkeypatch):
+    project = Project(tmp_path / "project", **LEVEL).table(v=[1.0])
+    write(tmp_path, {"project/u.parquet": "1", "u.parquet": "1"})
+    monkeypatch.chdir(tmp_path)
+    files = sent(bundle(str(project.config), ["tune.space={data.train: {grid: [u.parquet]}}"]), tmp_path)
+    assert "project/u.parquet" in files and "u.parquet" not in files
+
+
 @pytest.mark.parametrize("weights", ["earlier", "earlier/checkpoints/step-1"])
 def test_large_data_and_runs_stay_even_when_named_and_keep_their_paths(tmp_path, weights):
     project = Project(tmp_path, **LEVEL, init_from=weights)

@@ -11,6 +11,8 @@ import distrain
 from distrain.config import reference_page, text
 from distrain.config.changes import differences, may_change
 from distrain.config.loading import load_config, storable
+from distrain.config.references import Use
+from distrain.config.schema import Place
 
 LEAST = (
     "task: t.py:T\ndata: {train: t.parquet}\nbatch_size: 4\nepochs: 1\noptimizer: {use: 'torch.optim:SGD', lr: 1e-3}\n"
@@ -37,6 +39,16 @@ def test_paths_start_from_the_file_or_from_where_they_were_typed(file, tmp_path,
     config = load_config("project/run.yaml", ["data.valid=v.parquet"])
     assert (config.data.train, config.task.use) == (f"{file.parent}/t.parquet", f"{file.parent}/t.py:T")
     assert (config.data.valid, config.dir) == (f"{tmp_path}/v.parquet", f"{tmp_path}/runs/run")
+
+
+def test_one_typed_path_in_a_list_still_starts_from_here_when_a_trial_reads_it_again(file, tmp_path, monkeypatch):
+    def task(files: list[Path]):
+        return files
+
+    monkeypatch.chdir(tmp_path)
+    use = Use.read({"use": task, "files": ["a", "b"]}, Place("task", base=file.parent, overridden=("task.files.1",)))
+    again = Use.read(use.with_typed_paths().as_plain(), Place("task", base=file.parent))
+    assert again.checked().build() == [file.parent / "a", tmp_path / "b"]
 
 
 def test_overrides_reach_into_short_forms_lists_and_schedules(file):
@@ -74,6 +86,8 @@ def test_a_typed_config_is_checked_like_a_file_and_the_callers_mapping_is_left_a
         ("time_limit=soon", "a time such as 90s"),
         ("dir=s3://key:secret@bucket/run", "holds a secret"),
         ("dir=s3://key:se/cret@bucket/run", "holds a secret"),
+        ("dir=s3://key:12/secret@bucket/run", "holds a secret"),
+        ("dir=abfs+https://key:secret@box/run", "holds a secret"),
         ("dir=abfs://box@me.dfs.core.windows.net/run?sv=1&sig=x", "holds a secret"),
         ("task=Digits", "expected file.py:name or module:name"),
         ("tune.space={seed: [1, 2]}", "such as {grid: [1, 2]}"),

@@ -80,7 +80,8 @@ def _local(mention: Mention, base: str, typed: Sequence[str]) -> str | None:
         return None
     if os.path.isabs(mention.path):
         return None if mention.kind == "argument" else mention.path
-    start = os.getcwd() if Place(mention.setting, overridden=tuple(typed)).typed else base
+    from_here = mention.key[0] != "tune" and Place(mention.setting, overridden=tuple(typed)).typed
+    start = os.getcwd() if from_here else base
     path = os.path.abspath(os.path.join(start, mention.path))
     # Text such as "." is more likely a separator, or a place to write to, than a wish to send the whole project.
     return path if os.path.exists(path) and os.path.commonpath([path, start]) != path else None
