@@ -46,7 +46,9 @@ def tables(config: Config) -> set[str]:
 def refusal(folder: Location, kind: str, problems: Iterable[object]) -> InputError:
     lines = "".join(f"\n  {problem}" for problem in problems)
     weights = f", and to start that from these weights add init_from={folder}" if kind == "run" else ""
+    command = "train" if kind == "run" else "tune"
     return InputError(
         f"{folder} holds a {kind} that this config would make into another:{lines}\n"
-        f"To go on with it, undo that or run `distrain resume {folder}`. For a new {kind} give dir=NEW_FOLDER{weights}"
+        f"To go on with it, undo that or run `distrain resume {folder}`. "
+        f"For a new {kind}, run `distrain {command} CONFIG dir=NEW_FOLDER`{weights}"
     )
