@@ -50,7 +50,7 @@ def _try_validation(config: Config, cache: Location, device: torch.device, rows:
         task, where = build_task(config, device).eval(), MicroBatch(-1, 0, -1, 0, min(rows, source.rows))
         results, [batch] = Results(config.task.name), source.read([where])
         with torch.no_grad():
-            results.take(Forward(task, config, device)(batch, where, validation_context(config)), where.rows)
+            Forward(task, config, device)(batch, where, validation_context(config), results)
             Gauges(task, Team(device)).add_to(totals := results.drain(), results.gauges)
         found, metric = with_derived(totals.means(), config.derived), config.validate.metric
         if metric not in found:

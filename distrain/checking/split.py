@@ -50,8 +50,7 @@ def _gradient(
     buffers = [(buffer, buffer.clone()) for buffer in task.buffers()]
     task.zero_grad()
     with _Steady(), nn.attention.sdpa_kernel(nn.attention.SDPBackend.MATH):  # a backward pass may recompute dropout
-        returned = Forward(task, config, device)(batch, MicroBatch(0, 0, 0, 0, rows), ctx)
-        loss = Results(config.task.name).take(returned, rows)
+        loss = Forward(task, config, device)(batch, MicroBatch(0, 0, 0, 0, rows), ctx, Results(config.task.name))
         if loss.objective is not None:
             (loss.objective * loss.weight).backward()
     for buffer, before in buffers:

@@ -1,9 +1,16 @@
 """What the engine asks of any data."""
 
 from collections.abc import Generator, Iterable
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from distrain.plan import MicroBatch
+
+
+class ShortBatch(NamedTuple):
+    """A micro-batch from which rows were dropped, with the number that are left. With none left, `batch` is None."""
+
+    batch: Any
+    rows: int
 
 
 class Source(Protocol):
@@ -23,5 +30,6 @@ class Source(Protocol):
     def read(self, wanted: Iterable[MicroBatch]) -> Generator[Any, None, None]:
         """One batch on the CPU for each micro-batch, in order. It may look ahead in `wanted`, which may be very long.
 
+        One that has lost rows comes as a `ShortBatch`.
         Several readings may be open at once. Closing one ends its threads and processes.
         """

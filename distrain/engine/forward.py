@@ -6,6 +6,8 @@ import torch
 
 from distrain.config.settings import Config
 from distrain.data.moving import to_device
+from distrain.data.source import ShortBatch
+from distrain.engine.results import NO_LOSS, Loss, Results
 from distrain.errors import InputError
 from distrain.plan import MicroBatch
 from distrain.seeding import Purpose, derive, seed_globals
@@ -30,7 +32,15 @@ class Forward:
         self._loss = torch.compile(task.loss) if config.compile else task.loss
         self._seed, self._device, self._dtype = config.seed, device, _AUTOCAST.get(config.precision)
 
-    def __call__(self, batch: Any, where: MicroBatch, ctx: Context, turn: int = 0) -> Any:
+    def __call__(self, batch: Any, where: MicroBatch, ctx: Context, results: Results, turn: int = 0) -> Loss:
+        """The micro-batch's loss. It is counted in `results`, with the task's metrics."""
+        batch, rows = batch if isinstance(batch, ShortBatch) else (batch, where.rows)
+        if not rows:
+            return NO_LOSS
+        prefix = f"{ctx.optimizer}/" if ctx.optimizer else ""
+        return results.take(self._call_task(batch, where, ctx, turn), rows, prefix)
+
+    def _call_task(self, batch: Any, where: MicroBatch, ctx: Context, turn: int) -> Any:
         seed_globals(derive(self._seed, Purpose.FORWARD, where.step, where.part, turn), self._device)
         if self._device.type != "cpu":
             batch = to_device(batch, self._device)

@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 from distrain.data.source import Source
 from distrain.engine.learner import Turn
@@ -10,11 +10,13 @@ from distrain.engine.recovery import Recovery
 from distrain.engine.reporting import Reporter
 from distrain.errors import SpikeError
 from distrain.plan import Plan, Step
-from distrain.progress import Counts
+from distrain.progress import Counts, Position
 from distrain.runs import events, layout
 from distrain.runs.ending import DIVERGED_HEADLINE
 from distrain.spikes.guard import MOST_NON_FINITE, MOST_ROLLBACKS, PROBE_AT, ROLLBACK_STEPS, Verdict
 from distrain.task import Context
+
+Occasion = Literal["validation", "checkpoint", "stop", "end"]
 
 _FOUND = {
     None: "there is no snapshot yet to tell bad data from damaged weights",
@@ -68,6 +70,9 @@ class Incidents:
             self._end("a spike ended the run, as spike.action is raise", 1)
         elif verdict.action == "stop":
             self._end(f"{DIVERGED_HEADLINE}: {MOST_NON_FINITE} steps in a row were not finite", MOST_NON_FINITE)
+
+    def settle(self, position: Position, occasion: Occasion) -> None:
+        """The weights after `position.step` steps are about to be scored or stored. Sets `error` to end the run."""
 
     def _record_skip(self, step: Step, reason: str) -> None:
         rows = self._source.row_ids(step.epoch, step.start, step.stop)

@@ -8,6 +8,7 @@ from time import perf_counter
 from distrain import data
 from distrain.engine.callbacks import Callbacks
 from distrain.engine.forward import validation_context
+from distrain.engine.incidents import Occasion
 from distrain.engine.learner import Learner
 from distrain.engine.profiling import Profile
 from distrain.engine.reduction import Votes
@@ -99,10 +100,14 @@ class Loop:
             Ending("finished") if step >= self._length else Ending("finished", TIME_LIMIT) if votes.time_up else None
         )
         ends_epoch = fresh and position.row == self._epoch_rows
+        if ending and (failure := self._settle_alarms("end")):
+            return self._save(failure)
         if ends_epoch or ending:
             self._report(closes_window=bool(ending), closes_epoch=ends_epoch)
         due = ends_epoch or ending or (fresh and validate_every and step % validate_every == 0)
         if validated := bool(due and self._sets and position.validated < step):
+            if not ending and (failure := self._settle_alarms("validation")):
+                return self._save(failure)
             decision = self._validate(self._attempt.curve_steps)
             if decision.value is None:
                 return self._save(INTERRUPTED)
@@ -118,8 +123,8 @@ class Loop:
         if ending and ending is not INTERRUPTED:
             self._callbacks.call("on_end")
         if ending or validated or votes.save or (fresh and isinstance(save_every, int) and step % save_every == 0):
-            self._save(ending)
-        return ending
+            return self._save(ending)
+        return None
 
     def _evaluate(self, where: Evaluating) -> Ending:
         self._position.step, self._position.epoch = where.step, where.epoch
@@ -150,7 +155,15 @@ class Loop:
         mark = self._mark(closes_window=closes_window, closes_epoch=closes_epoch)
         self._link.send(self._steps.reporter.report(mark))
 
+    def _settle_alarms(self, occasion: Occasion) -> Ending | None:
+        """The guard has its say before weights are scored or stored. Returns the failure, if it ends the run."""
+        incidents = self._steps.incidents
+        incidents.settle(self._position, occasion)
+        return incidents.error and Ending.failure(incidents.error)
+
     def _save(self, ending: Ending | None) -> Ending | None:
+        if ending is None or ending is INTERRUPTED:
+            ending = self._settle_alarms("stop" if ending else "checkpoint") or ending
         self._position.seconds = perf_counter() - self._began
         mark = self._mark(saves=True, ending=ending)
         sound = not any(turn.guard.streak for turn in self._learner.turns)

@@ -124,8 +124,7 @@ class Recovery:
 
     def _measure(self, turn: Turn, batch: Any, where: MicroBatch, ctx: Context) -> torch.Tensor:
         """A loss sum and count. Gradients stay on, as a loss may use them, and the graph goes with this call."""
-        returned = self._learner.forward(batch, where, ctx, turn.number)
-        loss = Results(self._attempt.config.task.name).take(returned, where.rows)
+        loss = self._learner.forward(batch, where, ctx, Results(self._attempt.config.task.name), turn.number)
         value, count = to_host([loss.value, loss.count])
         return torch.tensor([value * loss.weight, count], dtype=torch.float64)
 

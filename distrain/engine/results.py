@@ -26,6 +26,9 @@ class Loss(NamedTuple):
     count: Scalar  # type: ignore[assignment]
 
 
+NO_LOSS = Loss(None, 1, 0.0, 0.0)
+
+
 def to_host(values: list[Scalar]) -> list[float]:
     """With at most one wait for the device."""
     on_device = [value for value in values if isinstance(value, torch.Tensor)]

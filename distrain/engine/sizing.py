@@ -60,8 +60,8 @@ def _rehearse(attempt: Attempt, device: torch.device, source: Source, size: int)
     where = MicroBatch(0, 0, 0, 0, size)
     for batch in source.read([where, where]):
         for turn in learner.turns:
-            returned = learner.forward(batch, where, context(config, turn=turn.name))
-            if (objective := Results(config.task.name).take(returned, size).objective) is not None:
-                objective.backward()
+            loss = learner.forward(batch, where, context(config, turn=turn.name), Results(config.task.name))
+            if loss.objective is not None:
+                loss.objective.backward()
             turn.stepper.optimizer.step()
     del ballast

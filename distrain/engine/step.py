@@ -137,8 +137,7 @@ class Steps:
     def _loss(self, turn: Turn, batch: Any, where: MicroBatch, ctx: Context) -> Loss:
         self._pulse.doing = "in the task's loss"
         self._pulse.ticks += 1
-        returned = self._learner.forward(batch, where, ctx, turn.number)
-        loss = self.reporter.results.take(returned, where.rows, turn.prefix)
+        loss = self._learner.forward(batch, where, ctx, self.reporter.results, turn.number)
         if loss.objective is None and loss.count and math.isfinite(loss.value):
             raise InputError(
                 f"{self._config.task.name}.loss returned a loss with no gradient at step {where.step + 1}. Do not "

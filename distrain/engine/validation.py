@@ -40,7 +40,7 @@ def measure(
         with contextlib.closing(source.read(share)) as batches:
             for where, batch in zip(share, batches, strict=True):
                 pulse.ticks += 1
-                results.take(learner.forward(batch, where, ctx), where.rows)
+                learner.forward(batch, where, ctx, results)
         totals[name], pulse.doing = results.drain(), WAITING
         learner.gauges.add_to(totals[name], results.gauges)
     return totals

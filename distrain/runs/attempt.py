@@ -45,6 +45,7 @@ class Attempt:
     checkpoint: Checkpoint | None
     token: str
     evaluating: Evaluating | None = None
+    micro_batch_size_is_set: bool = True  # by the user, as against worked out from the cluster
 
     def without_code(self) -> "Attempt":
         """For a process that should not have to import the user's code, or torch, to unpickle it."""

@@ -40,6 +40,7 @@ class OwnedRun:
         self.cache = self.folder / layout.PREPARED
         self.evaluating: Evaluating | None = None
         self._base, self._say, self._free = base, say, free
+        self._size_is_set = isinstance(config.micro_batch_size, int)
         self._facts: dict[str, Any] = {}
         self._changes: list[Change] = []
         self._plan: Plan | None = None
@@ -121,9 +122,8 @@ class OwnedRun:
         self._facts["attempts"].append({"step": step, "workers": workers, "started": started, "reason": reason})
         self._store()
         sizes = (self._facts["curve_steps"], size, workers)
-        return Attempt(
-            self.config, self.folder, self.cache, self._plan, *sizes, self.checkpoint, self.lease.token, self.evaluating
-        )
+        start = (self.checkpoint, self.lease.token, self.evaluating, self._size_is_set)
+        return Attempt(self.config, self.folder, self.cache, self._plan, *sizes, *start)
 
     def begin(self) -> Ending | None:
         """After `meet_data`: show as running or, if under this config there is nothing left to do, say how it ended."""

@@ -129,7 +129,7 @@ class Run:
 
     def export(self, out: str | os.PathLike[str], which: Which = None, *, module: str | None = None) -> Checkpoint:
         """Write the `state_dict` of the task, or of one `module` in it, as safetensors. Returns the checkpoint used."""
-        from distrain.runs.weights import part_of, write_safetensors
+        from distrain.runs.export import part_of, write_safetensors
 
         chosen = self.checkpoint(which)
         weights = chosen.load(checkpoints.WEIGHTS)

@@ -1,4 +1,4 @@
-"""A task's weights under their plain names: in from a run or a file, and out as safetensors."""
+"""A task's weights under their plain names: from a run, a checkpoint or a file."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -8,7 +8,7 @@ import safetensors.torch
 import torch
 from pyarrow import fs
 
-from distrain.errors import InputError, suggest
+from distrain.errors import InputError
 from distrain.runs import checkpoints
 from distrain.runs.packing import unpack
 from distrain.runs.run import open_run
@@ -71,28 +71,3 @@ def read_weights(source: Location) -> Mapping[str, Any]:
         return safetensors.torch.load_file(source.path) if source.local else safetensors.torch.load(source.read())
     except safetensors.SafetensorError as error:
         raise InputError(f"init_from: {source} is damaged: {error}") from None
-
-
-def part_of(weights: Mapping[str, Any], module: str) -> dict[str, Any]:
-    """A submodule's weights, under the names that it gives them itself."""
-    prefix = f"{module}."
-    part = {name.removeprefix(prefix): value for name, value in weights.items() if name.startswith(prefix)}
-    if not part:
-        modules = dict.fromkeys(name.partition(".")[0] for name in weights if "." in name)
-        raise InputError(f"the task has no weights in a module called {module}; {suggest(module, modules)}")
-    return part
-
-
-def write_safetensors(weights: Mapping[str, Any], out: Location, notes: dict[str, str]) -> None:
-    """safetensors refuses tensors that share memory, so each name of a tied one gets a copy."""
-    tensors, seen = {}, set()
-    for name, value in weights.items():
-        if isinstance(value, torch.Tensor):  # a module's extra state may be anything
-            value = value.to_dense()
-            address = value.untyped_storage().data_ptr()
-            tensors[name] = (value.clone() if address in seen else value).contiguous()
-            seen.add(address)
-    try:
-        out.write(safetensors.torch.save(tensors, {"format": "pt", **notes}))
-    except OSError as error:
-        raise InputError(f"cannot write {out}: {error.strerror or error}") from None

@@ -4,8 +4,9 @@ import sys
 
 from kit import ROOT, Project
 
-LAYERS = ["errors", "storage", "plan", "curves", "seeding", "installed", "config", "metrics", "progress", "spikes"]
+LAYERS = ["errors", "storage", "plan", "curves", "installed", "objects", "seeding", "config", "metrics", "progress"]
 LAYERS += [
+    "spikes",
     "runs",
     "hub",
     "task",
