@@ -6,13 +6,17 @@ from typing import NamedTuple
 
 
 class Reading(NamedTuple):
-    """One step, after the all-reduce. `sums` and `counts` hold each worker's share of the loss."""
+    """One step, after the all-reduce. `sums` and `counts` hold each worker's share of the loss.
+
+    `rate` is the largest learning rate of the update that would follow.
+    """
 
     loss: float
     norm: float
     rows: int
     sums: Sequence[float]
     counts: Sequence[float]
+    rate: float = 0.0
 
     def worker_losses(self) -> dict[int, float]:
         """Of the workers that had anything to count."""
