@@ -1,6 +1,7 @@
 """The `data` section."""
 
 import codecs
+import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -9,12 +10,30 @@ from typing import Any, Literal
 from distrain.config.references import Use
 from distrain.config.schema import Place, is_number, read_path, setting
 from distrain.config.units import Size
+from distrain.storage import is_url
 
 Origin = str | Use
 
+_TABLE_SUFFIXES = (".parquet", ".csv", ".tsv", ".jsonl", ".json", ".txt", ".gz")  # a missing `logs:day.csv` is no code
+
 
 def read_origin(value: Any, place: Place) -> Origin:
-    return Use.read(value, place) if isinstance(value, Mapping) or callable(value) else read_path(value, place)
+    is_use = isinstance(value, Mapping) or callable(value) or _names_code(value, place)
+    return Use.read(value, place) if is_use else read_path(value, place)
+
+
+def _names_code(value: Any, place: Place) -> bool:
+    """`file.py:name` or `module:name`, unless it is a URL or there is a file or folder of that very name."""
+    if not isinstance(value, str) or is_url(value):
+        return False
+    source, _, name = value.rpartition(":")
+    if not _is_dotted(name) or not (source.endswith(".py") or _is_dotted(source)):
+        return False
+    return not os.path.lexists(place.resolve(value)) and not name.lower().endswith(_TABLE_SUFFIXES)
+
+
+def _is_dotted(text: str) -> bool:
+    return all(part.isidentifier() for part in text.split("."))
 
 
 def _read_valid(value: Any, place: Place) -> Origin | float | dict[str, Origin]:
@@ -65,7 +84,7 @@ class Data:
     train: Origin = setting(
         read=read_origin,
         kind="path or use",
-        doc="A table (file, folder, glob or URL), or `{use: ...}` for a map-style Dataset or a Ray Dataset.",
+        doc="A table (file, folder, glob or URL), or a `use` for a map-style Dataset or a Ray Dataset.",
     )
     valid: Origin | float | dict[str, Origin] | None = setting(
         None,
@@ -91,6 +110,9 @@ class Data:
     )
     exclude: str | None = setting(
         None, read=read_path, kind="path", doc="Another run's `skip_batches.json`; its rows are left out of training."
+    )
+    revision: int = setting(
+        0, at_least=0, may_change=True, doc="Raise it to go on with a Dataset whose rows you have mended."
     )
     csv: Csv = setting(Csv, doc="How to read CSV and TSV files that do not speak for themselves.")
 

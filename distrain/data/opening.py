@@ -4,7 +4,7 @@ import threading
 from typing import TYPE_CHECKING
 
 from distrain.config.references import Use
-from distrain.data import ray_tables
+from distrain.data import fingerprint, ray_tables
 from distrain.data.dataset import Built, DatasetSource
 from distrain.data.held import HeldSource
 from distrain.data.orders import Recipe
@@ -49,6 +49,14 @@ def open_train(config: "Config", cache: Location, *, pin: bool = False) -> Sourc
 def open_valid(config: "Config", cache: Location, *, pin: bool = False) -> dict[str | None, Source]:
     """By name, which is None for the only set if that has none."""
     return {item.name: _open(item, cache, pin) for item in sets_of(config)[1:]}
+
+
+def fingerprints(config: "Config", cache: Location) -> dict[str, str]:
+    """Of prepared data: what a run records of each set, by its setting."""
+    return {
+        key: fingerprint.join(_open(item, cache, False).fingerprint, config.data.revision, {})
+        for key, item in zip(config.data.sets, sets_of(config), strict=True)
+    }
 
 
 def _path(item: RowSet, shelf: Shelf) -> str | None:
