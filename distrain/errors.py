@@ -1,15 +1,19 @@
 """What can go wrong, sorted by the exit status that it gives."""
 
 import difflib
-import re
 import signal
 from collections.abc import Iterable
+
+from distrain.redaction import redact
 
 
 class DistrainError(Exception):
     """A problem whose message says all there is to say: it is shown without a traceback."""
 
     status = 1
+
+    def __init__(self, message: object = "") -> None:
+        super().__init__(redact(str(message)))
 
 
 class InputError(DistrainError):
@@ -46,6 +50,4 @@ def suggest(word: object, choices: Iterable[object]) -> str:
     return f"the choices are {', '.join(names[:40])}" if names else "there are none"
 
 
-def without_credentials(message: str) -> str:
-    """Masks a password or token in each URL. A password may itself hold a / or an @."""
-    return re.sub(r"(?<=://)(?:[^\s:/]*:\S*|[^\s/]+)@", "***@", message)
+without_credentials = redact

@@ -111,8 +111,11 @@ class Location:
                 earlier = content
 
     @contextlib.contextmanager
-    def create(self, durable: bool = True) -> Iterator[IO[bytes]]:
-        """Write a file that readers see whole or not at all. If `durable`, it also outlives a power cut."""
+    def create(self, durable: bool = True, mode: int = 0o666) -> Iterator[IO[bytes]]:
+        """Write a file that readers see whole or not at all. If `durable`, it also outlives a power cut.
+
+        On a disk it has the permissions `mode`, less the umask, from its first byte on.
+        """
         if not self.local:
             with self.filesystem.open_output_stream(self.path, compression=None) as stream:
                 yield stream
@@ -121,7 +124,7 @@ class Location:
         os.makedirs(folder, exist_ok=True)
         draft = os.path.join(folder, f".{name}.{uuid.uuid4().hex[:8]}.tmp")
         try:
-            with open(draft, "wb") as file:
+            with open(draft, "wb", opener=lambda path, flags: os.open(path, flags, mode)) as file:
                 yield file
                 if durable:
                     file.flush()

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from distrain.config.relocation import carried, is_path
 from distrain.config.schema import is_section, settings_of, split_optional
 from distrain.config.settings import Config
+from distrain.redaction import MASK, WITHHELD, redacted
 
 
 class Change(NamedTuple):
@@ -13,7 +14,14 @@ class Change(NamedTuple):
     old: Any
     new: Any
 
+    @property
+    def is_secret(self) -> bool:
+        """Whether nothing but a secret has changed."""
+        return bool(self.old == self.new == MASK)
+
     def __str__(self) -> str:
+        if self.is_secret:
+            return f"{self.key}: the secret has changed"
         old, new = ("unset" if value is None else value for value in (self.old, self.new))
         return f"{self.key}: {old} -> {new}"
 
@@ -43,12 +51,34 @@ def differences(old: Any, new: Any, key: str = "") -> Iterator[Change]:
                 # An argument that is left out takes its default, which need not be None.
                 yield Change(inner, *("null" if name in each else None for each in (old, new)))
             yield from differences(old.get(name), new.get(name), inner)
+    elif _are_lists_of_mappings(old, new):
+        for index, (one, other) in enumerate(zip(old, new, strict=True)):
+            yield from differences(one, other, f"{key}.{index}")
     elif key == "accumulate":
         old, new = ({0: 1} | (each if isinstance(each, dict) else {0: each}) for each in (old, new))
         if old != new:
             yield Change(key, old, new)
     elif old != new and repr(old) != repr(new):  # NaN equals itself here
         yield Change(key, old, new)
+
+
+def _are_lists_of_mappings(old: Any, new: Any) -> bool:
+    are_alike = isinstance(old, list) and isinstance(new, list) and len(old) == len(new)
+    return are_alike and all(isinstance(item, dict) for item in (*old, *new))
+
+
+def redacted_differences(old: Any, new: Any) -> list[Change]:
+    """With every secret masked. Where one was replaced, added or taken away, both sides are only the mask."""
+    shown = {change.key: change for change in differences(redacted(old), redacted(new))}
+    found = []
+    for change in differences(old, new):
+        masked = shown.get(change.key)
+        is_of_secret = not masked or (MASK in (masked.old, masked.new) and MASK not in (change.old, change.new))
+        if masked and not is_of_secret:
+            found.append(masked)
+        elif WITHHELD not in str(change.old):  # or it is not known to have changed
+            found.append(Change(change.key, MASK, MASK))
+    return found
 
 
 def followed(old: Any, old_base: str, new: Any, new_base: str) -> Any:

@@ -7,10 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from distrain.config import text
+from distrain.config.direction import lower_is_better
 from distrain.config.references import Use, name_of, stand_in
 from distrain.config.schema import Place, describe, is_section, plain, read_section, settings_of
 from distrain.config.settings import Config
 from distrain.errors import InputError
+from distrain.redaction import is_secret, register
 
 Given = str | os.PathLike[str] | Mapping[str, Any] | Config
 Overrides = Iterable[str] | Mapping[str, Any]
@@ -37,7 +39,24 @@ def decode(values: Any, place: Place, overrides: Overrides = ()) -> Config:
     changes = parse_overrides(overrides)
     for key, value in changes.items():
         assign(values, key, plain(value))
-    return read_section(Config, values, replace(place, overridden=tuple(changes)))
+    register(values)
+    place = replace(place, overridden=tuple(changes))
+    config = read_section(Config, values, place)
+    _check_mode(config, (values.get("validate") or {}).get("mode"), place / "validate")
+    return config
+
+
+def _check_mode(config: Config, written: str | None, place: Place) -> None:
+    """A mode that was written for one metric says nothing of another that an override puts in its place."""
+    metric = config.validate.metric
+    is_lower = lower_is_better(metric, config.derived)
+    is_left_over = (place / "metric").typed and not (place / "mode").typed
+    if (written is None or (is_left_over and written == "min")) and not is_lower:
+        (place / "mode").fail(
+            f"say which {metric} is best: add validate.mode=max if higher is better, or validate.mode=min if lower is"
+        )
+    if is_left_over and written == "max" and is_lower:
+        (place / "mode").fail(f"max was meant for another metric than {metric}; add validate.mode=min, or =max")
 
 
 def parse_overrides(overrides: Overrides) -> dict[str, Any]:
@@ -50,7 +69,12 @@ def _parse_override(word: str) -> tuple[str, Any]:
     key, equals, value = word.partition("=")
     if not equals or not all(key.split(".")):
         raise InputError(f"{word}: an override is written KEY=VALUE, such as optimizer.lr=1e-3")
-    return key, text.parse(value, key)
+    try:
+        return key, text.parse(value, key)
+    except InputError:
+        if is_secret(key, value):  # the parser's message quotes it
+            raise InputError(f"{key}: this is not a YAML value; put it in quotes, as \"{key}='...'\"") from None
+        raise
 
 
 def assign(values: dict[Any, Any], key: str, value: Any) -> None:

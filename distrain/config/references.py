@@ -10,8 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from distrain.config.importing import FILES, import_source
+from distrain.config.mentions import texts
 from distrain.config.schema import Place, describe, is_number, read_value, split_optional
 from distrain.errors import suggest
+from distrain.redaction import WITHHELD, redacted, register
 from distrain.storage import is_url
 
 _OBJECT = "<Python object "
@@ -40,6 +42,9 @@ class Use:
         source, _, name = target.rpartition(":")
         return cls(f"{at.resolve(source)}:{name}" if source.endswith(".py") else target, args, place)
 
+    def __repr__(self) -> str:
+        return f"Use(use={self.use!r}, args={redacted(self.args, arguments=True)!r})"
+
     def as_plain(self) -> dict[str, Any]:
         return {"use": self.use, **self.args}
 
@@ -52,6 +57,11 @@ class Use:
         for name, value in self.args.items():
             if isinstance(value, str) and value.startswith(_OBJECT):
                 (self.place / name).fail("this was given as an object in Python, which is not stored; pass it again")
+        for key, text, _ in texts(self.args):
+            if WITHHELD in text:
+                place = self.place / ".".join(map(str, key))
+                place.fail(f"this secret is not stored where you can read it; pass it again, as {place.key}=VALUE")
+        register(self.args, arguments=True)  # a worker may have had the config as a pickle
         if not isinstance(self.use, str):
             return self.use
         source, _, name = self.use.rpartition(":")

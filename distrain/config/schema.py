@@ -4,7 +4,6 @@ import dataclasses
 import math
 import numbers
 import os
-import re
 import types
 import typing
 from collections.abc import Callable, Mapping
@@ -14,11 +13,10 @@ from pathlib import Path
 from typing import Any, Literal, NoReturn, TypeVar
 
 from distrain.errors import InputError, suggest
+from distrain.redaction import redact, secrets_in
 from distrain.storage import is_url
 
 T = TypeVar("T")
-# A password, which may hold a / and is told from a port by not being a number (a bucket has none); Azure's signature.
-_SECRET = re.compile(r"^[\w+.-]+://[^:/\[]*:(?!\d+/).*@|^(?:s3|gc?s)://[^:/]*:.*@|[?&]sig=")
 
 
 @dataclass(frozen=True)
@@ -48,11 +46,9 @@ class Place:
     def resolve(self, path: str | os.PathLike[str]) -> str:
         """A URL as it is. A path made absolute: from the file's folder, or from the current one if it was typed."""
         text = os.fspath(path)
-        if not is_url(text):
-            return os.path.abspath((Path.cwd() if self.typed else self.base) / os.path.expanduser(text))
-        if _SECRET.search(text):
-            self.fail("the URL holds a secret, which would be stored with the run; give it in the environment instead")
-        return text
+        if is_url(text):
+            return text
+        return os.path.abspath((Path.cwd() if self.typed else self.base) / os.path.expanduser(text))
 
 
 Reader = Callable[[Any, Place], Any]
@@ -116,7 +112,7 @@ def split_optional(hint: Any) -> tuple[Any, bool]:
 
 def describe(value: Any) -> str:
     if isinstance(value, str):
-        return f"the text {value[:60]!r}"
+        return f"the text {redact(value)[:60]!r}"
     if isinstance(value, Mapping | list | tuple):
         return "a mapping" if isinstance(value, Mapping) else "a list"
     return "null" if value is None else str(value).lower() if isinstance(value, bool) else repr(value)[:60]
@@ -197,7 +193,9 @@ def read_float(value: Any, place: Place) -> float:
 def read_path(value: Any, place: Place) -> str:
     if not isinstance(value, str | os.PathLike) or not os.fspath(value):
         place.fail(f"expected a path or a URL, not {describe(value)}")
-    return place.resolve(value)
+    if is_url(path := place.resolve(value)) and secrets_in(path):
+        place.fail("the URL holds a secret, which would be stored with the run; give it in the environment instead")
+    return path
 
 
 def _read_bool(value: Any, place: Place) -> bool:

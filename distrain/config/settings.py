@@ -31,7 +31,9 @@ class Validate:
         None, at_least=1, may_change=True, doc="Steps between validations, besides those after an epoch and at the end."
     )
     metric: str = setting("loss", doc="The metric of the first validation set that ranks checkpoints and trials.")
-    mode: Literal["min", "max"] = setting("min", doc="Whether a lower or a higher value is better.")
+    mode: Literal["min", "max"] = setting(
+        "min", doc="Whether a lower or a higher value is better. Required, unless the metric is a loss or an error."
+    )
     patience: int | None = setting(
         None, at_least=0, may_change=True, doc="Stop at the (p + 1)th validation in a row without strict improvement."
     )

@@ -13,6 +13,7 @@ from distrain.launch.inline import train_alone
 from distrain.launch.signals import Signals
 from distrain.outputs import summary, trackers, words
 from distrain.outputs.console import Console
+from distrain.redaction import redact_exception
 from distrain.runs.attempt import Evaluating
 from distrain.runs.ending import Ending
 from distrain.runs.owner import OwnedRun
@@ -32,10 +33,14 @@ def run_to_end(config: Config, base: str, on_ray: Trainer, evaluating: Evaluatin
     """Raises unless the run finishes or stops early."""
     with Signals().caught() as signals:
         own = functools.partial(_as_owner, config, base, signals, evaluating)
-        if torchrun.is_active():
-            ending = _as_member(config, signals, own)
-        else:
-            ending = own(_prepared(train_alone) if config.cluster.workers == 0 else on_ray)
+        try:
+            if torchrun.is_active():
+                ending = _as_member(config, signals, own)
+            else:
+                ending = own(_prepared(train_alone) if config.cluster.workers == 0 else on_ray)
+        except Exception as error:
+            redact_exception(error)
+            raise
     if ending.status == "failed":
         raise ending.error(ending.message)
     if ending.status == "interrupted":

@@ -12,6 +12,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from rich.text import Text
 
 from distrain.outputs import words
+from distrain.redaction import redact
 from distrain.runs import events
 from distrain.runs.attempt import Attempt
 
@@ -79,7 +80,7 @@ class Console:
             case "output":
                 with self._lock, contextlib.suppress(OSError):
                     print(
-                        news["text"],
+                        redact(news["text"]),
                         file=sys.stderr if self._quiet or news["stream"] == "stderr" else sys.stdout,
                         flush=True,
                     )

@@ -4,7 +4,7 @@ import sys
 
 from distrain.outputs import sampling, sparklines
 from distrain.outputs.series import History
-from distrain.outputs.words import counted, duration, number, short_path
+from distrain.outputs.words import change, counted, duration, number, short_path
 from distrain.runs import events
 from distrain.runs.run import Run
 
@@ -25,7 +25,7 @@ def outcome(run: Run) -> list[str]:
 
 
 def details(run: Run) -> list[str]:
-    lines = [f"  from step {change['step']} on, {change['key']} is {change['new']}" for change in run.changes]
+    lines = [f"  from step {each['step']} on, {change(each)}" for each in run.changes]
     lines += [f"  restarted from step {each['step']}: {each['reason']}" for each in run.attempts if each["reason"]]
     history = History(sampling.sample(run, 2 * sparklines.WIDTH))
     curves = sparklines.curves(history, run.metric, getattr(sys.stdout, "encoding", None) or "ascii")

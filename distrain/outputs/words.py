@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from distrain.config.settings import ENGINE_METRICS
+from distrain.redaction import MASK, redact
 
 
 def number(value: float | None) -> str:
@@ -39,12 +40,21 @@ def short_path(path: str) -> str:
 
 
 def printable(text: str) -> str:
-    """Names from users reach a terminal, where a control character would be a command."""
-    return "".join(c if c.isprintable() or c in "\n\t" else repr(c)[1:-1] for c in text)
+    """Names from users reach a terminal, where a control character would be a command. Secrets are masked."""
+    return "".join(c if c.isprintable() or c in "\n\t" else repr(c)[1:-1] for c in redact(text))
 
 
 def metrics(values: Mapping[str, float | None]) -> str:
     return "  ".join(f"{name} {number(value)}" for name, value in values.items())
+
+
+def change(record: Mapping[str, Any]) -> str:
+    """One of a run's `changes`."""
+    if record["key"] == "code":
+        return f"{record['file']} is edited"
+    if record["key"] == "curve_steps":
+        return f"the curves span {record['new']:,} steps, not {record['old']:,}"
+    return f"{record['key']} is {'another secret' if record['new'] == MASK else record['new']}"
 
 
 def history_line(line: Mapping[str, Any], steps: int) -> str:

@@ -33,7 +33,7 @@ def plan_of(config: Config, rows: int) -> Plan:
 
 @dataclass(frozen=True)
 class Attempt:
-    """`cache` holds prepared data. `curve_steps` is the run's length at its first start. `token` names the lease."""
+    """`cache` holds prepared data. `curve_steps` is the length that curves span. `token` names the lease."""
 
     config: Config
     folder: Location
@@ -46,6 +46,7 @@ class Attempt:
     token: str
     evaluating: Evaluating | None = None
     micro_batch_size_is_set: bool = True  # by the user, as against worked out from the cluster
+    replays_scheduler: bool = False  # the checkpoint's lr_scheduler had another horizon than the config's
 
     def without_code(self) -> "Attempt":
         """For a process that should not have to import the user's code, or torch, to unpickle it."""

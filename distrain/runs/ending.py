@@ -7,6 +7,7 @@ from typing import Literal
 
 from distrain.errors import DistrainError, HostError, InputError, RunFailed, SpikeError
 from distrain.installed import PACKAGE
+from distrain.redaction import redact
 from distrain.storage import Location
 
 # Stored format: run folders hold these reasons, and they are compared when read back. Do not reword them.
@@ -43,7 +44,8 @@ class Ending:
         last_own = max((i for i, frame in enumerate(frames) if frame.filename.startswith(PACKAGE + os.sep)), default=-1)
         report.stack = traceback.StackSummary.from_list(frames[last_own + 1 :] or frames)
         heading = f"{where} raised an exception:\n" if where else ""
-        return cls("failed", f"{type(error).__name__}: {error}".partition("\n")[0], heading + "".join(report.format()))
+        headline = redact(f"{type(error).__name__}: {error}").partition("\n")[0]
+        return cls("failed", headline, heading + redact("".join(report.format())))
 
     @classmethod
     def unwritable(cls, folder: Location, what: str, error: BaseException) -> "Ending":

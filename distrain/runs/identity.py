@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from distrain.config.changes import Change, differences, followed, may_change
+from distrain.config.changes import Change, followed, may_change, redacted_differences
 from distrain.config.loading import decode, storable
 from distrain.config.schema import Place
 from distrain.config.settings import Config
@@ -20,19 +20,22 @@ def recall(folder: Location, facts: dict[str, Any]) -> tuple[Config, str]:
 
 
 def changes(old: Config, old_base: str, new: Config, new_base: str) -> list[Change]:
-    """A project that was moved as a whole has none."""
+    """A project that was moved as a whole has none. Secrets are masked."""
     now = storable(new)
-    found = differences(followed(storable(old), old_base, now, new_base), now)
+    found = redacted_differences(followed(storable(old), old_base, now, new_base), now)
     return [change for change in found if change.key != "dir"]
 
 
 def forbidden(found: Iterable[Change], free: Sequence[str] = ()) -> list[Change]:
-    """Those that are neither declared free to change, nor within or around a key in `free`."""
+    """Those that are neither of a secret, nor declared free to change, nor within or around a key in `free`."""
 
     def overlap(one: str, other: str) -> bool:
         return all(a == b for a, b in zip(one.split("."), other.split("."), strict=False))
 
-    return [each for each in found if not may_change(each.key) and not any(overlap(key, each.key) for key in free)]
+    def is_allowed(change: Change) -> bool:
+        return change.is_secret or may_change(change.key) or any(overlap(key, change.key) for key in free)
+
+    return [change for change in found if not is_allowed(change)]
 
 
 def tables(config: Config) -> set[str]:

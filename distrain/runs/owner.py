@@ -8,19 +8,18 @@ from datetime import UTC, datetime
 from types import TracebackType
 from typing import Any
 
-from distrain.config import text
 from distrain.config.changes import Change
-from distrain.config.loading import storable
 from distrain.config.settings import Config
 from distrain.errors import InputError
 from distrain.metrics.ranking import Standing
 from distrain.plan import Plan, ceil_div
-from distrain.runs import identity, layout
+from distrain.runs import code, identity, layout
 from distrain.runs.attempt import Attempt, Evaluating, plan_of
 from distrain.runs.checkpoints import Checkpoint
 from distrain.runs.ending import PATIENCE, SCHEDULER, TIME_LIMIT, Ending
 from distrain.runs.lease import claim
 from distrain.runs.salvage import newest_sound
+from distrain.runs.stored import exposes_secrets, store_config
 from distrain.storage import Location
 
 Say = Callable[[str], None]
@@ -52,6 +51,7 @@ class OwnedRun:
         self.lease = claim(self.folder, layout.FACTS, self._say)
         try:
             self._facts = layout.read_facts(self.folder) or {}
+            self._code = code.digests(self.config)
             self._find_checkpoint()
             if self.checkpoint:
                 self._compare_configs(self.checkpoint)
@@ -71,9 +71,14 @@ class OwnedRun:
             self.folder.remove()  # this call made it, and no step was taken
 
     @property
-    def length(self) -> int:
+    def plan(self) -> Plan:
+        """Known after `meet_data`."""
         assert self._plan
-        return self._plan.length
+        return self._plan
+
+    @property
+    def length(self) -> int:
+        return self.plan.length
 
     def _ended(self) -> Ending | None:
         if not self.checkpoint or not self.checkpoint.manifest["ending"] or not self._plan:
@@ -114,10 +119,10 @@ class OwnedRun:
         given = self.config.micro_batch_size
         size = given if isinstance(given, int) else ceil_div(self.config.batch_size, most_workers)
         self.config = replace(self.config, micro_batch_size=given or size)
-        for change in self._changes:
-            self._say(f"from step {step} on, {change}")
-            self._facts["changes"].append({"step": step, **change._asdict()})
-        self._changes = []
+        self._record_changes(step)
+        if edited := self._record_edits(step):
+            self._say(f"from step {step} on, the run goes on with edited code: {edited}")
+        self._facts["code"] = self._code
         started = datetime.fromtimestamp(time.time(), UTC).isoformat(timespec="seconds")
         self._facts["attempts"].append({"step": step, "workers": workers, "started": started, "reason": reason})
         self._store()
@@ -128,6 +133,7 @@ class OwnedRun:
     def begin(self) -> Ending | None:
         """After `meet_data`: show as running or, if under this config there is nothing left to do, say how it ended."""
         if ending := self._ended():
+            self._note_while_ended()
             limit = _LIMITS.get(ending.reason)
             advice = f"to go on, raise {limit}" if limit else "there is nothing left to do"
             self._say(f"{self.folder} has {ending.status.replace('_', ' ')} already; {advice}")
@@ -146,6 +152,33 @@ class OwnedRun:
             if ending.status == "failed":
                 (self.folder / layout.ERROR).write(f"{ending.message.rstrip()}\n".encode(errors="replace"))
 
+    def _record_changes(self, step: int) -> None:
+        for change in self._changes:
+            self._say(f"from step {step} on, {change}")
+            self._facts["changes"].append({"step": step, **change._asdict()})
+        self._changes = []
+
+    def _record_edits(self, step: int) -> str:
+        """Returns the names of the files that differ from those that the run was last trained with."""
+        known = self._facts.get("code", {})
+        names = code.edited(known, self._code)
+        for name in names:
+            record = {"step": step, "key": "code", "file": name, "old": known[name], "new": self._code[name]}
+            if record not in self._facts["changes"]:
+                self._facts["changes"].append(record)
+        return ", ".join(names)
+
+    def _note_while_ended(self) -> None:
+        """Of a run with nothing left to do, only what bears on reading it later is stored."""
+        assert self.checkpoint
+        if edited := self._record_edits(self.checkpoint.step):
+            self._say(f"code has been edited since this run was trained: {edited}; for a run of it, give another dir")
+            (self.folder / layout.FACTS).write_json(self._facts)
+        bears_on_reading = any(change.is_secret or change.key == "validate.mode" for change in self._changes)
+        if bears_on_reading or exposes_secrets(self.folder):
+            self._record_changes(self.checkpoint.step)
+            self._store()
+
     def _keep_found_size(self) -> None:
         if self.config.micro_batch_size == "auto" and self.checkpoint:
             self.config = replace(
@@ -160,7 +193,7 @@ class OwnedRun:
         self._facts |= {"base": self._base, "dir": str(self.folder)}
         self._facts |= {"metric": self.config.validate.metric, "mode": self.config.validate.mode}
         (self.folder / layout.FACTS).write_json(self._facts)
-        (self.folder / layout.CONFIG).write(text.dump(storable(self.config)).encode())
+        store_config(self.folder, self.config)
 
     def _start_afresh(self) -> None:
         """With no checkpoint there is nothing to lose, so any config will do."""

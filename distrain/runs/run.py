@@ -12,9 +12,10 @@ from distrain.config import text
 from distrain.config.settings import Config
 from distrain.errors import InputError
 from distrain.metrics.ranking import ranked
+from distrain.redaction import redact
 from distrain.runs import checkpoints, journal, layout, lease
 from distrain.runs.checkpoints import Checkpoint
-from distrain.runs.stored import stored_config
+from distrain.runs.stored import register_secrets, stored_config
 from distrain.storage import Location
 
 if TYPE_CHECKING:
@@ -42,10 +43,13 @@ class Run:
         status = layout.read_status(folder)
         self.dir = str(folder)
         self.error = text.decode((folder / layout.ERROR).read()) if (folder / layout.ERROR).exists() else None
+        if self.error:
+            register_secrets(folder)  # the error of an older run may quote them
+            self.error = redact(self.error)
         self.status: str = status.get("status", "running")
         if self.status == "running" and not held:
             self.status = "failed" if self.error else "interrupted"
-        self.reason: str = status.get("reason", "")
+        self.reason: str = redact(status.get("reason", "")) if self.error else status.get("reason", "")
         self.steps: int | None = status.get("steps")
         self.step: int = status.get("step", 0)
         self.epoch: int = status.get("epoch", 0)
@@ -116,7 +120,8 @@ class Run:
     def task(self, which: Which = None, *, use: Callable[..., Any] | None = None, **arguments: Any) -> Any:
         """The task in eval mode, with its weights. This imports its code.
 
-        Pass `use` if the class is in no file, and any `arguments` that were given as Python objects.
+        Pass `use` if the class is in no file, and any `arguments` that were given as Python objects, or that are
+        secrets which you cannot read.
         """
         from distrain.runs.weights import load_into
 
@@ -124,7 +129,8 @@ class Run:
         if isinstance(reference.use, str) and (reference.use.startswith("__main__:") or "<" in reference.use):
             raise InputError(f"{reference.name} was given as a class, not in a file; pass it again: task(use=...)")
         built = replace(reference, args=reference.args | arguments).build()
-        load_into(built, self.weights(which), self.checkpoint(which).path)
+        checkpoint = self.checkpoint(which)
+        load_into(built, checkpoint.load(checkpoints.WEIGHTS), checkpoint.path)
         return built.eval()
 
     def export(self, out: str | os.PathLike[str], which: Which = None, *, module: str | None = None) -> Checkpoint:

@@ -4,8 +4,9 @@ import sys
 
 from kit import ROOT, Project
 
-LAYERS = ["errors", "storage", "plan", "curves", "installed", "objects", "seeding", "config", "metrics", "progress"]
+LAYERS = ["redaction", "errors", "storage", "plan", "curves", "installed", "objects", "seeding", "config", "metrics"]
 LAYERS += [
+    "progress",
     "spikes",
     "runs",
     "hub",

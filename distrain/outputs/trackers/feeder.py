@@ -16,10 +16,10 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from distrain.errors import without_credentials
 from distrain.outputs.trackers import spool
 from distrain.outputs.trackers.client import Client, Entry
 from distrain.outputs.trackers.subject import Subject
+from distrain.redaction import redact
 from distrain.runs import journal, layout
 from distrain.storage import Location
 
@@ -78,7 +78,7 @@ def _feed(name: str, descriptor: int, say: Say) -> None:
 
 def describe(error: Exception) -> str:
     """On one line. MLflow quotes its URI, password and all, and a job's log may have many readers."""
-    return " ".join(without_credentials(f"{type(error).__name__}: {error}").split())[:600]
+    return " ".join(redact(f"{type(error).__name__}: {error}").split())[:600]
 
 
 def _persist(name: str, descriptor: int, say: Say) -> None:

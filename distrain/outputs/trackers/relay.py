@@ -15,6 +15,7 @@ from distrain.config.loading import storable
 from distrain.config.settings import Config
 from distrain.hub.hub import News
 from distrain.outputs.trackers.spool import Spool
+from distrain.redaction import redacted
 from distrain.runs.checkpoints import Checkpoint
 from distrain.storage import Location
 
@@ -34,7 +35,7 @@ class Relay:
 
     def __enter__(self) -> "Relay":
         kept = self._checkpoint.manifest["lengths"]["metrics"] if self._checkpoint else 0
-        start = {"dir": str(self._folder), "config": storable(self._config), "kept": kept}
+        start = {"dir": str(self._folder), "config": redacted(storable(self._config)), "kept": kept}
         try:
             self._spool = Spool()
             self._spool.append(start)

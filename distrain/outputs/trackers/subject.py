@@ -8,6 +8,7 @@ import uuid
 from typing import Any
 
 from distrain.config.changes import differences, may_change
+from distrain.redaction import redacted
 from distrain.runs import layout
 from distrain.storage import Location
 
@@ -15,7 +16,7 @@ NOTES = "trackers"
 
 
 class Subject:
-    """`config` is as stored. `first` is the first line of the run's history."""
+    """`config` is as stored, but with its secrets masked. `first` is the first line of the run's history."""
 
     def __init__(
         self, tracker: str, folder: Location, config: dict[str, Any], first: dict[str, Any], resumed: bool
@@ -27,6 +28,8 @@ class Subject:
             self.notes: dict[str, Any] = self._file.read_json({})
         except ValueError:
             self.notes = {}
+        if "config" in self.notes:  # older folders have secrets here
+            self.remember(config=json.dumps(redacted(json.loads(self.notes["config"]))))
         loss = next((value for value in first["metrics"].values() if value and math.isfinite(value)), 0.0)
         if not self.notes or not (resumed or self._is_repeated(loss)):
             self.notes = {}
