@@ -24,7 +24,8 @@ from distrain.config.mentions import Mention, mentions
 from distrain.config.schema import plain
 from distrain.config.settings import Config
 from distrain.installed import is_users
-from distrain.ray.luggage import Luggage, zipped
+from distrain.ray.luggage import Luggage, remedy, zipped
+from distrain.runs.ending import Ending
 from distrain.storage import is_url
 
 
@@ -32,14 +33,17 @@ from distrain.storage import is_url
 class Parcel:
     """Paths are the driver's. `code` and each of `inputs` give a checksum for each file.
 
-    `needs` are the paths, by setting, that the driver has and does not send. `content` refers to a zip archive,
-    which only a worker that lacks something fetches.
+    `needs` are the paths, by setting, that the driver has and does not send, and `unsent` other files that the
+    code might open, `key_files` among them. `content` refers to a zip archive, which only a worker that lacks something
+    fetches.
     """
 
     folders: list[str]
     code: dict[str, str]
     inputs: dict[str, dict[str, str]]
     needs: dict[str, str]
+    unsent: list[str]
+    key_files: list[str]
     name: str
     content: Any
 
@@ -51,6 +55,12 @@ class Parcel:
         if (inputs or folders) and not os.path.exists(copy):
             self._unpack(copy)
         return Arrival(copy, folders, inputs)
+
+    def explained(self, ending: Ending) -> Ending:
+        """A failure on this host, with its remedy if it may have come of a file that was not sent."""
+        lacking = [file for file in self.unsent if not os.path.exists(file)]
+        advice = "" if "cluster.include" in ending.message else remedy(ending.message, lacking)
+        return replace(ending, message=f"{ending.message.rstrip()}\n{advice}") if advice else ending
 
     def _unpack(self, copy: str) -> None:
         os.makedirs(os.path.dirname(copy), exist_ok=True)
@@ -159,7 +169,7 @@ def code_by_value() -> Iterator[None]:
 def _pack(found: list[Mention]) -> Parcel:
     folders = [os.path.dirname(each.path) for each in found if each.kind == "code"]
     folders += [os.path.dirname(str(module.__file__)) for module in _users_modules()]
-    luggage = Luggage.gather(folders, [each.path for each in found if each.kind != "code"])
+    luggage = Luggage.gather(folders, [each for each in found if each.kind != "code"])
     # A folder among the arguments may be a cache, which each host makes for itself.
     needed = [each for each in found if each.kind == "input" or (each.kind == "argument" and os.path.isfile(each.path))]
     content = zipped({file.lstrip(os.sep): file for file in luggage.files})
@@ -170,6 +180,8 @@ def _pack(found: list[Mention]) -> Parcel:
         {file: sums[file] for file in luggage.code if file.endswith(".py")},
         {path: {file: sums[file] for file in files} for path, files in luggage.inputs.items()},
         {each.setting: each.path for each in needed if each.path not in luggage.inputs},
+        luggage.unsent,
+        luggage.keys,
         hashlib.sha256(content).hexdigest()[:16],
         ray.put(content),
     )

@@ -2,7 +2,7 @@
 
 import contextlib
 import socket
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from importlib import metadata
 from typing import Any
 
@@ -46,8 +46,8 @@ def fault_of_host(drivers: Mapping[str, str], folder: Location, token: str) -> s
     return ""
 
 
-def check_inputs(needs: Mapping[str, str]) -> None:
-    """`needs` are paths and URLs, by setting."""
+def check_inputs(needs: Mapping[str, str], key_files: Collection[str] = ()) -> None:
+    """`needs` are paths and URLs, by setting. `key_files` are those that stayed for holding keys."""
     host = socket.gethostname()
     for setting, path in needs.items():
         problem = ""
@@ -58,6 +58,8 @@ def check_inputs(needs: Mapping[str, str]) -> None:
             problem = f" ({error})"
         shared = "put it on a file system that every host mounts at the same path, or give a URL such as s3://"
         fix = "give every host the driver's credentials" if is_url(path) else f"it is not sent to workers, so {shared}"
+        if path in key_files:
+            fix = "a key file is sent only if cluster.include names it, so do that, or put it on every host"
         raise HostError(f"{setting}: {host} does not see {path}{problem}; {fix}")
 
 

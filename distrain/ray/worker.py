@@ -48,7 +48,8 @@ class Job:
         attempt: Attempt = cloudpickle.loads(self.attempt)
         if self.parcel:
             done_with = "init_from" if attempt.checkpoint else None
-            preflight.check_inputs({key: path for key, path in self.parcel.needs.items() if key != done_with})
+            needs = {key: path for key, path in self.parcel.needs.items() if key != done_with}
+            preflight.check_inputs(needs, self.parcel.key_files)
         return replace(attempt, config=arrival.config(attempt.config))
 
 
@@ -56,6 +57,7 @@ def serve(hub: Any, shares_gpu: bool, store_file: str) -> None:
     rank, runtime = ray.train.get_context().get_world_rank(), ray.get_runtime_context()
     member = Member(socket.gethostname(), runtime.get_node_id(), os.getpid(), runtime.current_actor)
     where, link = f"worker {rank} on {member.host}", None
+    parcel: Parcel | None = None
     try:
         team = group.form(
             lambda address: ray.get(hub.join.remote(rank, member, address)),
@@ -67,7 +69,9 @@ def serve(hub: Any, shares_gpu: bool, store_file: str) -> None:
         while team and (job := ray.get(hub.next_job.remote(number))):
             number = job[0]
             link.begin(number)
-            ending = _work(cloudpickle.loads(job[1]).enter(), team, link)
+            taken: Job = cloudpickle.loads(job[1])
+            parcel = taken.parcel
+            ending = _work(taken.enter(), team, link)
             link.pulse.doing = WAITING
             link.end()
             ray.get(hub.done.remote(rank, Result(ending)))
@@ -76,7 +80,9 @@ def serve(hub: Any, shares_gpu: bool, store_file: str) -> None:
         raise
     except BaseException as error:  # also a sys.exit in the user's code
         # As text: Train would retry an exception, and one that cannot be unpickled would look like a dead worker.
-        result = Result(Ending.crash(error, where), link.pulse if link else Pulse(), is_lost_peer(error))
+        ending = Ending.crash(error, where)
+        ending = parcel.explained(ending) if parcel else ending
+        result = Result(ending, link.pulse if link else Pulse(), is_lost_peer(error))
         if link:
             link.end()
         ray.get(hub.done.remote(rank, result))

@@ -17,6 +17,8 @@ from distrain.config.loading import load_config
 from distrain.launch import preflight
 from distrain.ray import luggage, parcel
 from distrain.ray.jobs.bundle import bundle
+from distrain.ray.preflight import check_inputs
+from distrain.runs.ending import Ending
 from distrain.storage import Location
 
 LEVEL = {"task": "samples.py:Level", "data": {"train": "t.parquet"}, "steps": 2, "batch_size": 2}
@@ -60,7 +62,9 @@ def test_code_and_named_inputs_travel_and_runs_secrets_and_other_data_stay(tmp_p
     staying = [".env", "keys.json", "runs/a/run.json", "runs/a/copy.py", "env/pyvenv.cfg", "env/x.py", "images/1.png"]
     staying.append("runs/a/config.yaml")
     write(tmp_path, dict.fromkeys(staying, "1") | {".gitignore": "keys.json\n", "big.bin": "x" * 2_000_000})
-    subprocess.run(["git", "init", "-q"], cwd=tmp_path, check=True)
+    git(tmp_path, "init", "-q")
+    git(tmp_path, "add", "src", "notes.md", "big.bin", "runs", "env", ".env")
+    write(tmp_path, dict.fromkeys(["untracked.json", "other.yaml", "src/lib/untracked.txt"], "1"))
     expected = {"run.yaml", "samples.py", "t.parquet", "src/lib/deep.py", "src/lib/vocab.json", "assets/words.txt"}
     assert sent(bundle(str(project.config), []), tmp_path) == expected | {"notes.md"}
 
@@ -80,22 +84,107 @@ def test_what_git_ignores_stays_in_and_after_a_submodule_or_a_linked_folder(tmp_
     write(project, {".gitignore": "keys.json\nprivate\n", "tasks/keys.json": "1"})
     write(project, {"module/.gitignore": "token\n", "module/token": "1"})
     (project / "linked").symlink_to(tmp_path / "outside")
-    for folder in (project / "module", project / "private", project):
+    for folder in (tmp_path / "outside", project / "module", project / "private", project):
         git(folder, "init", "-q")
         git(folder, "add", ".")
         git(folder, "commit", "-qm", "first")
     assert gathered(project) == {"linked/vocab.txt", "module/vocab.txt", "tasks/vocab.txt"}
 
 
-def test_files_beside_code_stay_if_git_cannot_say_what_it_ignores(tmp_path):
+def test_files_beside_code_stay_outside_git_and_where_git_fails(tmp_path):
     write(tmp_path, {"a.py": "", "keys.json": "1", ".gitignore": "keys.json\n"})
-    assert gathered(tmp_path) == {"keys.json"}
+    assert gathered(tmp_path) == set()
     write(tmp_path, {".git": f"gitdir: {tmp_path}/gone"})
     assert gathered(tmp_path) == set()
     (tmp_path / ".git").unlink()
     git(tmp_path, "init", "-q")
     write(tmp_path, {".git/config": "[torn"})
     assert gathered(tmp_path) == set()
+
+
+def test_a_tracked_link_sends_its_target_only_if_that_is_tracked_too(tmp_path):
+    project = tmp_path / "project"
+    write(tmp_path, dict.fromkeys(["project/a.py", "project/prompts/long.txt", "home/passwords", "lib/b.py"], "1"))
+    write(tmp_path, {"lib/untracked.txt": "1"})
+    for name, target in {"short.txt": "prompts/long.txt", "mine": "../home/passwords", "lib": "../lib"}.items():
+        (project / name).symlink_to(target)
+    git(project, "init", "-q")
+    git(project, "add", ".")
+    assert gathered(project) == {"short.txt", "prompts/long.txt"}
+
+
+PRIVATE = {"id_rsa": "1", "kaggle.json": "1", "renamed.json": '{"private_key": "-----BEGIN PRIVATE KEY-----"}'}
+
+
+def sent_both_ways(project, post, *overrides):
+    """The names that `submit` sends, and those that a driver sends to its workers."""
+    packed = post.parcel(preflight.check_code(load_config(project.config, overrides)))
+    names = [os.sep + name for name in zipfile.ZipFile(io.BytesIO(packed.content)).namelist()]
+    by_driver = {os.path.relpath(name, project.folder) for name in names if name.startswith(str(project.folder.parent))}
+    return sent(bundle(str(project.config), overrides), project.folder) - {"run.yaml"}, by_driver
+
+
+def with_path_argument(folder, path, **config):
+    task = {"use": "samples.py:Fragile", "notes": path}
+    return Project(folder, **LEVEL | {"task": task} | config).table(v=[1.0])
+
+
+@pytest.mark.parametrize("path", [".", "..", "../p", "itself", *PRIVATE])
+def test_an_argument_that_names_the_project_or_a_key_file_sends_neither(post, tmp_path, path):
+    project = with_path_argument(tmp_path / "p", path)
+    write(project.folder, PRIVATE | {"diary.txt": "1", "../beside.txt": "1"})
+    (project.folder / "itself").symlink_to(".")
+    assert sent_both_ways(project, post) == ({"samples.py", "t.parquet"},) * 2
+
+
+def test_an_argument_that_names_the_project_leads_a_worker_to_what_was_sent(post, tmp_path):
+    project = with_path_argument(tmp_path / "p", ".", cluster={"include": "vocab.txt"})
+    write(project.folder, {"vocab.txt": "1", "diary.txt": "1"})
+    config = preflight.check_code(load_config(project.config))
+    packed = post.parcel(config)
+    shutil.rmtree(project.folder)
+    arrived = packed.open(str(tmp_path / "shelf")).config(config)
+    assert set(os.listdir(arrived.task.args["notes"])) == {"samples.py", "t.parquet", "vocab.txt"}
+
+
+def test_a_tracked_folder_of_data_is_never_sent_in_part(tmp_path):
+    write(tmp_path, dict.fromkeys(["a.py", "prompts/en/a.txt", "images/cat/1.png"], "1"))
+    write(tmp_path, {"images/dog/1.png": "1" * (luggage.ASSET_BYTES + 1)})
+    git(tmp_path, "init", "-q")
+    git(tmp_path, "add", ".")
+    assert gathered(tmp_path) == {"prompts/en/a.txt"}
+
+
+def test_a_named_folder_goes_without_its_key_files_unless_each_is_included(post, tmp_path, monkeypatch):
+    project = with_path_argument(tmp_path / "p", "assets")
+    monkeypatch.chdir(project.folder)
+    write(project.folder / "assets", PRIVATE | {"tokens.txt": "1", "tokenizer.json": "1", "../diary.txt": "1"})
+    (project.folder / "assets" / "up").symlink_to("..")
+    (project.folder / "assets" / "harmless").symlink_to("id_rsa")
+    wanted = {"samples.py", "t.parquet", "assets/tokens.txt", "assets/tokenizer.json"}
+    assert sent_both_ways(project, post) == (wanted,) * 2
+    assert "assets/id_rsa looks like a key file" in " ".join(bundle("run.yaml", []).notes)
+    assert sent_both_ways(project, post, "cluster.include=assets/id_rsa") == (wanted | {"assets/id_rsa"},) * 2
+
+
+def test_a_worker_that_lacks_a_file_names_cluster_include(post, tmp_path):
+    project = with_path_argument(tmp_path / "p", "id_rsa")
+    write(project.folder, PRIVATE | {"vocab.txt": "1"})
+    packed = post.parcel(preflight.check_code(load_config(project.config)))
+    shutil.rmtree(project.folder)
+    with pytest.raises(distrain.InputError, match=r"task\.notes: .* only if cluster\.include names it"):
+        check_inputs(packed.needs, packed.key_files)
+    said = packed.explained(Ending.crash(OSError("Can't load 'vocab.txt'."))).message
+    assert f"{project.folder}/vocab.txt. To send a file, name it in cluster.include" in said
+    assert "cluster.include" in packed.explained(Ending.crash(FileNotFoundError(".hidden"))).message
+    assert "cluster.include" not in packed.explained(Ending.crash(KeyError("vocab"))).message
+
+
+def test_a_jobs_driver_passes_on_what_submit_sent(tmp_path, monkeypatch):
+    write(tmp_path, dict.fromkeys(["job/files/a.py", "job/files/vocab.txt", "own/b.py", "own/diary.txt"], "1"))
+    monkeypatch.setattr(luggage, "WAS_SENT", True)
+    monkeypatch.setattr(luggage, "PACKAGE", str(tmp_path / "job" / "distrain"))
+    assert gathered(tmp_path) == {"job/files/vocab.txt"}
 
 
 def test_a_table_in_a_typed_search_space_is_sent_from_where_a_trial_looks_for_it(tmp_path, monkeypatch):
@@ -127,6 +216,8 @@ def test_a_job_needs_none_of_the_senders_files_and_resumes_from_another_working_
     for steps in (2, 3):
         write(home, files | {"data/part-1.csv": "v\n2\n2\n"})
         Project(home / "my conf", **LEVEL | {"task": task, "data": {"train": str(home / "data" / "*.csv")}})
+        git(home, "init", "-q")
+        git(home, "add", "lib/more.txt")
         monkeypatch.chdir(home / "here")
         overrides = ["task.offset=o.txt", f'task.label="{label}"', f"dir={tmp_path / 'out'}", f"steps={steps}"]
         jobs.append(bundle("../my conf/run.yaml", overrides))

@@ -20,6 +20,7 @@ class StandIn:
 
     def __init__(self):
         self.version, self.submitted, self.tails, self.gateway_failures = metadata.version("ray"), [], 0, 1
+        self.log = "one\ntwo\nthree\n"
         self.ending = {"status": "SUCCEEDED", "driver_exit_code": 0, "driver_agent_http_address": "somewhere"}
 
     async def answer(self, request):
@@ -40,7 +41,7 @@ class StandIn:
             await line.send_str("one\ntw" if self.tails == 1 else "one\ntwo\n")
             return line
         if path.endswith("/logs"):
-            return web.json_response({"logs": "one\ntwo\nthree\n"})
+            return web.json_response({"logs": self.log})
         if self.tails and self.gateway_failures:
             self.gateway_failures -= 1
             return web.Response(status=502)
@@ -117,6 +118,14 @@ def test_a_detached_job_carries_requirements_and_variables_and_the_sender_needs_
     assert job["runtime_env"]["env_vars"].items() >= {"KEY": SECRET, "A": "b=c"}.items()
     assert SECRET not in job["entrypoint"] + output(done)
     assert f"ray job stop --address {dashboard.url} {job['submission_id']}" in done.stderr and not dashboard.tails
+
+
+def test_a_job_that_fails_for_a_file_that_stayed_is_told_how_to_send_it(dashboard, config):
+    (config.parent / "vocab.txt").write_text("a")
+    dashboard.ending |= {"status": "FAILED", "driver_exit_code": 1}
+    dashboard.log, dashboard.tails, dashboard.gateway_failures = "OSError: cannot load /job/files/vocab.txt\n", 2, 0
+    done = cli("submit", config, "--address", dashboard.url, cwd=config.parent)
+    assert done.stderr.endswith("Not sent to the cluster: vocab.txt. To send a file, name it in cluster.include.\n")
 
 
 def test_another_ray_is_refused_before_anything_is_sent(dashboard, config):

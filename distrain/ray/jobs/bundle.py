@@ -4,7 +4,7 @@ import json
 import os
 import shlex
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -21,13 +21,17 @@ FILES = "files"  # the user's go into this folder, so that none of them can hide
 
 @dataclass(frozen=True)
 class Bundle:
-    """`archive` becomes the job's working directory. `files` are the user's in it, and `notes` are for the user."""
+    """`archive` becomes the job's working directory. `files` are the user's in it, and `notes` are for the user.
+
+    `unsent` are files that the code might open, and that stay here.
+    """
 
     archive: bytes
     command: str
     dir: str
     files: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    unsent: list[str] = field(default_factory=list)
 
 
 def bundle(target: str, overrides: Sequence[str]) -> Bundle:
@@ -50,7 +54,7 @@ def _of_config(file: str, config: Any, overrides: Sequence[str]) -> Bundle:
     values, base, here = storable(config), os.path.dirname(file), os.getcwd()
     found = [(each, path) for each in mentions(values) if (path := _local(each, base, config.task.place.overridden))]
     folders = [base, *(os.path.dirname(path) for each, path in found if each.kind == "code" and os.path.isfile(path))]
-    luggage = Luggage.gather(folders, [path for each, path in found if each.kind != "code"])
+    luggage = Luggage.gather(folders, [replace(each, path=path) for each, path in found if each.kind != "code"])
     files = sorted({file, *luggage.files})
     root = os.path.commonpath([here, *map(os.path.dirname, files)])
 
@@ -65,13 +69,9 @@ def _of_config(file: str, config: Any, overrides: Sequence[str]) -> Bundle:
     words += ["cluster.address=null"] if config.cluster.address else []
     command = f"cd {shlex.quote(inside(here))} && {_distrain('tune' if values.get('tune') else 'train', *words)}"
     archive = zipped(own_files() | {inside(path): path for path in files}, [inside(here)])
-    return Bundle(
-        archive,
-        command,
-        config.dir,
-        files,
-        [_note(each, path, luggage) for each, path in found if path in luggage.left],
-    )
+    notes = [_note(each, path, luggage) for each, path in found if path in luggage.left]
+    unsent = [os.path.relpath(path) for path in luggage.unsent if path != file]
+    return Bundle(archive, command, config.dir, files, notes + _notes_on(unsent, luggage), unsent)
 
 
 def _local(mention: Mention, base: str, typed: Sequence[str]) -> str | None:
@@ -109,3 +109,13 @@ def _pins(file: str, overrides: Sequence[str], values: dict[str, Any], sent: set
 def _note(mention: Mention, path: str, luggage: Luggage) -> str:
     fix = "give its whole path on the cluster" if mention.kind == "argument" else "every host must have it at that path"
     return f"{mention.setting}: {path} is not sent, as {luggage.left[path]}; {fix}"
+
+
+def _notes_on(unsent: list[str], luggage: Luggage) -> list[str]:
+    keys = [path for path in unsent if os.path.abspath(path) in luggage.keys]
+    others = [path for path in unsent if path not in keys]
+    notes = [f"{path} looks like a key file, so it is sent only if cluster.include names it" for path in keys[:10]]
+    if others:
+        listed = ", ".join(others[:3]) + (f" and {len(others) - 3:,} more" if len(others) > 3 else "")
+        notes.append(f"Not sent, being large or not in git: {listed}. Name any that the job opens in cluster.include")
+    return notes

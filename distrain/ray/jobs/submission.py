@@ -16,9 +16,11 @@ from distrain.errors import InputError, Interrupted, RunFailed, without_credenti
 from distrain.outputs.words import counted, duration, printable
 from distrain.ray.jobs.bundle import bundle
 from distrain.ray.jobs.dashboard import Dashboard, Unreachable
+from distrain.ray.luggage import remedy
 
 STOP_SECONDS = 600  # for a stopped job to finish its step and save; Ray would kill it after 3
 RECONNECT_SECONDS = 300.0
+ERROR_LENGTH = 4000  # a failed job's error is within this many characters of its log's end
 _ENDED = ("SUCCEEDED", "FAILED", "STOPPED")
 _FRAME = re.compile(r'(Traceback \(most recent call last\):)?\n  File ".*(\n    .*)*')  # these would bury pip's words
 
@@ -44,13 +46,16 @@ def submit(
     _say(f"Submitted {job}, which writes to {work.dir} on the cluster{commands}")
     if detach:
         return 0
+    log = _Log()
     try:
-        details = _follow(dashboard, job)
+        details = _follow(dashboard, job, log)
     except KeyboardInterrupt:
         _say(f"The job goes on without this command.{commands}")
         raise Interrupted() from None
     except Unreachable as error:
         raise RunFailed(f"{error}, for {duration(RECONNECT_SECONDS)} now. The job may well go on.{commands}") from None
+    if details["status"] == "FAILED" and (advice := remedy(log.end, work.unsent)) and advice not in log.end:
+        _say(advice)
     return _status(details, variables)
 
 
@@ -84,19 +89,22 @@ class _Log:
 
     def __init__(self) -> None:
         self._printed = self._received = 0
+        self.end = ""
 
     def rewind(self) -> None:
         self._received = 0
 
     def take(self, part: str) -> None:
-        print(printable(part[max(self._printed - self._received, 0) :]), end="", flush=True)
+        new = part[max(self._printed - self._received, 0) :]
+        print(printable(new), end="", flush=True)
+        self.end = (self.end + new)[-ERROR_LENGTH:]
         self._received += len(part)
         self._printed = max(self._printed, self._received)
 
 
-def _follow(dashboard: Dashboard, job: str) -> dict[str, Any]:
+def _follow(dashboard: Dashboard, job: str, log: _Log) -> dict[str, Any]:
     """Outlasts a tunnel that drops and a laptop that sleeps. Returns the job's last details."""
-    log, lost_at = _Log(), None
+    lost_at = None
     while True:
         try:
             details, lost_at = dashboard.details(job), None
