@@ -11,6 +11,7 @@ from distrain.errors import suggest
 
 LISTS = ("grid", "choice")
 RANGES = ("uniform", "loguniform", "integers")
+USUAL_REDUCTION = 4.0
 
 
 @dataclass(frozen=True)
@@ -96,10 +97,12 @@ class Tune:
         doc="`random` is seeded, and walks any grid in order. In Python, also a Tune `Searcher`.",
     )
     scheduler: Any = setting(
-        "asha",
-        read=_name_or_object("asha", "median", "pbt", "none"),
-        kind="`asha`, `median`, `pbt` or `none`",
-        doc="What stops or mutates poor trials. In Python, also a Tune `TrialScheduler`.",
+        "auto",
+        read=_name_or_object("auto", "asha", "median", "pbt", "none"),
+        kind="`auto`, `asha`, `median`, `pbt` or `none`",
+        may_change=True,
+        doc="What stops or mutates poor trials; `auto` stops only those far behind, and none of a grid. "
+        "In Python, also a Tune `TrialScheduler`. A sweep cannot change to or from `pbt`.",
     )
     trials: int | None = setting(
         None,
@@ -110,10 +113,15 @@ class Tune:
     budget: Duration | None = setting(None, may_change=True, doc="Time for the whole sweep, summed over restarts.")
     concurrent: int | None = setting(None, at_least=1, may_change=True, doc="Trials at once; default as many as fit.")
     fresh_workers: bool = setting(False, may_change=True, doc="Start new processes for each trial, which is slower.")
-    grace: float = setting(
-        0.0625, doc="`asha`, `median`: the share of a whole trial's rows that each sees before it may be stopped."
+    grace: float | None = setting(
+        None,
+        may_change=True,
+        doc="The share of a trial that runs before it may be stopped; default 1/4 for `auto`, 1/16 for the others, "
+        "and never less than its warm-up.",
     )
-    reduction: float = setting(4.0, doc="`asha`: one trial in this many goes on from each rung.")
+    reduction: float = setting(
+        USUAL_REDUCTION, may_change=True, doc="`asha`: one trial in this many goes on from each rung."
+    )
     interval: float = setting(0.125, doc="`pbt`: the share of a whole trial's rows between mutations.")
 
     @property
@@ -121,11 +129,21 @@ class Tune:
         """By name, or as an object of Tune's, whose class cannot be imported here."""
         return self.scheduler == "pbt" or hasattr(self.scheduler, "_hyperparam_mutations")
 
+    @property
+    def chosen_scheduler(self) -> Any:
+        """`scheduler`, unless that is `auto` and the other settings call for another."""
+        if self.scheduler != "auto":
+            return self.scheduler
+        if self.reduction != USUAL_REDUCTION:
+            return "asha"
+        has_grid = any(axis.kind == "grid" for axis in self.space.values())
+        return "none" if has_grid and self.grace is None else "auto"
+
     def check(self, place: Place) -> None:
         if not self.space and isinstance(self.search, str) and ":" not in self.search:
             (place / "space").fail("say what to search, such as {optimizer.lr: {loguniform: [1e-4, 1e-1]}}")
         for name in ("grace", "interval"):
-            if not 0 < getattr(self, name) <= 1:
+            if getattr(self, name) is not None and not 0 < getattr(self, name) <= 1:
                 (place / name).fail(f"it is {getattr(self, name):g}; a share is more than 0 and at most 1")
         if self.reduction <= 1:
             (place / "reduction").fail(f"it is {self.reduction:g}; it must be more than 1")

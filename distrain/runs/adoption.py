@@ -1,6 +1,8 @@
 """Population-based training: one run goes on from another's checkpoint."""
 
+import contextlib
 import os
+import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -9,6 +11,8 @@ from pyarrow import fs
 from distrain.runs import checkpoints, journal, layout
 from distrain.runs.checkpoints import Checkpoint
 from distrain.storage import Location
+
+ASIDE = "set-aside-"
 
 
 def _copy_files(checkpoint: Checkpoint, folder: Location) -> None:
@@ -28,6 +32,36 @@ def pin(checkpoint: Checkpoint, folder: Location) -> None:
     """Keep a checkpoint in `folder`, where its run's retention does not reach."""
     _copy_files(checkpoint, folder)
     checkpoints.commit(folder, checkpoint.manifest)
+
+
+def put_aside(run: Location, checkpoint: Checkpoint, params: dict[str, Any]) -> None:
+    """Keep one of the run's own checkpoints where it is never resumed from. `params` are the values that gave it."""
+    folder = run / layout.CHECKPOINTS / f"{ASIDE}{max(_numbers_aside(run), default=0) + 1}"
+    _copy_files(checkpoint, folder)
+    checkpoints.commit(folder, checkpoint.manifest | {"params": params})
+
+
+def set_aside(run: Location) -> list[Checkpoint]:
+    """Checkpoints with good scores, from stretches of the run that an adoption has replaced."""
+    found = []
+    for number in _numbers_aside(run):
+        with contextlib.suppress(ValueError):
+            found.append(checkpoints.read(run / layout.CHECKPOINTS / f"{ASIDE}{number}"))
+    return [checkpoint for checkpoint in found if checkpoint]
+
+
+def prune_aside(run: Location, keep_best: int, mode: str) -> None:
+    """Remove those that are no longer among the run's best."""
+    if aside := set_aside(run):
+        kept = checkpoints.best([*checkpoints.committed(run), *aside], mode)[:keep_best]
+        for each in aside:
+            if each not in kept:
+                checkpoints.remove(each.folder)
+
+
+def _numbers_aside(run: Location) -> list[int]:
+    names = (run / layout.CHECKPOINTS).names()
+    return sorted(int(match[1]) for name in names if (match := re.fullmatch(rf"{ASIDE}(\d+)", name)))
 
 
 def adopt(run: Location, donor: Checkpoint, message: str) -> None:

@@ -82,7 +82,10 @@ class Sweep:
         facts = layout.read_facts(folder)
         run = Run(folder, facts) if facts else None
         then = (params for step, params in entry.get("earlier", ()) if run and run.best and run.best.step <= step)
-        return Trial(entry["name"], next(then, entry["params"]), run, entry["error"])
+        params = next(then, entry["params"])
+        if run and run.best:  # one that was set aside is of no step in the run's present history
+            params = run.best.manifest.get("params", params)
+        return Trial(entry["name"], params, run, entry["error"])
 
     def __repr__(self) -> str:
         return f"Sweep({self.dir!r}, status={self.status!r}, trials={len(self._trials)})"

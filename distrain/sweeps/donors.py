@@ -1,6 +1,7 @@
 """Checkpoints that PBT may hand to another trial, kept where their own trial's retention does not reach."""
 
 from distrain.runs import adoption, checkpoints, layout
+from distrain.runs.checkpoints import Checkpoint
 from distrain.storage import Location
 
 KEPT = 3  # for each trial
@@ -24,13 +25,8 @@ class Donors:
             (pins / old).remove()
         return {"trial": trial, "pin": name}
 
-    def give(self, pointer: Pointer, run: Location) -> int | None:
-        """Returns the step that `run` now goes on from; None if there is no such checkpoint."""
-        donor = checkpoints.read(self._folder / pointer["trial"] / pointer["pin"]) if "pin" in pointer else None
-        if not donor:
-            return None
-        adoption.adopt(run, donor, f"goes on from the checkpoint of trial {pointer['trial']}")
-        return donor.step
+    def find(self, pointer: Pointer) -> Checkpoint | None:
+        return checkpoints.read(self._folder / pointer["trial"] / pointer["pin"]) if "pin" in pointer else None
 
     def clear(self) -> None:
         self._folder.remove()

@@ -4,14 +4,16 @@ import math
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
 from distrain.config import text
 from distrain.config.loading import storable
 from distrain.config.settings import Config
+from distrain.data.fingerprint import change_in
 from distrain.errors import InputError
-from distrain.runs import checkpoints, identity, layout, lease
+from distrain.runs import adoption, checkpoints, identity, layout, lease
+from distrain.runs.checkpoints import Checkpoint
 from distrain.runs.ending import DIVERGED, SCHEDULER, Ending
 from distrain.storage import Location
 
@@ -23,8 +25,7 @@ class Entry:
     """A trial as sweep.json stores it: the field names are part of the format, and a new field needs a default.
 
     `point` is `params` as Tune sees them. `error` is for a failure that left no run to tell of it. `earlier` has the
-    params that PBT has replaced, each with the last step taken under them. `told` is whether the searcher has heard
-    of the trial's end.
+    params that PBT has replaced, each with the last step taken under them.
     """
 
     name: str
@@ -34,7 +35,13 @@ class Entry:
     error: str | None = None
     stop_at: int | None = None
     earlier: list[list[Any]] = field(default_factory=list)
-    told: bool = False
+
+    @classmethod
+    def read(cls, stored: dict[str, Any]) -> "Entry":
+        return cls(**{each.name: stored[each.name] for each in fields(cls) if each.name in stored})
+
+    def params_at(self, step: int) -> dict[str, Any]:
+        return next((params for until, params in self.earlier if step <= until), self.params)
 
 
 class Ledger:
@@ -56,7 +63,7 @@ class Ledger:
         self.lease = lease.claim(self.folder, layout.SWEEP, self._say)
         try:
             facts = layout.read_facts(self.folder, layout.SWEEP)
-            self.entries = [Entry(**entry) for entry in facts["trials"]] if facts else []
+            self.entries = [Entry.read(entry) for entry in facts["trials"]] if facts else []
             if facts and any(map(self.has_saved, self.entries)):
                 self._began -= facts["seconds"]
                 self._compare(facts)
@@ -86,8 +93,9 @@ class Ledger:
     def compare_data(self, entry: Entry, fingerprints: dict[str, str]) -> None:
         """`fingerprints` are those of the trial's data today. Scores on other data could not be ranked with its own."""
         known = (layout.read_facts(self.folder_of(entry)) or {}).get("data", {})
-        if changed := [key for key, mark in fingerprints.items() if known.get(key, mark) != mark]:
-            problems = [f"{key}: the data is not what trial {entry.name} was trained with" for key in changed]
+        changes = {key: change_in(known[key], mark) for key, mark in fingerprints.items() if key in known}
+        problem = f"the data is not what trial {entry.name} was trained with"
+        if problems := [f"{key}: {problem}: {how}" for key, how in changes.items() if how]:
             raise identity.refusal(self.folder, "sweep", problems)
 
     def begin(self) -> None:
@@ -148,6 +156,15 @@ class Ledger:
         earlier = [[min(until, step), values] for until, values in [*entry.earlier, [step, entry.params]]]
         self.update(entry, params=params, point=point, earlier=earlier)
 
+    def adopt(self, entry: Entry, donor: Checkpoint, name: str) -> None:
+        """PBT has given the trial a checkpoint of trial `name`. If that is of an earlier step, its own best is kept."""
+        folder, keep_best, mode = self.folder_of(entry), self.config.checkpoint.keep_best, self.config.validate.mode
+        for own in checkpoints.best(checkpoints.committed(folder), mode)[:keep_best]:
+            if own.step > donor.step:
+                adoption.put_aside(folder, own, entry.params_at(own.step))
+        adoption.adopt(folder, donor, f"goes on from the checkpoint of trial {name}")
+        adoption.prune_aside(folder, keep_best, mode)
+
     def record(self, entry: Entry, ending: Ending) -> None:
         """An interrupted trial stays open. One that is over keeps only its best and its latest checkpoints."""
         folder = self.folder_of(entry)
@@ -159,6 +176,7 @@ class Ledger:
             best, mode = self.config.checkpoint.keep_best, self.config.validate.mode
             for each in checkpoints.surplus(checkpoints.committed(folder), 1, best, mode):
                 checkpoints.remove(each.folder)
+        adoption.prune_aside(folder, self.config.checkpoint.keep_best, self.config.validate.mode)
 
     def store(self, status: str = "running", reason: str = "") -> None:
         rule = self.config.validate
@@ -176,9 +194,18 @@ class Ledger:
                 (self.folder / layout.SWEEP).write_json(facts | {"trials": [vars(entry) for entry in self.entries]})
 
     def _compare(self, facts: dict[str, Any]) -> None:
-        changes = identity.changes(*identity.recall(self.folder, facts), self.config, self.base)
-        if refused := identity.forbidden(changes):
+        stored, base = identity.recall(self.folder, facts)
+        changes = identity.changes(stored, base, self.config, self.base)
+        refused = identity.forbidden(changes)
+        if not (_only_stops(stored) and _only_stops(self.config)):
+            refused += [change for change in changes if change.key == "tune.scheduler"]
+        if refused:
             raise identity.refusal(self.folder, "sweep", refused)
         if any(change.key in ("epochs", "steps", "time_limit", "validate.patience") for change in changes):
             for entry in self.entries:
                 entry.state = "open" if entry.state == "finished" else entry.state
+
+
+def _only_stops(config: Config) -> bool:
+    """Such schedulers can stand in for each other, as a trial is the same under any of them for as long as it runs."""
+    return bool(config.tune and config.tune.scheduler in ("auto", "asha", "median", "none"))

@@ -138,7 +138,7 @@ def ledger_of(project, *overrides):
     return Ledger(load_config(project.config, overrides), str(project.folder), print)
 
 
-@pytest.mark.parametrize("name", ["trials/notes.csv", "donors/notes.csv", "searcher.pkl"])
+@pytest.mark.parametrize("name", ["trials/notes.csv", "donors/notes.csv"])
 def test_a_sweep_does_not_start_in_a_folder_where_it_would_destroy_the_users_files(tmp_path, name):
     project = small_sweep(tmp_path)
     (project.dir / name).parent.mkdir(parents=True)

@@ -1,6 +1,5 @@
 """Runs on the warm pools what Tune asks of its trials."""
 
-import math
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -17,12 +16,13 @@ from distrain.ray.tune.pools import Pools
 from distrain.ray.tune.results import Result
 from distrain.ray.tune.space import Point, Space
 from distrain.ray.tune.stint import Stint
-from distrain.runs import checkpoints, layout
+from distrain.runs import layout
 from distrain.runs.ending import SCHEDULER, Ending
 from distrain.runs.owner import OwnedRun
 from distrain.sweeps.donors import Donors, Pointer
 from distrain.sweeps.ledger import Entry, Ledger
 from distrain.sweeps.trials import trial_config
+from distrain.sweeps.warmup import warmup_steps
 
 
 @dataclass
@@ -53,13 +53,6 @@ class Dispatcher:
 
     def know(self, trial_id: str, entry: Entry) -> None:
         self._entries[trial_id] = entry
-
-    def history(self, entry: Entry) -> list[Result]:
-        """Its stored validations, less those that an open trial is going to make again."""
-        folder, rule = self._ledger.folder_of(entry), self._ledger.config.validate
-        saved = checkpoints.committed(folder) if entry.state == "open" else None
-        up_to = math.inf if saved is None else saved[-1].manifest["position"]["validated"] if saved else 0
-        return results.stored(folder, rule.metric, rule.mode, up_to)
 
     def halted(self) -> bool:
         return self.fatal is not None or self._halted()
@@ -136,8 +129,9 @@ class Dispatcher:
         ledger, folder, watcher = self._ledger, self._ledger.folder_of(entry), self._board.watcher(entry)
         if self.halted():
             return Ending("interrupted")
-        if pointer and pointer["trial"] != entry.name and (step := self._donors.give(pointer, folder)) is not None:
-            self._board.say(f"trial {entry.name} goes on from trial {pointer['trial']}'s step {step}")
+        if pointer and pointer["trial"] != entry.name and (donor := self._donors.find(pointer)):
+            ledger.adopt(entry, donor, pointer["trial"])
+            self._board.say(f"trial {entry.name} goes on from trial {pointer['trial']}'s step {donor.step}")
         params = self._space.params(point)
         if point != entry.point:
             ledger.mutate(entry, params, point)
@@ -148,8 +142,9 @@ class Dispatcher:
             self._prepare(run, pool)
             with self.global_state:
                 ending = meet_data(run, watcher.warn)
+                stint.warmup = warmup_steps(config, run.plan)
             if not ending:
-                stint.history, stint.length = self.history(entry), run.length
+                stint.history, stint.length = results.history(ledger, entry), run.length
                 pool.suit(config.cluster)
 
                 def halt() -> bool:

@@ -1,16 +1,19 @@
 """Validations in the form that Tune's schedulers and searchers read."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
 from distrain.metrics.ranking import usable
-from distrain.runs import journal, layout
+from distrain.runs import checkpoints, journal, layout
 from distrain.runs.run import watched
-from distrain.storage import Location
+from distrain.sweeps.ledger import Entry, Ledger
 
 Result = dict[str, Any]
 SCORE = "score"
 ROWS = "rows"
+SHARE = "share_done"  # of the trial's own length
+WARMUP = "share_of_warmup"
 HOPELESS = 1e30
 
 
@@ -24,10 +27,21 @@ def result(metrics: Mapping[str, Any], value: float | None, mode: str, number: i
     return known | {SCORE: score, ROWS: rows, "step": step, "training_iteration": number}
 
 
-def stored(run: Location, metric: str, mode: str, up_to: float) -> list[Result]:
-    """What a run reported up to a step."""
+def timing(step: int, length: int, warmup: int = 0) -> Result:
+    return {SHARE: step / max(length, step, 1), WARMUP: warmup / max(length, 1)}
+
+
+def history(ledger: Ledger, entry: Entry) -> list[Result]:
+    """A trial's stored validations, less those that an open trial is going to make again."""
+    run, metric, mode = ledger.folder_of(entry), ledger.config.validate.metric, ledger.config.validate.mode
+    up_to = math.inf
+    if entry.state == "open":
+        saved = checkpoints.committed(run)
+        up_to = saved[-1].manifest["position"]["validated"] if saved else 0
+    length = layout.read_status(run).get("steps", 0)
     return [
         result(line["metrics"], line["metrics"].get(metric), mode, number, line["step"], line["rows"])
+        | timing(line["step"], length)
         for number, line in enumerate(watched(journal.read(run, layout.METRICS)), 1)
         if line["step"] <= up_to
     ]

@@ -16,15 +16,19 @@ from ray.tune.schedulers import (
 
 from distrain.config.tune import LISTS
 from distrain.errors import InputError
-from distrain.metrics.ranking import ranked
 from distrain.plan import Plan
 from distrain.ray import internals
+from distrain.ray.tune import results
 from distrain.ray.tune.dispatch import Dispatcher
 from distrain.ray.tune.results import ROWS, SCORE, Result
 from distrain.ray.tune.searching import Search, Supply
 from distrain.ray.tune.space import Space
+from distrain.ray.tune.stopping import LaggedMedianScheduler, PatientASHA, PatientMedian
 from distrain.seeding import Purpose, derive, seed_globals
-from distrain.sweeps.ledger import Entry, Ledger
+from distrain.sweeps import stopping
+from distrain.sweeps.ledger import Ledger
+
+USUAL_GRACE = 1 / 16  # for asha and median
 
 
 def build_scheduler(ledger: Ledger, space: Space, plan: Plan) -> TrialScheduler:
@@ -37,15 +41,18 @@ def build_scheduler(ledger: Ledger, space: Space, plan: Plan) -> TrialScheduler:
 
     whole = rows_after(plan.length)
     first_validation = rows_after(min(plan.length, plan.steps_in(0), rule.every or plan.length))
-    grace = max(round(whole * options.grace), first_validation)
-    scheduler = options.scheduler
+    grace = max(round(whole * (options.grace or USUAL_GRACE)), first_validation)
+    scheduler, is_patient = options.chosen_scheduler, options.grace is None
     if scheduler == "none":
         scheduler = FIFOScheduler()
+    elif scheduler == "auto":
+        scheduler = LaggedMedianScheduler(options.grace or stopping.GRACE, rule.mode)
     elif scheduler == "asha":
         rungs: dict[str, Any] = {"max_t": whole, "grace_period": grace, "reduction_factor": options.reduction}
-        scheduler = ASHAScheduler(ROWS, **rungs, stop_last_trials=False)
+        scheduler = (PatientASHA if is_patient else ASHAScheduler)(ROWS, **rungs, stop_last_trials=False)
     elif scheduler == "median":
-        scheduler = MedianStoppingRule(ROWS, grace_period=grace, min_time_slice=math.inf)  # type: ignore[arg-type]
+        median: Any = PatientMedian if is_patient else MedianStoppingRule
+        scheduler = median(ROWS, grace_period=grace, min_time_slice=math.inf)
     elif scheduler == "pbt":
         listed = {key: space.listed(key) for key, axis in space.axes.items() if axis.kind in LISTS}
         scheduler = PopulationBasedTraining(
@@ -87,35 +94,28 @@ class Steering(TrialScheduler):
         self._inner, self._ledger, self._search, self._supply = inner, ledger, search, supply
         self._dispatcher = dispatcher
         self._past = [entry for entry in ledger.entries if entry.state != "open"]
-        self._best: dict[str, Result] = {}
         self._unstarted: list[Trial] = []
-        for entry in self._past:
-            if not entry.told and search.remembers:  # a kill came first
-                self._note(entry, *dispatcher.history(entry))
-                self._conclude(entry)
 
     def on_trial_add(self, tune_controller: Any, trial: Trial) -> None:
         entry, past, self._past = self._supply.entries[trial.trial_id], self._past, []
         self._dispatcher.know(trial.trial_id, entry)
         self._unstarted.append(trial)
-        history = self._dispatcher.history(entry)
-        self._note(entry, *history)
+        history = results.history(self._ledger, entry)
         if is_population(self._inner):
             self._inner.on_trial_add(tune_controller, trial)
             if history and isinstance(self._inner, PopulationBasedTraining):
                 internals.remind_pbt(self._inner, trial, history[-1])
             return
-        retold: list[Any] = [(_Past(each.name, each.point), self._dispatcher.history(each)) for each in past]
-        for stand_in, results in [*retold, (trial, history)]:
+        retold: list[Any] = [(_Past(each.name, each.point), results.history(self._ledger, each)) for each in past]
+        for stand_in, told in [*retold, (trial, history)]:
             self._inner.on_trial_add(tune_controller, stand_in)
-            for result in results:
+            for result in told:
                 self._inner.on_trial_result(tune_controller, stand_in, result)
                 internals.pardon(self._inner, stand_in)
 
     def on_trial_result(self, tune_controller: Any, trial: Trial, result: Result) -> str:
         entry = self._supply.entries[trial.trial_id]
         self._search.observe(entry, result)
-        self._note(entry, result)
         with self._dispatcher.global_state:  # PBT draws from the global generators
             seed_globals(derive(self._ledger.config.seed, Purpose.SEARCH, int(entry.name), result["step"]))
             decision: str = self._inner.on_trial_result(tune_controller, trial, result)
@@ -131,29 +131,18 @@ class Steering(TrialScheduler):
             self._inner.on_trial_complete(tune_controller, trial, result)
         elif not self._dispatcher.halted():
             self._inner.on_trial_error(tune_controller, trial)
-        self._note(entry, result)
-        self._conclude(entry)
+        self._search.conclude(entry)
 
     def on_trial_remove(self, tune_controller: Any, trial: Trial) -> None:
         if not self._dispatcher.halted():
             self._inner.on_trial_remove(tune_controller, trial)
             self._dispatcher.stop(self._supply.entries[trial.trial_id])
-            self._conclude(self._supply.entries[trial.trial_id])
+            self._search.conclude(self._supply.entries[trial.trial_id])
 
     def on_trial_error(self, tune_controller: Any, trial: Trial) -> None:
         """Tune's own actor for the trial has died. The trial stays open for the next start."""
         self._dispatcher.pause(self._supply.entries[trial.trial_id])
         self._inner.on_trial_error(tune_controller, trial)
-
-    def _note(self, entry: Entry, *results: Result) -> None:
-        known = [each for each in (self._best.get(entry.name), *results) if each and SCORE in each]
-        if known:
-            self._best[entry.name] = ranked(known, lambda each: each[SCORE], self._ledger.config.validate.mode)[0]
-
-    def _conclude(self, entry: Entry) -> None:
-        best = self._best.pop(entry.name, None)
-        if entry.state != "open":
-            self._search.conclude(entry, best if entry.state in ("finished", "stopped") else None)
 
     def choose_trial_to_run(self, tune_controller: Any) -> Trial | None:
         self._ledger.note_time()

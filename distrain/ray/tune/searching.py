@@ -1,72 +1,100 @@
 """Where Tune gets its trials: first those left open by an earlier start, then the searcher's new ones."""
 
-import contextlib
-import os
-import tempfile
 from collections.abc import Callable
 from typing import Any
 
 from ray.tune.experiment import Trial
 from ray.tune.search import SearchAlgorithm, Searcher, SearchGenerator
 
+from distrain.config.loading import storable
 from distrain.errors import InputError
+from distrain.metrics.ranking import ranked
+from distrain.ray.tune import results
 from distrain.ray.tune.results import SCORE, Result
 from distrain.ray.tune.space import Point, SeededSearch, Space
-from distrain.runs import layout
-from distrain.storage import Location
 from distrain.sweeps.ledger import Entry, Ledger
 
 
 class Search:
-    """The searcher, under the trials' own names. Its memory is Tune's own pickle, read only when a sweep goes on."""
+    """The searcher. Nothing of it is stored: before its first new proposal, it is told the stored trials again.
+
+    A seeded searcher proposes those once more, hears how each went, and so comes to the very state that it had. Once it
+    proposes anything else, it gets the rest through `add_evaluated_point`, if it has that.
+    """
 
     def __init__(self, ledger: Ledger, space: Space) -> None:
-        self._ledger, self._space, self._file = ledger, space, ledger.folder / layout.SEARCHER
+        self._ledger, self._space = ledger, space
         self._searcher, self._most = _searcher(ledger, space), space.most_trials(ledger.tune)
-        self.remembers = not isinstance(self._searcher, SeededSearch)
+        is_stateless = isinstance(self._searcher, SeededSearch)
+        self._proposals = len(ledger.entries) if is_stateless else 0
+        self._unclaimed = [] if is_stateless else list(ledger.entries)  # stored, and not proposed in this start
+        self._ids: dict[str, str] = {}  # the searcher's own, for the trials whose end it waits for
+        self._added: set[str] = set()
+        self._takes_points = True
         self._spent = False
-        if self.remembers and ledger.entries and self._file.exists():
-            with tempfile.TemporaryDirectory() as scratch:
-                Location(scratch, layout.SEARCHER).write(self._file.read(), durable=False)
-                self._searcher.restore(os.path.join(scratch, layout.SEARCHER))
 
     @property
     def exhausted(self) -> bool:
         return self._spent or len(self._ledger.entries) >= self._most
 
     def propose(self) -> Entry | None:
-        point = None if self.exhausted else self._searcher.suggest(self._ledger.next_name)
-        self._spent = self._spent or point == Searcher.FINISHED
-        if not isinstance(point, dict):
-            return None
-        self._remember()
-        return self._ledger.add(self._space.params(point), point)
+        while not self.exhausted:
+            trial_id = f"{self._proposals:03}"
+            point = self._searcher.suggest(trial_id)
+            if not isinstance(point, dict):
+                self._spent = point == Searcher.FINISHED
+                return None
+            self._proposals += 1
+            if stored := next((entry for entry in self._unclaimed if entry.point == storable(point)), None):
+                self._claim(stored, trial_id)
+            elif self._add_points():
+                self._searcher.on_trial_complete(trial_id, error=True)  # it was proposed without knowing those
+            else:
+                entry = self._ledger.add(self._space.params(point), point)
+                self._ids[entry.name] = trial_id
+                return entry
+        return None
 
     def observe(self, entry: Entry, result: Result) -> None:
-        if not entry.told:
-            self._searcher.on_trial_result(entry.name, result)
+        if entry.name in self._ids:
+            self._searcher.on_trial_result(self._ids[entry.name], result)
 
-    def conclude(self, entry: Entry, best: Result | None) -> None:
+    def conclude(self, entry: Entry) -> None:
+        if entry.state != "open" and entry.name in self._ids:
+            best = self._best(entry)
+            self._searcher.on_trial_complete(self._ids.pop(entry.name), best, error=best is None)
+
+    def _best(self, entry: Entry) -> Result | None:
         """A trial is judged by its best validation, not its last."""
-        if not entry.told:
-            self._searcher.on_trial_complete(entry.name, best, error=best is None)
-        elif best and self.remembers:  # a searcher takes one end for each trial, and this one was retried or extended
-            with contextlib.suppress(NotImplementedError):
-                self._searcher.add_evaluated_point(entry.point, best[self._searcher.metric])
-        self._remember()
-        if self.remembers:
-            self._ledger.update(entry, told=True)
+        known = results.history(self._ledger, entry) if entry.state in ("finished", "stopped") else []
+        return next(iter(ranked(known, lambda each: each[SCORE], self._ledger.config.validate.mode)), None)
 
-    def _remember(self) -> None:
-        if not self.remembers:
+    def _claim(self, entry: Entry, trial_id: str) -> None:
+        self._unclaimed.remove(entry)
+        if entry.name in self._added:  # it would count twice
+            self._searcher.on_trial_complete(trial_id, error=True)
             return
-        with tempfile.TemporaryDirectory() as scratch:
+        self._ids[entry.name] = trial_id
+        for result in results.history(self._ledger, entry):
+            self.observe(entry, result)
+        self.conclude(entry)
+
+    def _add_points(self) -> bool:
+        """Tells it the unclaimed trials that are over. Returns whether it has learnt anything."""
+        learnt = False
+        for entry in self._unclaimed:
+            if not self._takes_points or entry.state == "open" or entry.name in self._added:
+                continue
+            self._added.add(entry.name)
+            if not (best := self._best(entry)):
+                continue
             try:
-                self._searcher.save(os.path.join(scratch, layout.SEARCHER))
-            except NotImplementedError:
-                self.remembers = False
-            else:
-                self._file.write(Location(scratch, layout.SEARCHER).read())
+                self._searcher.add_evaluated_point(entry.point, best[self._searcher.metric])
+                learnt = True
+            except (NotImplementedError, TypeError):  # the latter for a space that is a function, or several metrics
+                self._takes_points = False
+                self._added.remove(entry.name)
+        return learnt
 
 
 def _searcher(ledger: Ledger, space: Space) -> Searcher:

@@ -57,7 +57,7 @@ class Space:
             return options.trials
         if len(self.grid) == len(self.axes) > 0:
             return cells
-        endless = options.budget and options.scheduler in ("asha", "median", "none")
+        endless = options.budget and options.scheduler in ("auto", "asha", "median", "none")
         return math.inf if endless else max(cells, USUAL_TRIALS)
 
 

@@ -6,7 +6,7 @@ from typing import Literal
 
 from distrain.hub.messages import Decision
 from distrain.ray.hub_actor import Question
-from distrain.ray.tune.results import Result, result
+from distrain.ray.tune.results import Result, result, timing
 from distrain.runs.ending import SCHEDULER
 
 Word = Literal["go", "pause", "stop"]
@@ -20,7 +20,7 @@ class Stint:
         self._stop_at = stop_at
         self.results: queue.SimpleQueue[Result] = queue.SimpleQueue()
         self.history: list[Result] = []
-        self.length = 0
+        self.length = self.warmup = 0
         self.last: Result = {}
         self.paused = False
         self._mode = mode
@@ -42,7 +42,8 @@ class Stint:
             if self.history and question.step <= self.history[-1]["step"]:
                 return decision
             numbers = (len(self.history) + 1, question.step, question.rows_seen)
-            self.history.append(result(decision.metrics, decision.value, self._mode, *numbers))
+            heard = result(decision.metrics, decision.value, self._mode, *numbers)
+            self.history.append(heard | timing(question.step, self.length, self.warmup))
             if question.step >= self.length or decision.stop:
                 self.last = self.history[-1]  # it ends anyway, so Tune hears of this with its end
                 return decision
