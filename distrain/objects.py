@@ -5,7 +5,7 @@ import itertools
 import logging
 import types
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from distrain.installed import is_users_file
@@ -16,8 +16,11 @@ _ATOMS = (type(None), bool, int, float, complex, str, bytes)
 _SHARED = (type, types.ModuleType, logging.Logger, logging.Handler)  # these belong to the process
 
 
-def reachable(*roots: Any) -> Iterator[Any]:
-    """The roots and all that they hold, once each, nearest first, and in the same order in every process."""
+def reachable(*roots: Any, descend: Callable[[Any], bool] | None = None) -> Iterator[Any]:
+    """The roots and all that they hold, once each, nearest first, and in the same order in every process.
+
+    It looks only into those objects of which `descend` is true.
+    """
     waiting, seen = deque(roots), set()
     while waiting and len(seen) < MAX_OBJECTS:
         item = waiting.popleft()
@@ -25,7 +28,8 @@ def reachable(*roots: Any) -> Iterator[Any]:
             continue
         seen.add(id(item))
         yield item
-        waiting.extend(_held_by(item))
+        if descend is None or descend(item):
+            waiting.extend(_held_by(item))
 
 
 def attributes(item: Any) -> dict[str, Any] | None:

@@ -2,11 +2,13 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from pathlib import PurePosixPath
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import nn
 
+from distrain.errors import InputError
 from distrain.progress import Counters
 from distrain.storage import Location
 
@@ -34,6 +36,15 @@ class Context:
 class Task(nn.Module):
     """A model with a loss. Its constructor's arguments come from the config."""
 
+    _kept_in_eval_mode: tuple[str, ...] = ()
+
+    def train(self, mode: bool = True) -> Self:
+        """As for any module, but frozen parts that the constructor put in eval mode stay so while a run lasts."""
+        super().train(mode)
+        for path in self._kept_in_eval_mode:
+            self.get_submodule(path).eval()
+        return self
+
     def loss(self, batch: Any, ctx: Context) -> Any:
         """Serves training and validation; `self.training` tells which.
 
@@ -56,10 +67,14 @@ class State:
     rank: int
     workers: int
 
-    def write(self, name: str, content: bytes) -> None:
+    def write(self, name: str, content: bytes | str) -> None:
         """Put a file under `outputs/` in the run's folder, wherever that is. Only worker 0's call does anything."""
+        path = PurePosixPath(name)
+        if path.is_absolute() or ".." in path.parts or not path.parts:
+            raise InputError(f"state.write: {name!r} is no file below outputs/; give a name such as samples/1.png")
         if self.rank == 0:
-            (Location(self.dir) / "outputs" / name).write(content, durable=False)
+            data = content.encode() if isinstance(content, str) else content
+            (Location(self.dir) / "outputs" / str(path)).write(data, durable=False)
 
 
 class Callback:
@@ -84,7 +99,7 @@ class Callback:
         """When the run finishes or stops early."""
 
     def state_dict(self) -> dict[str, Any]:
-        """Tensors, NumPy values, paths, numbers and text, in lists, tuples, sets and dicts."""
+        """Tensors, NumPy values, paths, numbers, text and objects with a `state_dict`, in any containers."""
         return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:

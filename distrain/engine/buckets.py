@@ -6,6 +6,7 @@ once, kept in checkpoints, and played back to DDP in a pass that computes nothin
 """
 
 import contextlib
+import re
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
@@ -86,14 +87,27 @@ class Buckets:
 
     def backward(self, roots: list[torch.Tensor], gradients: list[torch.Tensor]) -> None:
         with self._noting_order() if self._order_matters and self.order is None else contextlib.nullcontext():
-            torch.autograd.backward(roots, gradients)
+            try:
+                torch.autograd.backward(roots, gradients)
+            except RuntimeError as error:
+                self._explain(error)
+                raise
         try:
             self._ddp._check_reducer_finalized()  # or DDP would only notice a step later, with this update unreduced
         except RuntimeError:
             unused = [name for name, each in zip(self._names, self._parameters, strict=True) if each.grad is None]
             raise InputError(
                 f"the loss of a micro-batch did not depend on {', '.join(unused[:5]) or 'every trained parameter'}; "
-                "set find_unused_parameters: true, or list what is never used under `freeze`"
+                "set find_unused_parameters: true, or list what is never used under `freeze`. If it is inside "
+                "activation checkpointing, call that with use_reentrant=False"
+            ) from None
+
+    def _explain(self, error: RuntimeError) -> None:
+        """DDP numbers the parameters from the tally on, and advises a static graph, which is not on offer."""
+        if twice := re.search(r"Parameter at index (\d+).* has been marked as ready twice", str(error)):
+            raise InputError(
+                f"{self._names[int(twice[1]) - 1]} got a gradient in more than one backward pass, which DDP cannot "
+                "reduce. Call activation checkpointing with use_reentrant=False, and do not call backward in the loss"
             ) from None
 
     @contextlib.contextmanager

@@ -1,14 +1,16 @@
 """Calls the user's callbacks, and saves their state."""
 
+from dataclasses import dataclass
 from typing import Any
 
+from distrain.engine.deferred_errors import DeferredErrors
 from distrain.engine.learner import Learner
 from distrain.engine.team import Team
 from distrain.errors import InputError
 from distrain.hub.messages import Pulse
 from distrain.progress import Position, counters
 from distrain.runs.attempt import Attempt
-from distrain.runs.packing import pack, unpack
+from distrain.runs.packing import NothingToLoadInto, pack, unpack_into
 from distrain.seeding import Purpose, derive, seed_globals
 from distrain.task import Callback, State
 
@@ -16,24 +18,49 @@ from distrain.task import Callback, State
 HOOKS = ("on_start", "on_epoch_start", "on_step", "on_validation", "on_epoch_end", "on_end")
 
 
+@dataclass
+class Call:
+    """A hook at one step. The first `done` callbacks have had it."""
+
+    hook: str
+    step: int
+    details: list[Any]
+    done: int
+
+
 class Callbacks:
-    def __init__(self, attempt: Attempt, team: Team, learner: Learner, position: Position, pulse: Pulse) -> None:
+    """After an exception, the run is saved with a note of how far the hook got, and a resumed run goes on there."""
+
+    def __init__(
+        self, attempt: Attempt, team: Team, learner: Learner, position: Position, pulse: Pulse, errors: DeferredErrors
+    ) -> None:
         self._attempt, self._team, self._learner, self._position, self._pulse = attempt, team, learner, position, pulse
+        self._errors = errors
+        self.last_call: Call | None = None
+        self.unfinished: Call | None = None
+        self._waiting_states: dict[int, Any] = {}
         self._frozen = {name: each for name, each in learner.task.named_parameters() if not each.requires_grad}
         self._all: list[Callback] = []
         for use in attempt.config.callbacks:
             self._all.append(use.build())
             if not isinstance(self._all[-1], Callback):
                 use.place.fail(f"{use.name} is not a distrain.Callback")
-        self._hooks = {
-            name: [
-                getattr(each, name) for each in self._all if getattr(type(each), name) is not getattr(Callback, name)
-            ]
+        self._overriding = {
+            name: [i for i, each in enumerate(self._all) if getattr(type(each), name) is not getattr(Callback, name)]
             for name in HOOKS
         }
 
+    def have(self, hook: str) -> bool:
+        return bool(self._overriding[hook])
+
+    def start(self) -> None:
+        self.call("on_start")
+        if not self._errors.holds_one:
+            for number, state in self._waiting_states.items():
+                self._load(self._all[number], state)
+
     def call(self, hook: str, *details: Any, epoch: int | None = None) -> None:
-        if not self._hooks[hook]:
+        if not self._overriding[hook]:
             return
         attempt, team, position = self._attempt, self._team, self._position
         optimizers = {turn.name or "optimizer": turn.stepper.optimizer for turn in self._learner.turns}
@@ -41,8 +68,22 @@ class Callbacks:
         state = State(self._learner.task, optimizers, *where, str(attempt.folder), team.rank, team.size)
         seed_globals(derive(attempt.config.seed, Purpose.CALLBACK, position.step, HOOKS.index(hook)), team.device)
         self._pulse.doing = f"in a callback's {hook}"
-        for method in self._hooks[hook]:
-            method(state, *details)
+        call = self.last_call = Call(hook, position.step, list(details), self._done_before(hook))
+        with self._errors.caught():
+            for number in self._overriding[hook]:
+                if number >= call.done:
+                    getattr(self._all[number], hook)(state, *details)
+                    call.done = number + 1
+            self._check_frozen(hook)
+
+    def _done_before(self, hook: str) -> int:
+        earlier = self.unfinished
+        if not earlier or hook == "on_start":
+            return 0
+        self.unfinished = None
+        return earlier.done if (earlier.hook, earlier.step) == (hook, self._position.step) else 0
+
+    def _check_frozen(self, hook: str) -> None:
         if thawed := [name for name, parameter in self._frozen.items() if parameter.requires_grad]:
             raise InputError(  # DDP would leave its gradient out, and the workers' weights would drift apart
                 f"a callback's {hook} unfroze {thawed[0]}, but what is trained is settled at the start. Leave it "
@@ -53,5 +94,12 @@ class Callbacks:
         return [pack(each.state_dict(), f"{type(each).__name__}.state_dict()") for each in self._all]
 
     def restore(self, states: list[Any]) -> None:
-        for each, state in zip(self._all, states, strict=True):
-            each.load_state_dict(unpack(state))
+        for number, (callback, state) in enumerate(zip(self._all, states, strict=True)):
+            try:
+                self._load(callback, state)
+            except NothingToLoadInto:  # such as an average of the task, which only on_start can make
+                self._waiting_states[number] = state
+
+    def _load(self, callback: Callback, state: Any) -> None:
+        where = f"{type(callback).__name__}.state_dict()"
+        callback.load_state_dict(unpack_into(callback.state_dict(), state, where))

@@ -10,7 +10,7 @@ from distrain.data.source import ShortBatch
 from distrain.engine.results import NO_LOSS, Loss, Results
 from distrain.errors import InputError
 from distrain.plan import MicroBatch
-from distrain.seeding import Purpose, derive, seed_globals
+from distrain.seeding import OwnGenerators, Purpose, derive, seed_globals
 from distrain.task import Context, Task
 
 _AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
@@ -31,6 +31,7 @@ class Forward:
     def __init__(self, task: Task, config: Config, device: torch.device) -> None:
         self._loss = torch.compile(task.loss) if config.compile else task.loss
         self._seed, self._device, self._dtype = config.seed, device, _AUTOCAST.get(config.precision)
+        self._generators = OwnGenerators(task)
 
     def __call__(self, batch: Any, where: MicroBatch, ctx: Context, results: Results, turn: int = 0) -> Loss:
         """The micro-batch's loss. It is counted in `results`, with the task's metrics."""
@@ -41,7 +42,9 @@ class Forward:
         return results.take(self._call_task(batch, where, ctx, turn), rows, prefix)
 
     def _call_task(self, batch: Any, where: MicroBatch, ctx: Context, turn: int) -> Any:
-        seed_globals(derive(self._seed, Purpose.FORWARD, where.step, where.part, turn), self._device)
+        seed = derive(self._seed, Purpose.FORWARD, where.step, where.part, turn)
+        seed_globals(seed, self._device)
+        self._generators.seed(seed)
         if self._device.type != "cpu":
             batch = to_device(batch, self._device)
         try:

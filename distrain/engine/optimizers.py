@@ -1,7 +1,9 @@
 """A torch optimizer as the config describes it, with its groups, curves and scheduler."""
 
+import contextlib
 import inspect
 import math
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from fnmatch import fnmatchcase
@@ -15,7 +17,9 @@ from distrain.config.references import Use
 from distrain.config.schema import Place
 from distrain.config.settings import Config
 from distrain.curves import Curve
+from distrain.engine.master_weights import MasterWeights
 from distrain.errors import InputError, suggest
+from distrain.runs.packing import unpack_into
 from distrain.runs.weights import plain_name
 
 
@@ -45,21 +49,27 @@ def trained_parameters(task: nn.Module, settings: Optimizer) -> dict[str, nn.Par
 
 
 class Stepper:
-    """`length` is the number of steps that the curves span."""
+    """An optimizer with its curves and its scheduler. `length` is the number of steps that the curves span."""
 
     def __init__(
         self, task: nn.Module, settings: Optimizer, config: Config, parameters: list[nn.Parameter], length: int
     ) -> None:
+        self.masters = MasterWeights(parameters)
         scheduler = config.lr_scheduler
         self._length, self.every = length, scheduler.every if scheduler else None
-        groups = _grouped(task, settings, parameters)
         maker = replace(settings.maker, args=_starting(settings.maker.args))
-        if _can_fuse(maker, parameters):
+        if _can_fuse(maker, map(self.masters.of, parameters)):
             maker.args["fused"] = True
-        for index, group in enumerate(settings.groups):  # torch checks its arguments, but not a group's options
-            alone = replace(maker, args=maker.args | _starting(group.options), place=maker.place / "groups" / index)
-            _build(alone.checked(supplied=1), parameters)
+        rest, *matched = ([*map(self.masters.of, own)] for own in _grouped(task, settings, parameters))
+        groups: list[tuple[list[nn.Parameter], Mapping[str, Any]]] = [(rest, {})] if rest else []
+        for index, (own, group) in enumerate(zip(matched, settings.groups, strict=True)):
+            _check_group(replace(maker, place=maker.place / "groups" / index), own, _starting(group.options))
+            if own:
+                groups.append((own, group.options))
         self.optimizer: torch.optim.Optimizer = _build(maker, [{"params": own, **_starting(o)} for own, o in groups])
+        # Schedule-free optimizers take their steps at one point, and stand for another.
+        self.has_modes = all(callable(getattr(self.optimizer, name, None)) for name in ("train", "eval"))
+        self.set_mode(training=True)
         if isinstance(self.optimizer, torch.optim.LBFGS):
             maker.place.fail("LBFGS computes the loss again within its step, which is not supported")
         self._curves = [
@@ -70,6 +80,10 @@ class Stepper:
         ]
         self._configured = [_options(group) for group in self.optimizer.param_groups]
         self._scheduler: Any = _build_scheduler(scheduler, self.optimizer, config.validate.mode) if scheduler else None
+
+    def set_mode(self, training: bool) -> None:
+        if self.has_modes:
+            getattr(self.optimizer, "train" if training else "eval")()
 
     def follow_curves(self, step: int) -> float:
         """Returns the first group's learning rate for this step."""
@@ -90,6 +104,7 @@ class Stepper:
 
     def restore(self, state: dict[str, Any]) -> None:
         """Where the config differs from the one that saved the state, as under PBT, the config wins."""
+        state = unpack_into(self.state(), state, "the optimizer's or scheduler's state")
         for saved, own in zip(state["optimizer"]["param_groups"], self.optimizer.param_groups, strict=True):
             saved.update({name: own[name] for name in ("fused", "foreach") if name in own})  # the device may be another
         self.optimizer.load_state_dict(state["optimizer"])
@@ -111,27 +126,45 @@ class Stepper:
 
         Some optimizers, such as Prodigy, learn in their groups too, under names that are not their arguments.
         """
+        learned = unpack_into(self.optimizer.state_dict(), state["optimizer"], "the optimizer's state")
         bases = type(self.optimizer).__mro__
         arguments = {name for base in bases for name in inspect.signature(base.__init__).parameters}  # type: ignore[misc]
         kept = arguments.union(["lr", "initial_lr"], (name for _, name, _ in self._curves))
-        pairs = zip(state["optimizer"]["param_groups"], self.optimizer.state_dict()["param_groups"], strict=True)
+        pairs = zip(learned["param_groups"], self.optimizer.state_dict()["param_groups"], strict=True)
         groups = [then | {name: value for name, value in now.items() if name in kept} for then, now in pairs]
-        self.optimizer.load_state_dict({**state["optimizer"], "param_groups": groups})
+        self.optimizer.load_state_dict({**learned, "param_groups": groups})
 
 
-def _grouped(
-    task: nn.Module, settings: Optimizer, parameters: list[nn.Parameter]
-) -> list[tuple[list[nn.Parameter], Mapping[str, Any]]]:
-    """First the parameters that no group matches, if there are any."""
+def _grouped(task: nn.Module, settings: Optimizer, parameters: list[nn.Parameter]) -> list[list[nn.Parameter]]:
+    """The parameters that no group matches, and then each group's."""
     left, groups = parameters, []
     for index, group in enumerate(settings.groups):
         place = settings.maker.place / "groups" / index / "match"
         matched = matching(task, group.match, place)
-        groups.append(([each for each in left if each in matched], group.options))
+        groups.append([each for each in left if each in matched])
         left = [each for each in left if each not in matched]
-        if not groups[-1][0] and matched & set(parameters):
+        if not groups[-1] and matched & set(parameters):
             place.fail("earlier groups have taken all that this matches; put the narrower group first")
-    return [group for group in [(left, {}), *groups] if group[0]]
+    return [left, *groups]
+
+
+def _check_group(maker: Use, parameters: list[nn.Parameter], options: dict[str, Any]) -> None:
+    """torch checks an optimizer's arguments, but not a group's options. So those are tried as arguments."""
+    target = maker.load()
+    accepted = inspect.signature(target).parameters
+    arguments = {name: value for name, value in options.items() if name in accepted or not _reads_key(target, name)}
+    alone = replace(maker, args=maker.args | arguments).checked(supplied=1)
+    if parameters and arguments:
+        _build(alone, [{"params": parameters, **options}])
+
+
+def _reads_key(optimizer: Any, name: str) -> bool:
+    """Whether its code names an option that only groups can have, such as `use_muon`."""
+    for part in getattr(optimizer, "__mro__", [optimizer]):
+        with contextlib.suppress(OSError, TypeError):  # it has no source
+            if re.search(rf"""["']{re.escape(name)}["']""", inspect.getsource(part)):
+                return True
+    return False
 
 
 def _build(maker: Use, first: Any) -> Any:

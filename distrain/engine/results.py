@@ -1,5 +1,6 @@
 """What a task's `loss` returns: checked, and kept on the device until something else has to wait for it."""
 
+import itertools
 import numbers
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -62,6 +63,7 @@ class Results:
         self._task, self._reserved, self._strict = task, reserved, strict
         self._waiting: dict[str, list[Scalar]] = {}  # value, weight and count of each entry, in a row
         self._entries = 0
+        self._settled: dict[str, int] = {}  # the lengths of those lists before the present step
         self.gauges: dict[str, Any] = {}
         self._totals = Totals()
 
@@ -87,6 +89,8 @@ class Results:
         self._entries += 1
         if self._entries >= MOST_WAITING:
             self._count_in(to_host(self._flat()))
+        if not isinstance(count, torch.Tensor) and not count:
+            return NO_LOSS  # its sum may be NaN, as a mean of nothing times 0 is
         objective = loss.sum if isinstance(loss, Mean) else loss
         trainable = objective if isinstance(objective, torch.Tensor) and objective.requires_grad else None
         return Loss(trainable, int(weight), scalar, count)
@@ -124,8 +128,21 @@ class Results:
         flat = self._flat()
         riders = [value.view(1) for value in flat if isinstance(value, torch.Tensor)]
         fetched = _fetch(torch.cat([numbers.double(), *riders]), meanwhile)
-        self._count_in(_filled_in(flat, fetched[len(numbers) :]))
+        arrived = iter(_filled_in(flat, fetched[len(numbers) :]))
+        for entries in self._waiting.values():
+            entries[:] = itertools.islice(arrived, len(entries))
+        self._entries = MOST_WAITING  # or each step would go through all the earlier ones' values again
         return fetched[: len(numbers)]
+
+    def begin_step(self) -> None:
+        if self._entries >= MOST_WAITING // 2:
+            self._count_in(to_host(self._flat()))
+        self._settled = {name: len(entries) for name, entries in self._waiting.items()}
+
+    def discard_step(self) -> None:
+        """Forget what was taken since `begin_step`."""
+        self._waiting = {name: self._waiting[name][:length] for name, length in self._settled.items()}
+        self._entries = min(self._entries, MOST_WAITING // 2)
 
     def _flat(self) -> list[Scalar]:
         return [part for entries in self._waiting.values() for part in entries]
@@ -136,7 +153,7 @@ class Results:
             own, start = flat[start : start + len(entries)], start + len(entries)
             sums = [value * weight for value, weight in zip(own[0::3], own[1::3], strict=True)]
             self._totals.add(name, sums, own[2::3], self._strict)
-        self._waiting, self._entries = {}, 0
+        self._waiting, self._settled, self._entries = {}, {}, 0
 
     def drain(self) -> Totals:
         self._count_in(to_host(self._flat()))

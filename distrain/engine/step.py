@@ -1,5 +1,6 @@
 """One step: micro-batches, the all-reduce, the guard's verdict, and the update."""
 
+import contextlib
 import math
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
@@ -15,9 +16,9 @@ from distrain.engine.head_start import HeadStart, can_hold_back
 from distrain.engine.incidents import Incidents
 from distrain.engine.learner import Learner, Turn
 from distrain.engine.recovery import Recovery
-from distrain.engine.reduction import Reduced, Votes
+from distrain.engine.reduction import Flags, Reduced, Votes
 from distrain.engine.reporting import Reporter
-from distrain.engine.results import Loss
+from distrain.engine.results import NO_LOSS, Loss
 from distrain.engine.saving import Saver
 from distrain.engine.team import Team
 from distrain.errors import InputError
@@ -53,7 +54,8 @@ class Steps:
         saver: Saver,
     ) -> None:
         self._attempt, self._config, self._team, self._learner = attempt, attempt.config, team, learner
-        self._position, self._pulse = position, pulse
+        self._position, self._pulse, self._source = position, pulse, source
+        self._waits_for_counts = False
         self.reporter = Reporter(attempt.config, team)
         self.recovery = Recovery(attempt, team, learner, source, saver)
         # Not a method: a cycle would keep the snapshots and the GPU's memory after the run, until a collection.
@@ -66,19 +68,34 @@ class Steps:
     def close(self) -> None:
         self._feed.close()
 
-    def take(self, step: Step, votes: Callable[[], Votes]) -> Outcome:
+    def take(self, step: Step, votes: Callable[[], Votes], failed: bool = False) -> Outcome | None:
+        """If a callback has `failed` on any worker since the last step, nothing is changed and there is no outcome."""
         began, position, learner = perf_counter(), self._position, self._learner
         share = self._share(step)
         batches: Iterable[Any] = self._load(share) if len(learner.turns) == 1 else list(self._load(share))
         outcomes = []
+
+        def cast_votes() -> tuple[Votes, Flags]:
+            moved, reshaped = learner.buffers.movement() if self._team.size > 1 else (False, False)
+            self._pulse.doing = WAITING
+            return votes(), Flags(failed, False, moved, reshaped)
+
         for turn in learner.turns:
-            ctx = self._context(step, turn)
+            ctx, rate = self._context(step, turn), turn.stepper.follow_curves(step.index)
             learner.buffers.remember()
-            self.reporter.log(f"{turn.prefix}lr", turn.stepper.follow_curves(step.index))
+            self.reporter.results.begin_step()
             own = iter(batches)
             if turn is not learner.turns[-1]:  # a task may change its batch in place
                 own = (unshared(batch, self._team.device) for batch in batches)
-            reduced = self._backpropagate(turn, step, share, own, ctx, votes)
+            reduced = self._backpropagate(turn, step, share, own, ctx, cast_votes)
+            if reduced.flags.failed:
+                self._undo_forward_passes()
+                return None
+            if self._must_repeat(turn, step, reduced):
+                self._undo_forward_passes()
+                with contextlib.closing(self._source.read(share)) as again:
+                    reduced = self._backpropagate(turn, step, share, again, ctx, cast_votes)
+            self.reporter.log(f"{turn.prefix}lr", rate)
             outcomes.append(self._conclude(turn, step, reduced))
         learner.gauges.reset()
         applied = any(outcome.applied for outcome in outcomes)
@@ -92,6 +109,16 @@ class Steps:
         self._pulse.loss, self._pulse.underway = outcomes[0].loss, None
         self.reporter.count_step(perf_counter() - began)
         return Outcome(outcomes[0].loss, applied, outcomes[-1].votes)
+
+    def _must_repeat(self, turn: Turn, step: Step, reduced: Reduced) -> bool:
+        """Some things show only once the gradients are there. Each is put right for the rest of the run."""
+        self._waits_for_counts |= reduced.flags.weightless
+        found_frozen_part = step.index == 0 and self._learner.keep_untrained_in_eval_mode(turn)
+        return reduced.flags.weightless or found_frozen_part
+
+    def _undo_forward_passes(self) -> None:
+        self._learner.buffers.restore()
+        self.reporter.results.discard_step()
 
     def _share(self, step: Step) -> list[MicroBatch]:
         return deal(step, self._attempt.micro_batch_size, self._team.rank, self._team.size)
@@ -110,19 +137,14 @@ class Steps:
         share: list[MicroBatch],
         batches: Iterator[Any],
         ctx: Context,
-        votes: Callable[[], Votes],
+        votes: Callable[[], tuple[Votes, Flags]],
     ) -> Reduced:
         """Each worker backpropagates its loss sums, and communicates only during its last backward pass."""
-
-        def cast_votes() -> Votes:
-            self._pulse.doing = WAITING
-            return votes()
-
-        turn.reduction.begin(turn.scale.multiplier(step.rows) if turn.scale else 1.0)
+        turn.reduction.begin(turn.scale.multiplier(step.rows) if turn.scale else None, len(share))
         for where in share[:-1]:
             turn.reduction.accumulate(partial(self._loss, turn, next(batches), where, ctx))
         last = partial(self._loss, turn, next(batches), share[-1], ctx) if share else None
-        return turn.reduction.last(last, cast_votes, self.reporter.results.fetch_with, self._head_start(turn, step))
+        return turn.reduction.last(last, votes, self.reporter.results.fetch_with, self._head_start(turn, step))
 
     def _head_start(self, turn: Turn, step: Step) -> HeadStart | None:
         """None where the host has to decide first, or to copy the weights as they are."""
@@ -138,6 +160,8 @@ class Steps:
         self._pulse.doing = "in the task's loss"
         self._pulse.ticks += 1
         loss = self._learner.forward(batch, where, ctx, self.reporter.results, turn.number)
+        if self._waits_for_counts:
+            loss = loss._replace(count=float(loss.count)) if loss.count else NO_LOSS
         if loss.objective is None and loss.count and math.isfinite(loss.value):
             raise InputError(
                 f"{self._config.task.name}.loss returned a loss with no gradient at step {where.step + 1}. Do not "
@@ -160,8 +184,12 @@ class Steps:
         if turn.scale and turn.scale.overflowed(loss, reduced.norm, count / step.rows):
             return self._skip(counts, loss, reduced)
         log(f"{turn.prefix}grad_norm", reduced.norm)
-        verdict = turn.guard.judge(step.index, Reading(loss, reduced.norm, step.rows, reduced.sums, reduced.counts))
+        rate = max(float(group.get("lr") or 0) for group in turn.stepper.optimizer.param_groups)
+        reading = Reading(loss, reduced.norm, step.rows, reduced.sums, reduced.counts, rate)
+        verdict = turn.guard.judge(step.index, reading)
         if verdict.applies:
+            if reduced.flags.buffers_moved:
+                self._learner.buffers.broadcast(self._team, reduced.flags.buffers_reshaped)
             if verdict is CALM and not turn.number:
                 self.recovery.note_calm(step)
             self._update(turn, step, counts, reduced, min(verdict.clip_to, self._config.clip or math.inf))
@@ -185,6 +213,8 @@ class Steps:
             # Workers have drawn different numbers by now, and an optimizer that adds noise must add the same on all.
             seed_torch(derive(self._config.seed, Purpose.UPDATE, step.index, turn.number), self._team.device)
             turn.stepper.optimizer.step()
+        if turn.stepper.masters:
+            turn.stepper.masters.finish_update()
         counts.updates += 1
         counts.updates_in_epoch += 1
         if turn.stepper.every == "update":

@@ -29,6 +29,14 @@ class Team:
     def leads(self) -> bool:
         return self.rank == 0
 
+    def any(self, own: bool) -> bool:
+        """Whether it is true on any worker."""
+        if self.size == 1:
+            return own
+        count = torch.tensor(int(own), device=self.device)
+        dist.all_reduce(count)
+        return bool(count)
+
     def overwrite(self, tensors: Iterable[torch.Tensor]) -> None:
         """Give every worker's tensors the values of worker 0's."""
         if self.size > 1:

@@ -15,9 +15,17 @@ _PLAIN = {type(None), bool, int, float, str}
 _FACTORIES = {kind.__name__: kind for kind in (int, float, str, list, set, dict)}
 
 
+class NothingToLoadInto(InputError):
+    """Stored state belongs to an object that does not exist yet."""
+
+
 def is_plain(value: Any) -> bool:
     """Or a list of plain values: the spike guard's histories are most of a small model's state."""
     return type(value) in _PLAIN or (type(value) is list and _PLAIN.issuperset(map(type, value)))
+
+
+def has_state_dict(value: Any) -> bool:
+    return all(callable(getattr(type(value), name, None)) for name in ("state_dict", "load_state_dict"))
 
 
 def pack(value: Any, where: str) -> Any:
@@ -28,6 +36,10 @@ def pack(value: Any, where: str) -> Any:
         return value or {_TAG: "no bytes"}
     if isinstance(value, torch.Tensor):
         return value.detach()
+    if isinstance(value, torch.dtype | torch.device):
+        return value
+    if has_state_dict(value):
+        return {_TAG: "object", "state": pack(value.state_dict(), f"{where}.state_dict()")}
     if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufcUS":
         kind = "array" if isinstance(value, np.ndarray) else "scalar"
         array = np.asarray(value)  # an empty NumPy string has a type of no size, which cannot be read back
@@ -66,9 +78,31 @@ def _can_be_key(value: Any) -> bool:
     return type(value) in _PLAIN or (type(value) is bytes and value != b"")
 
 
+def pack_late_buffer(buffer: torch.Tensor) -> dict[str, Any]:
+    """Marks a buffer that was registered during training, so that loading can tell it from a stray weight."""
+    return {_TAG: "late buffer", "tensor": buffer}
+
+
+def is_late_buffer(packed: Any) -> bool:
+    return isinstance(packed, dict) and packed.get(_TAG) == "late buffer"
+
+
 def unpack(tree: Any) -> Any:
+    """An object that had a `state_dict` comes back as that."""
+    return _unpack(tree, None, None)
+
+
+def unpack_into(live: Any, tree: Any, where: str) -> Any:
+    """`live` is the same state as it is now. Each object in it is loaded with its stored state, and stands for it."""
+    return _unpack(tree, live, where)
+
+
+def _unpack(tree: Any, live: Any, where: str | None) -> Any:
+    if is_plain(tree):
+        return list(tree) if isinstance(tree, list) else tree
     if isinstance(tree, list | tuple):
-        return type(tree)(unpack(item) for item in tree)
+        items = dict(enumerate(live)) if isinstance(live, list | tuple | deque) else {}
+        return type(tree)(_unpack(item, items.get(index), where) for index, item in enumerate(tree))
     if not isinstance(tree, dict):
         return tree
     match tree.get(_TAG):
@@ -82,9 +116,23 @@ def unpack(tree: Any) -> Any:
         case "set":
             return set(unpack(tree["items"]))
         case "deque":
-            return deque(unpack(tree["items"]), tree["most"])
+            return deque(_unpack(tree["items"], live, where), tree["most"])
         case "Counter" | "OrderedDict":
-            return (Counter if tree[_TAG] == "Counter" else OrderedDict)(unpack(tree["items"]))
+            return (Counter if tree[_TAG] == "Counter" else OrderedDict)(_unpack(tree["items"], live, where))
         case "defaultdict":
-            return defaultdict(_FACTORIES[tree["default"]], unpack(tree["items"]))
-    return {key: unpack(item) for key, item in tree.items()}
+            return defaultdict(_FACTORIES[tree["default"]], _unpack(tree["items"], live, where))
+        case "late buffer":
+            return tree["tensor"]
+        case "object":
+            return unpack(tree["state"]) if where is None else _load_object(tree["state"], live, where)
+    known = live if isinstance(live, Mapping) else {}
+    return {key: _unpack(item, known.get(key), where and f"{where}[{key!r}]") for key, item in tree.items()}
+
+
+def _load_object(state: Any, live: Any, where: str) -> Any:
+    if not has_state_dict(live):
+        raise NothingToLoadInto(
+            f"{where} was an object with a state_dict, and now there is none to load that into; create it in __init__"
+        )
+    live.load_state_dict(_unpack(state, live.state_dict(), where))
+    return live

@@ -10,7 +10,7 @@ from pyarrow import fs
 
 from distrain.errors import InputError
 from distrain.runs import checkpoints
-from distrain.runs.packing import unpack
+from distrain.runs.packing import is_late_buffer, unpack_into
 from distrain.runs.run import open_run
 from distrain.storage import Location
 
@@ -26,11 +26,9 @@ def weights_of(task: torch.nn.Module) -> dict[str, Any]:
 
 def load_into(task: torch.nn.Module, weights: Mapping[str, Any], source: str) -> None:
     """Strictly, except that a tied tensor may be stored under only one name, and extra state may be absent."""
-    weights = unpack(dict(weights))
-    for name, buffer in task.named_buffers():  # a buffer may have grown in training
-        if (stored := weights.get(plain_name(name))) is not None and stored.shape != buffer.shape:
-            holder, _, attribute = name.rpartition(".")
-            setattr(task.get_submodule(holder), attribute, buffer.new_empty(stored.shape))
+    late = {name for name, value in weights.items() if is_late_buffer(value)}
+    weights = unpack_into(weights_of(task), dict(weights), "the task's state_dict")
+    _make_room_for_buffers(task, weights, late)
     own = task.state_dict(keep_vars=True)
     own = {name: value for name, value in own.items() if isinstance(value, torch.Tensor) or plain_name(name) in weights}
     given = {id(value): weights[plain_name(name)] for name, value in own.items() if plain_name(name) in weights}
@@ -47,6 +45,22 @@ def load_into(task: torch.nn.Module, weights: Mapping[str, Any], source: str) ->
     state = task.state_dict()  # for the version notes that it carries
     state.update({name: weights.get(plain_name(name), given[id(value)]) for name, value in own.items()})
     task.load_state_dict(state)
+
+
+def _make_room_for_buffers(task: torch.nn.Module, weights: Mapping[str, Any], late: set[str]) -> None:
+    """In training, a buffer may have changed its shape, been None at first, or been registered `late`."""
+    modules = {plain_name(path): module for path, module in task.named_modules(remove_duplicate=False)}
+    device = next((parameter.device for parameter in task.parameters()), torch.device("cpu"))
+    for key, stored in weights.items():
+        path, _, name = key.rpartition(".")
+        if path not in modules or not isinstance(stored, torch.Tensor):
+            continue
+        buffers = modules[path]._buffers
+        if name in buffers or key in late:
+            buffer = buffers.get(name)
+            if buffer is None or buffer.shape != stored.shape:
+                vars(modules[path]).pop(name, None)  # a placeholder, which the task would have replaced
+                buffers[name] = torch.empty_like(stored, device=device if buffer is None else buffer.device)
 
 
 def find_weights(source: Location) -> checkpoints.Checkpoint | None:

@@ -1,0 +1,41 @@
+"""The first step's probe: before a split step is taken, see that its loss does not depend on how it is split."""
+
+from distrain.data.source import Source
+from distrain.engine.learner import Learner
+from distrain.engine.probe.comparison import Comparison, compare
+from distrain.engine.team import Team
+from distrain.errors import InputError
+from distrain.runs.attempt import Attempt
+
+MAX_ROWS = 8
+
+
+def probe_first_step(attempt: Attempt, team: Team, learner: Learner, source: Source) -> str | None:
+    """A collective. Refuses a task whose objective the cluster would decide. Returns what there is to say, if any."""
+    plan, size = attempt.plan, attempt.micro_batch_size
+    largest_step = min(plan.batch_size * max([1, *plan.accumulate.values()]), plan.epoch_rows)
+    if size >= largest_step:
+        return None
+    found = None
+    if team.leads:
+        rows = min(largest_step, 2 * size, MAX_ROWS)  # more might not fit where a micro-batch does
+        found = tuple(compare(learner.task, attempt.config, source, team.device, rows, attempt.curve_steps))
+    return _verdict(Comparison(*team.share(found)), size, attempt.micro_batch_size_is_set)
+
+
+def _verdict(found: Comparison, size: int, is_set: bool) -> str | None:
+    if found.difference and is_set:
+        return f"the loss depends on micro_batch_size, which is {size}: {found.difference}"
+    if found.difference:
+        raise InputError(
+            f"the loss depends on how a step is split, so the cluster would decide what is learned: "
+            f"{found.difference}\nTo train on it as it is, with the same result on any workers, set "
+            f"micro_batch_size, such as to {size}."
+        )
+    if is_set:
+        return None
+    repeat = f"micro_batch_size: {size} repeats this run on any number of workers"
+    if found.obstacle:
+        return f"it could not be told whether the loss depends on how a step is split, as {found.obstacle}; {repeat}"
+    varying = [*found.noise, *found.statistics]
+    return f"the result follows the split of a step, as {' and '.join(varying)}; {repeat}" if varying else None

@@ -1,0 +1,248 @@
+"""Compares the loss and gradient of some rows, whole and in parts, and tells the harmless differences from the rest."""
+
+import contextlib
+import math
+import warnings
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import accumulate, pairwise
+from typing import NamedTuple
+
+import torch
+
+from distrain.config.settings import Config
+from distrain.data.functions import building
+from distrain.data.source import Source
+from distrain.engine.forward import context
+from distrain.engine.probe.passes import Conditions, Measured, Passes, Piece
+from distrain.engine.probe.snapshot import Snapshot
+from distrain.engine.probe.steady import Obstacle, Steady
+from distrain.errors import InputError
+from distrain.plan import MicroBatch
+from distrain.task import Task
+
+TOLERANCE = 1e-3
+
+
+class Comparison(NamedTuple):
+    """`difference` says how the split changes the objective, and why. `obstacle` says why that could not be told.
+
+    The rest are clauses on what follows the split all the same: `noise`, and the task's `statistics` and weights.
+    """
+
+    difference: str = ""
+    obstacle: str = ""
+    noise: Sequence[str] = ()
+    statistics: Sequence[str] = ()
+
+
+class Gap(NamedTuple):
+    """How far two results are apart, as shares of their size."""
+
+    loss: float
+    gradient: float
+
+
+def compare(task: Task, config: Config, source: Source, device: torch.device, rows: int, length: int = 1) -> Comparison:
+    """On the first `rows` of the first epoch. `length` is the number of steps that the curves span."""
+    snapshot, found = Snapshot(task, lazy=True), []
+    with building(config.seed), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        for turn in config.turns:
+            passes = Passes(task, config, device, context(config, length=length, turn=turn), snapshot)
+            found.append(_Inquiry(passes, config, source, rows, turn).conclude())
+    return Comparison(
+        next(filter(None, (each.difference for each in found)), ""),
+        next(filter(None, (each.obstacle for each in found)), ""),
+        list(dict.fromkeys(clause for each in found for clause in each.noise)),
+        list(dict.fromkeys(clause for each in found for clause in each.statistics)),
+    )
+
+
+def sizes_of_parts(rows: int) -> list[int]:
+    """Unequal where they can be, or an unweighted mean would pass. Not single rows, on which much code trips."""
+    if rows < 4:
+        return [1, rows - 1]
+    return [2, rows - 2] if rows < 7 else [2, 2, rows - 4] if rows < 12 else [2, 4, rows - 6]
+
+
+class _Inquiry:
+    """A difference counts only once rounding, noise and moving buffers have each been ruled out."""
+
+    def __init__(self, passes: Passes, config: Config, source: Source, rows: int, turn: str) -> None:
+        self._passes, self._config, self._source, self._rows, self._turn = passes, config, source, rows, turn
+        self._spans = list(pairwise([0, *accumulate(sizes_of_parts(rows))]))
+        self._noise: list[str] = []
+        self._statistics = [f"{name} is a BatchNorm" for name in list(passes.batch_norms)[:1]]
+        self._steady_data = False
+
+    def conclude(self) -> Comparison:
+        difference = obstacle = ""
+        try:
+            try:
+                difference = self._find_difference(Conditions())  # fp32 shows small differences that bf16 would hide
+            except Exception:
+                if self._config.precision == "fp32":
+                    raise
+                difference = self._find_difference(Conditions(self._config.precision))
+        except Obstacle as found:
+            obstacle = str(found)
+        except InputError as error:
+            obstacle = str(error)
+        except Exception as error:  # if it is a bug, the step itself is about to show it
+            obstacle = f"the task raised {type(error).__name__} on a few rows"
+        return Comparison(difference, obstacle, self._noise, self._statistics)
+
+    def _find_difference(self, conditions: Conditions) -> str:
+        whole, parts = self._measure_splits(conditions)
+        self._note_what_varies(whole)
+        if whole.noise and not _is_telling(whole):  # the constants may have masked nothing, or everything
+            conditions = replace(conditions, level=0.01)
+            whole, parts = self._measure_splits(conditions)
+        if _is_telling(whole) and self._agree(whole, parts, conditions):
+            return ""
+        if self._data_is_random(whole, conditions):
+            return self._find_difference(conditions)
+        if not _is_telling(whole) and not whole.noise:
+            raise Obstacle("the first rows give no finite loss")
+        if self._may_be_harmless(whole, conditions):
+            # In eval mode most noise is off, and most statistics stand still.
+            conditions = replace(conditions, training=False)
+            whole, parts = self._measure_splits(conditions)
+            if _is_telling(whole) and self._agree(whole, parts, conditions):
+                return ""
+            if not _is_telling(whole) or whole.steady.batch_norm or self._is_unsteady(whole, conditions):
+                raise Obstacle("its random numbers or its statistics cannot be held still")
+        return self._describe(whole, parts)
+
+    def _read(self, spans: list[tuple[int, int]], draw: int = 0) -> list[Piece]:
+        """`draw` decides the random numbers in the making of a batch."""
+        wanted = [MicroBatch(draw, number, 0, *span) for number, span in enumerate(spans)]
+        with Steady() if self._steady_data else contextlib.nullcontext():
+            return [Piece(batch, where.rows) for batch, where in zip(self._source.read(wanted), wanted, strict=True)]
+
+    def _measure_splits(self, conditions: Conditions) -> tuple[Measured, list[Measured]]:
+        pieces = self._read([(0, self._rows), *self._spans])
+        whole, *parts = (self._passes.measure(piece, conditions) for piece in pieces)
+        return whole, parts
+
+    def _whole(self, conditions: Conditions, draw: int = 0, after: Piece | None = None) -> Measured:
+        return self._passes.measure(self._read([(0, self._rows)], draw)[0], conditions, after)
+
+    def _note_what_varies(self, whole: Measured) -> None:
+        if whole.noise:
+            _add(self._noise, "the task draws random numbers")
+        if whole.steady.batch_norm:
+            _add(self._statistics, "the task normalises by a micro-batch's statistics")
+        for name in whole.moved_buffers[:1]:
+            _add(self._statistics, f"each forward pass changes the buffer {name}")
+        for name in whole.written_parameters[:1]:
+            _add(self._statistics, f"the forward pass writes to the parameter {name}")
+
+    def _agree(self, whole: Measured, parts: list[Measured], conditions: Conditions) -> bool:
+        gap, tolerance = _gap(whole, parts), _tolerance(whole)
+        if gap.loss <= tolerance and gap.gradient <= tolerance:
+            return True
+        rounding = _gap(whole, [self._whole(replace(conditions, jitter=True))])
+        return all(found <= max(tolerance, 2 * limit) < math.inf for found, limit in zip(gap, rounding, strict=True))
+
+    def _data_is_random(self, whole: Measured, conditions: Conditions) -> bool:
+        """If so, torch's random numbers in it are held still from now on."""
+        names = [f"data.{name}" for name in ("collate", "transform") if getattr(self._config.data, name)]
+        if not names or not any(_differ(whole, self._whole(conditions, draw)) for draw in (1, 2)):
+            return False
+        if _differ(whole, self._whole(conditions)):  # then it is the task that is not repeatable
+            return False
+        noise = f"{' or '.join(names)} draws random numbers"
+        if self._steady_data:
+            raise Obstacle(f"{noise} that cannot be held still")
+        self._steady_data = True
+        _add(self._noise, noise)
+        return True
+
+    def _may_be_harmless(self, whole: Measured, conditions: Conditions) -> bool:
+        has_statistics = whole.steady.batch_norm or whole.moved_buffers or whole.written_parameters
+        if has_statistics or whole.steady.choice or not _is_telling(whole):
+            return True
+        return self._is_unsteady(whole, conditions)
+
+    def _is_unsteady(self, whole: Measured, conditions: Conditions) -> bool:
+        """Whether the result depends on the seed, or on the rows that came before."""
+        if any(_differ(whole, self._whole(replace(conditions, seed=seed))) for seed in (1, 2)):
+            _add(self._noise, "the task draws random numbers")
+            return True
+        if _differ(whole, self._whole(conditions, after=self._read(self._spans[:1])[0])):
+            if not self._statistics:
+                self._statistics.append("the task remembers earlier micro-batches")
+            return True
+        return False
+
+    def _describe(self, whole: Measured, parts: list[Measured]) -> str:
+        gap, of_turn = _gap(whole, parts), f" of {self._turn}" if self._turn else ""
+        split = f"{self._rows} rows taken as {' + '.join(str(stop - start) for start, stop in self._spans)}"
+        if math.isinf(gap.gradient) or math.isinf(gap.loss):
+            return (
+                f"{split} give a loss or gradient{of_turn} that is not finite. Likely cause: it is a mean over "
+                f"tokens, and a part has none. {_RETURN_MEAN}"
+            )
+        what, size = ("gradient", gap.gradient) if gap.gradient >= gap.loss else ("loss", gap.loss)
+        return f"{split} change the {what}{of_turn} by {size:.1%}. Likely cause: {_cause(whole, parts)}"
+
+
+_RETURN_MEAN = "Return distrain.Mean(sum=..., count=tokens), such as Mean(out.loss * n, n)."
+
+
+def _cause(whole: Measured, parts: list[Measured]) -> str:
+    """If other weights for the parts would give the whole, only the weights are wrong."""
+
+    def joined(each: Measured) -> torch.Tensor:
+        return torch.cat([each.gradient / (whole.gradient.norm() or 1), torch.tensor([each.loss / (whole.loss or 1)])])
+
+    columns, target = torch.stack([joined(part) for part in parts], 1), joined(whole)
+    residual = target - columns @ (torch.linalg.pinv(columns) @ target)
+    if residual.norm() > _tolerance(whole) * target.norm():
+        return (
+            "rows affect one another, as in a contrastive loss or through padding that is not masked, or the loss "
+            "adds up means that have different counts. Mask the padding, and weigh the terms in one distrain.Mean."
+        )
+    if whole.is_mean:
+        return "in its distrain.Mean, `sum` is not a sum, or `count` is not the number of its terms."
+    return (
+        "it is a mean over tokens, or a sum, and is returned as a plain value, which is taken for a mean over rows. "
+        f"{_RETURN_MEAN}"
+    )
+
+
+def _add(clauses: list[str], clause: str) -> None:
+    if clause not in clauses:
+        clauses.append(clause)
+
+
+def _is_telling(whole: Measured) -> bool:
+    """Constants in place of noise can leave nothing to learn, and that would agree with anything."""
+    is_finite = math.isfinite(whole.loss) and bool(whole.gradient.isfinite().all())
+    return is_finite and (bool(whole.gradient.any()) or not (whole.noise or not whole.count))
+
+
+def _tolerance(whole: Measured) -> float:
+    return max(TOLERANCE, 4 * whole.steady.epsilon)
+
+
+def _differ(one: Measured, other: Measured) -> bool:
+    """Of two passes over the same rows, which differ in rounding only through kernels that are not deterministic."""
+    if not (_is_telling(one) and _is_telling(other)):
+        return _is_telling(one) != _is_telling(other)
+    return max(_gap(one, [other])) > _tolerance(one) / 4
+
+
+def _gap(whole: Measured, parts: list[Measured]) -> Gap:
+    """Parts may nearly cancel, so their own sizes set the scale too."""
+    count, total = whole.count or 1, sum(part.count for part in parts) or 1
+
+    def share(expected: torch.Tensor, terms: list[torch.Tensor]) -> float:
+        scale = max(float(expected.norm() / abs(count)), sum(float(term.norm()) for term in terms) / abs(total))
+        gap = float((expected / count - sum(terms) / total).norm())
+        return gap / (scale or 1) if math.isfinite(gap) else math.inf
+
+    losses = [torch.tensor(each.loss, dtype=torch.float64) for each in (whole, *parts)]
+    return Gap(share(losses[0], losses[1:]), share(whole.gradient, [part.gradient for part in parts]))

@@ -1,0 +1,145 @@
+"""Forward and backward passes of the task that leave no trace on it, and what each of them gave."""
+
+import contextlib
+import random
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import nn
+
+from distrain.config.settings import Config
+from distrain.engine.forward import Forward
+from distrain.engine.optimizers import trained_parameters
+from distrain.engine.probe.snapshot import Snapshot
+from distrain.engine.probe.steady import Steady
+from distrain.engine.results import Results
+from distrain.plan import MicroBatch
+from distrain.runs.weights import plain_name
+from distrain.seeding import OwnGenerators, Purpose, derive
+from distrain.task import Context, Task
+
+SKETCH = 1021  # numbers that stand for a larger gradient; a prime, so as not to line up with its rows
+
+
+@dataclass(frozen=True)
+class Conditions:
+    """`seed` decides the random numbers that cannot be held still; `level` and `jitter` are those of `Steady`."""
+
+    precision: str = "fp32"
+    training: bool = True
+    level: float = 0.5
+    jitter: bool = False
+    seed: int = 0
+
+
+class Piece(NamedTuple):
+    """A micro-batch that has not been used yet: a task may change it in place."""
+
+    batch: Any
+    rows: int
+
+
+class Measured(NamedTuple):
+    """A loss's sum, a sketch of that sum's gradient, and its count. `is_mean` says that the task gave the count."""
+
+    loss: float
+    gradient: torch.Tensor
+    count: float  # type: ignore[assignment]
+    is_mean: bool
+    steady: Steady
+    noise: bool
+    moved_buffers: list[str]
+    written_parameters: list[str]
+
+
+class Passes:
+    """Of one optimizer's turn. BatchNorm modules use their running statistics, so that the rest can be judged."""
+
+    def __init__(self, task: Task, config: Config, device: torch.device, ctx: Context, snapshot: Snapshot) -> None:
+        self._task, self._config, self._device, self._ctx, self._snapshot = task, config, device, ctx, snapshot
+        self._trained = list(trained_parameters(task, config.turns[ctx.optimizer or ""]).values())
+        self._has_generators = bool(OwnGenerators(task))
+        self._forwards: dict[tuple[str, int], Forward] = {}
+        self.batch_norms = {
+            plain_name(path): module
+            for path, module in task.named_modules()
+            if isinstance(module, nn.modules.batchnorm._BatchNorm) and (module.training or module.running_mean is None)
+        }
+
+    def measure(self, piece: Piece, conditions: Conditions, after: Piece | None = None) -> Measured:
+        """From the task's own state, or from that in which a pass on `after` leaves it."""
+        with self._snapshot.restored():
+            self._set_modes(conditions)
+            if after:
+                self._measure(after, conditions)
+            return self._measure(piece, conditions)
+
+    def _set_modes(self, conditions: Conditions) -> None:
+        if not conditions.training:
+            self._task.eval()
+        for norm in self.batch_norms.values():
+            norm.training = False
+            if norm.running_mean is None:
+                like = torch.zeros(norm.num_features, device=self._device) if norm.weight is None else norm.weight
+                norm.running_mean, norm.running_var = torch.zeros_like(like), torch.ones_like(like)
+        trained = set(self._trained)
+        for parameter in self._task.parameters():
+            parameter.requires_grad_(parameter in trained)
+
+    def _measure(self, piece: Piece, conditions: Conditions) -> Measured:
+        for parameter in self._trained:
+            parameter.grad = None
+        key = (conditions.precision, conditions.seed)
+        if key not in self._forwards:
+            changes: dict[str, Any] = {"compile": False, "precision": key[0], "seed": key[1]}
+            self._forwards[key] = Forward(self._task, replace(self._config, **changes), self._device)
+        steady = Steady(conditions.level, conditions.jitter, self._snapshot.before_write)
+        with _in_plain_operators(self._device), steady:  # the backward pass too, which may compute dropout again
+            where, results = MicroBatch(0, 0, 0, 0, piece.rows), Results(self._config.task.name)
+            loss = self._forwards[key](piece.batch, where, self._ctx, results)
+            if loss.objective is not None and loss.count:
+                (loss.objective.float() * loss.weight).backward()
+        noise = steady.noise or self._has_generators or _drew_from_globals(derive(key[1], Purpose.FORWARD, 0, 0, 0))
+        gradient = torch.cat([_sketch(parameter) for parameter in self._trained]).cpu().double()
+        in_norms = {id(buffer) for norm in self.batch_norms.values() for buffer in norm.buffers()}
+        buffers = {name: each for name, each in self._task.named_buffers() if id(each) not in in_norms}
+        changes = (self._changed(buffers), self._changed(dict(self._task.named_parameters())))
+        total = float(loss.value) * loss.weight if loss.count else 0.0
+        return Measured(total, gradient, float(loss.count), loss.weight == 1, steady, noise, *changes)
+
+    def _changed(self, tensors: dict[str, Any]) -> list[str]:
+        return [plain_name(name) for name, tensor in tensors.items() if self._snapshot.has_changed(tensor)]
+
+
+@contextlib.contextmanager
+def _in_plain_operators(device: torch.device) -> Iterator[None]:
+    """Compiled code, and attention's fused kernels on a GPU, draw their dropout out of a dispatch mode's sight."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(torch.compiler.set_stance("force_eager"))  # type: ignore[arg-type]
+        if device.type == "cuda":
+            stack.enter_context(nn.attention.sdpa_kernel(nn.attention.SDPBackend.MATH))
+        yield
+
+
+def _drew_from_globals(seed: int) -> bool:
+    """Whether Python's or NumPy's generator has moved on from where this seed put it."""
+    python_moved = random.random() != random.Random(seed).random()
+    return python_moved or np.random.random() != np.random.RandomState(seed & 0xFFFFFFFF).random()
+
+
+def _sketch(parameter: nn.Parameter) -> torch.Tensor:
+    """A sum of the gradient's stretches with random signs. It is linear, and about keeps lengths and angles."""
+    size = parameter.numel() * (2 if parameter.is_complex() else 1)
+    if parameter.grad is None:
+        return torch.zeros(min(size, SKETCH), device=parameter.device)
+    flat = (torch.view_as_real(parameter.grad) if parameter.is_complex() else parameter.grad).flatten().float()
+    if size <= SKETCH:
+        return flat
+    stretches, left = divmod(size, SKETCH)
+    signs = torch.randint(2, (stretches,), generator=torch.Generator().manual_seed(0)) * 2.0 - 1
+    folded = signs.to(flat) @ flat[: size - left].view(stretches, SKETCH)
+    folded[:left] += flat[size - left :]
+    return folded

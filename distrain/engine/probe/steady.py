@@ -1,0 +1,87 @@
+"""A dispatch mode in which torch's random numbers are constants, so that two splits of a batch can be compared."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+MAX_DRAWS = 50_000  # a loop that draws until it gets a number that it likes would never end
+FP32_JITTER = {"cpu": 1e-5, "cuda": 1e-3}  # the order of a long sum; on a GPU, TF32
+
+_UNIFORM = ("rand", "rand_like", "uniform")
+_NOISE = ("randn", "randn_like", "normal", "exponential")
+_INTEGERS = ("randint", "randint_like", "random")
+_PRODUCTS = ("mm", "addmm", "bmm", "baddbmm", "mv", "addmv", "dot", "convolution", "mkldnn_rnn_layer")
+
+
+class Obstacle(BaseException):
+    """Why no comparison can be made. It is no Exception, so that it gets past the handlers in the user's code."""
+
+
+class Steady(TorchDispatchMode):
+    """Each uniform number is `level`. With `jitter`, matrix products are disturbed by as much as rounding may.
+
+    It notes whether there was `noise`, whether any was a `choice` among rows or places, and the coarsest `epsilon`.
+    """
+
+    def __init__(
+        self, level: float = 0.5, jitter: bool = False, before_write: Callable[[torch.Tensor], None] | None = None
+    ) -> None:
+        super().__init__()
+        self._level, self._jitter, self._before_write = level, jitter, before_write
+        self._draws, self.choice, self.batch_norm, self.epsilon = 0, False, False, 0.0
+
+    @property
+    def noise(self) -> bool:
+        return self._draws > 0
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = func.overloadpacket.__name__.rstrip("_"), kwargs or {}
+        if "c10d" in func.namespace:
+            raise Obstacle("the task communicates with the other workers by itself")
+        if func._schema.is_mutable and self._before_write:
+            for tensor in _written(func, args, kwargs):
+                self._before_write(tensor)
+        if name == "native_dropout":
+            self._draws += bool(args[1] and args[2] is not False)
+            return args[0].clone(), torch.ones_like(args[0], dtype=torch.bool)
+        out = func(*args, **kwargs)
+        if name in ("native_batch_norm", "cudnn_batch_norm") and args[5] and len(args[0]) > 1:
+            self.batch_norm = True  # InstanceNorm comes here too, with its rows folded into one
+        if not isinstance(out, torch.Tensor):
+            return out
+        if torch.Tag.nondeterministic_seeded in func.tags:
+            self._hold_still(name, args, out)
+        if out.is_floating_point():
+            self.epsilon = max(self.epsilon, torch.finfo(out.dtype).eps)
+            if self._jitter and name in _PRODUCTS:
+                size = max(torch.finfo(out.dtype).eps, FP32_JITTER[out.device.type])
+                out.mul_(torch.empty_like(out).uniform_(1 - size, 1 + size))
+        return out
+
+    def _hold_still(self, name: str, args: Any, out: torch.Tensor) -> None:
+        self._draws += 1
+        if self._draws > MAX_DRAWS:
+            raise Obstacle("it draws too many random numbers")
+        self.choice |= name not in ("bernoulli", *_NOISE)
+        if name in _UNIFORM:
+            low, high = [*args[1:3], 1][:2] if name == "uniform" and len(args) > 1 else (0, 1)
+            out.fill_(low + (high - low) * self._level)
+        elif name in _NOISE:
+            out.fill_(self._level)
+        elif name == "bernoulli":
+            out.fill_(1)
+        elif name in _INTEGERS:
+            bounds = [arg for arg in args if type(arg) is int]
+            out.fill_(bounds[0] if len(bounds) > 1 else 0)
+        elif name == "randperm":
+            out.copy_(torch.arange(len(out), device=out.device))
+
+
+def _written(func: Any, args: Any, kwargs: dict[str, Any]) -> list[torch.Tensor]:
+    arguments = func._schema.arguments
+    given = dict(zip((each.name for each in arguments), args, strict=False)) | kwargs
+    values = [given.get(each.name) for each in arguments if each.alias_info and each.alias_info.is_write]
+    flat = [item for value in values for item in (value if isinstance(value, list | tuple) else [value])]
+    return [item for item in flat if isinstance(item, torch.Tensor)]
