@@ -101,7 +101,7 @@ class Passes:
             where, results = MicroBatch(0, 0, 0, 0, piece.rows), Results(self._config.task.name)
             loss = self._forwards[key](piece.batch, where, self._ctx, results)
             if loss.objective is not None and loss.count:
-                (loss.objective.float() * loss.weight).backward()
+                self._backward(loss.objective.float() * loss.weight)
         noise = steady.noise or self._has_generators or _drew_from_globals(derive(key[1], Purpose.FORWARD, 0, 0, 0))
         gradient = torch.cat([_sketch(parameter) for parameter in self._trained]).cpu().double()
         in_norms = {id(buffer) for norm in self.batch_norms.values() for buffer in norm.buffers()}
@@ -109,6 +109,15 @@ class Passes:
         changes = (self._changed(buffers), self._changed(dict(self._task.named_parameters())))
         total = float(loss.value) * loss.weight if loss.count else 0.0
         return Measured(total, gradient, float(loss.count), loss.weight == 1, steady, noise, *changes)
+
+    def _backward(self, total: torch.Tensor) -> None:
+        if not self._config.find_unused_parameters:
+            total.backward()  # reentrant checkpointing allows no other way
+            return
+        # DDP would count what `backward` reaches as used in the first step.
+        gradients = torch.autograd.grad(total, self._trained, allow_unused=True)
+        for parameter, gradient in zip(self._trained, gradients, strict=True):
+            parameter.grad = gradient
 
     def _changed(self, tensors: dict[str, Any]) -> list[str]:
         return [plain_name(name) for name, tensor in tensors.items() if self._snapshot.has_changed(tensor)]
