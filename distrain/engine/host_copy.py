@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from distrain.engine.memory import free_bytes, is_out_of_memory
 from distrain.engine.trees import map_tensors
 
 
@@ -38,6 +39,22 @@ def _download_stream(gpu: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(gpu)
 
 
+def bytes_of(tree: Any) -> int:
+    """The host memory that a copy of a tree takes."""
+    sizes: dict[Any, int] = {}
+
+    def count(tensor: torch.Tensor) -> None:
+        if tensor.layout == torch.strided:
+            sizes[_identity(tensor)] = tensor.nbytes
+
+    map_tensors(tree, count)
+    return sum(sizes.values())
+
+
+def _identity(tensor: torch.Tensor) -> tuple[Any, ...]:
+    return tensor.data_ptr(), tensor.device, tensor.dtype, tensor.shape, tensor.stride()
+
+
 class HostCopy:
     """Copies trees into the same host memory each time: touching fresh pages costs more than the copy itself."""
 
@@ -45,10 +62,6 @@ class HostCopy:
         self._buffers: list[torch.Tensor] = []
         self._forms: list[tuple[Any, ...]] = []
         self._arrived: torch.cuda.Event | None = None
-
-    @property
-    def is_empty(self) -> bool:
-        return not self._buffers
 
     def take(self, tree: Any) -> Any:
         """The tree as it is now, to be read after `wait` and until the next call. Tied tensors stay tied."""
@@ -67,9 +80,25 @@ class HostCopy:
             with torch.cuda.device(self._arrived.device):  # or another thread's wait would open the first GPU
                 self._arrived.synchronize()
 
-    def make_room(self, tree: Any) -> None:
-        """Get and touch the memory for such a tree ahead of time. It reads only the tensors' shapes."""
-        self._fill(tree, lambda buffer, _: buffer.zero_())
+    def make_room(self, tree: Any, spare: float) -> bool:
+        """Get and touch the memory for such a tree, if `spare` times as much stays free. It reads only shapes.
+
+        Asking first matters: past a cgroup's limit or the host's memory, no allocation fails. The process is killed.
+        """
+        size = bytes_of(tree)
+        missing = size - sum(buffer.nbytes for buffer in self._buffers)
+        if missing <= 0:
+            return True
+        if missing + spare * size > free_bytes():
+            return False
+        try:
+            self._fill(tree, lambda buffer, _: buffer.zero_())
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
+            self._buffers, self._forms = [], []
+            return False
+        return True
 
     def _fill(self, tree: Any, fill: Callable[[torch.Tensor, torch.Tensor], object]) -> Any:
         buffers: dict[Any, torch.Tensor] = {}
@@ -77,7 +106,7 @@ class HostCopy:
         def place(tensor: torch.Tensor) -> torch.Tensor:
             if tensor.layout != torch.strided:
                 return tensor.to("cpu", copy=True)
-            key = (tensor.data_ptr(), tensor.device, tensor.dtype, tensor.shape, tensor.stride())
+            key = _identity(tensor)
             if key not in buffers:
                 buffers[key] = self._buffer(len(buffers), tensor)
                 fill(buffers[key], tensor)

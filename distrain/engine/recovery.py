@@ -1,169 +1,221 @@
-"""Rung 3 of `recover`: states known to be sound, a probe of the present weights, and the way back."""
+"""States that are known to be sound, and the way back to them."""
 
-import contextlib
-import math
+import socket
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-import torch
 import torch.distributed as dist
 
 from distrain.data.source import Source
-from distrain.engine.host_copy import HostCopy
-from distrain.engine.learner import Learner, Turn
-from distrain.engine.results import Results, to_host
+from distrain.engine.host_copy import bytes_of
+from distrain.engine.learner import Learner
+from distrain.engine.memory import free_bytes
+from distrain.engine.movement import Movement
 from distrain.engine.saving import Saver
+from distrain.engine.snapshots import MOST, Snapshots
 from distrain.engine.team import Team
+from distrain.engine.trees import map_tensors
 from distrain.errors import InputError
-from distrain.plan import MicroBatch, Step, deal
+from distrain.plan import Step
 from distrain.runs import checkpoints
 from distrain.runs.attempt import Attempt
-from distrain.task import Context
+from distrain.spikes.quantile import WARMUP
+from distrain.spikes.severity import FIRST_STEPS
+
+NEAR = 4  # in spacings of the snapshots
+
+_NO_ROOM = {
+    0: "the host has no room for a snapshot, so a rollback can go back only to a checkpoint",
+    1: "the host has room for one snapshot only, so damage that comes back finds no older one",
+    "checkpoint": "the host has no room for a copy of the state, so training waits while each checkpoint is written",
+}
 
 
-@dataclass
-class Point:
-    """Weights after `step` steps that went on to take the next with no alarm, each turn's loss within its limit.
+class Rollback(NamedTuple):
+    """`to` is the step whose state was restored, if any. It is `futile` if that state was tried and did no better."""
 
-    A snapshot has `memory` on every worker, and worker 0 alone fills it with `tree`. A restart loses both.
-    """
-
-    step: int
-    limits: dict[str, float]
-    memory: HostCopy | None = None
-    tree: Any = None
+    to: int | None = None
+    futile: bool = False
 
 
 class Recovery:
-    """Keeps the last two snapshots, and knows the last two checkpoints that proved sound."""
+    """Knows the last two snapshots and the last two checkpoints whose weights went on to take a step with no alarm.
+
+    Every worker knows their steps. Only worker 0 holds snapshots, and knows which of them it has, after a restart or
+    where memory is short.
+    """
 
     def __init__(self, attempt: Attempt, team: Team, learner: Learner, source: Source, saver: Saver) -> None:
-        self._saver = saver
-        self._attempt, self._team, self._learner, self._source = attempt, team, learner, source
+        self.attempt, self.team, self.learner, self._saver = attempt, team, learner, saver
         spike = attempt.config.spike
         self.rolls_back, self._every = spike.rolls_back, spike.snapshot_every
-        self._first = learner.turns[0].guard.rule.warmup
-        self._snapshots: list[Point] = []
-        self._memories = (HostCopy(), HostCopy())
-        self._proven: list[Point] = []
+        guard = learner.turns[0].guard
+        self._early = [guard.rule.warmup]
+        if guard.weighs_alarms:  # it finds grave damage in the warm-up too
+            self._early = [min(guard.rule.warmup, FIRST_STEPS), min(guard.rule.warmup, WARMUP)]
+        self._snapshots = Snapshots()
+        self._taken: list[int] = []
+        self._proven: list[int] = []
         self._just_saved: int | None = None
+        self._to_store: int | None = None
+        self._said: set[str] = set()
+        self.movement = Movement(learner.task)
 
     @property
     def good_checkpoint(self) -> int | None:
-        return self._proven[-1].step if self._proven else None
+        return self._proven[-1] if self._proven else None
+
+    @property
+    def newest_sound_step(self) -> int | None:
+        return max([*self._taken, *self._proven], default=None)
 
     def note_checkpoint(self, step: int) -> None:
         self._just_saved = step
 
     def wants_snapshot(self, step: Step) -> bool:
-        return self.rolls_back and (step.index >= self._next_snapshot() or self._has_gained_a_limit(step))
+        return self.rolls_back and step.index >= self._next_snapshot()
 
     def note_calm(self, step: Step) -> None:
         """The first turn raised no alarm. If a snapshot is wanted, the weights are still those that were judged."""
         due = self.wants_snapshot(step)
         if not due and self._just_saved != step.index:
             return
-        turns = self._learner.turns
+        guards = [turn.guard for turn in self.learner.turns]
         # Weights on probation must not push out the older point, which is what a relapse goes back to.
-        if any(turn.guard.streak or turn.guard.on_probation(step.index) for turn in turns):
+        if any(guard.streak or guard.is_wrecked or guard.on_probation(step.index) for guard in guards):
             return
-        limits = {turn.name: turn.guard.rule.loss_limit(step.rows) for turn in turns}
         if self._just_saved == step.index:
-            self._proven = [*self._proven[-1:], Point(step.index, limits)]
+            self._proven = [*self._proven[-1:], step.index]
         if due:
-            self._snapshots = self._snapshots[-1:]
-            memory = next(each for each in self._memories if all(each is not kept.memory for kept in self._snapshots))
-            tree = self._copy_into(memory) if self._team.leads else None
-            self._snapshots.append(Point(step.index, limits, memory, tree))
-
-    def _copy_into(self, memory: HostCopy) -> Any:
-        state = self._learner.state()
-        for other in self._memories:  # so that a host with too little memory for both shows at the first
-            if other is not memory and other.is_empty:
-                other.make_room(state)
-        return memory.take(state)
+            self._taken = [*self._taken[1 - MOST :], step.index]
+            self.movement.mark(step.index)
+            if self.team.leads:
+                self._saver.wait_until_ready()  # the checkpoint's copy has the first claim on memory
+                self._snapshots.keep_only(self._taken)
+                self._snapshots.add(step.index, self.learner.state())
 
     def _next_snapshot(self) -> int:
-        """The first when the rule's warm-up ends; then at multiples of the spacing, at least half of it apart."""
-        if not self._snapshots:
-            return self._first
-        return (self._snapshots[-1].step + 3 * self._every // 2) // self._every * self._every
-
-    def _has_gained_a_limit(self, step: Step) -> bool:
-        """After skips in the warm-up, as fp16 has, the first snapshot has no limit yet, and any finite probe passes."""
-        return bool(self._snapshots) and any(
-            math.isinf(self._snapshots[-1].limits[turn.name]) and math.isfinite(turn.guard.rule.loss_limit(step.rows))
-            for turn in self._learner.turns
-        )
+        """The early ones; then at multiples of the spacing, at least half of it apart."""
+        last = self._taken[-1] if self._taken else -1
+        regular = (last + 3 * self._every // 2) // self._every * self._every
+        return next((step for step in self._early if step > last), regular)
 
     def note_alarm(self, step: Step) -> None:
         """A later turn may find fault with weights that the first turn of the same step vouched for."""
-        self._snapshots = [point for point in self._snapshots if point.step != step.index]
-        self._proven = [point for point in self._proven if point.step != step.index]
+        self._taken = [each for each in self._taken if each != step.index]
+        self._proven = [each for each in self._proven if each != step.index]
+        self._snapshots.keep_only(self._taken)
 
-    def is_damaged(self, turn: Turn, ctx_at: Callable[[Step, Turn], Context]) -> bool | None:
-        """Runs a batch that sound weights took calmly through the present ones. None if there is no such batch.
+    def shortages(self) -> list[str]:
+        """What is yet to be said about memory. Only worker 0 ever has something."""
+        self._saver.wait_until_ready()
+        found = [] if self._saver.has_room else [_NO_ROOM["checkpoint"]]
+        if self._snapshots.most < MOST:
+            found.append(_NO_ROOM[self._snapshots.most])
+        fresh = [message for message in found if message not in self._said]
+        self._said.update(fresh)
+        return fresh
 
-        A snapshot that a restart lost still gives its batch and limit, so the answer is the unbroken run's.
+    def roll_back(self, now: Step, further: bool, grave: bool, helps: Callable[[], bool] | None = None) -> Rollback:
+        """To the newest point or, if `further`, the one before. It is undone unless the restored state `helps`.
+
+        Only `grave` damage is worth a long way back, or a rollback that there is no memory to undo.
         """
-        if not (points := self._snapshots or self._proven):
-            return None
-        step = self._attempt.plan.step(points[-1].step)
-        share = deal(step, self._attempt.micro_batch_size, self._team.rank, self._team.size)
-        ctx, totals = ctx_at(step, turn), torch.zeros(2, dtype=torch.float64)
-        with contextlib.closing(self._source.read(share)) as batches:
-            for where, batch in zip(share, batches, strict=True):
-                totals += self._measure(turn, batch, where, ctx)
-        self._learner.buffers.restore()
-        totals = totals.to(self._team.device)
-        if self._team.size > 1:
-            dist.all_reduce(totals)
-        mean = float(totals[0] / totals[1])
-        return not (math.isfinite(mean) and turn.guard.rule.within(mean, points[-1].limits[turn.name]))
+        copies = self._copies_that_fit()
+        can_try = helps is not None and copies >= 2
+        if not (copies and (can_try or grave)):
+            return Rollback()
+        earliest = 0 if grave else now.index - NEAR * max(self._every, WARMUP)
+        found = self.team.share(self._load(further, earliest) if self.team.leads else None)
+        if found is None:
+            return Rollback()
+        step, is_snapshot, state = found
+        undo = self._remember_present() if can_try else None
+        self.learner.rewind(*state)
+        if undo and helps and not helps():
+            undo()
+            return Rollback(futile=True)
+        self._taken = [each for each in self._taken if each <= step]
+        self._snapshots.keep_only(self._taken)
+        if not is_snapshot:  # otherwise a later checkpoint may be the only good one on storage
+            self._proven = [each for each in self._proven if each <= step]
+        return Rollback(step)
 
-    def _measure(self, turn: Turn, batch: Any, where: MicroBatch, ctx: Context) -> torch.Tensor:
-        """A loss sum and count. Gradients stay on, as a loss may use them, and the graph goes with this call."""
-        loss = self._learner.forward(batch, where, ctx, Results(self._attempt.config.task.name), turn.number)
-        value, count = to_host([loss.value, loss.count])
-        return torch.tensor([value * loss.weight, count], dtype=torch.float64)
+    def _copies_that_fit(self) -> int:
+        """How many more copies of the state every worker can hold at once."""
+        own = (socket.gethostname(), free_bytes())
+        shares = [own] * self.team.size
+        if self.team.size > 1:
+            dist.all_gather_object(shares, own)
+        hosts = [host for host, _ in shares]
+        return max(min(free // hosts.count(host) for host, free in shares), 0) // bytes_of(self.learner.state())
 
-    def roll_back(self, further: bool) -> int | None:
-        """To the newest point or, if `further`, the one before. Returns its step; None if nothing could be loaded."""
-        held = [point for point in self._snapshots if point.memory]
-        stand_ins = [point for point in self._proven if not held or point.step < held[0].step]
-        points = [*stand_ins, *held][-2:]
-        for point in points if further else reversed(points):
-            if state := self._team.share(self._load(point) if self._team.leads else None):
-                self._learner.rewind(*state)
-                self._snapshots = [each for each in self._snapshots if each.step <= point.step]
-                if not point.memory:  # otherwise a later checkpoint may be the only good one on storage
-                    self._proven = [each for each in self._proven if each.step <= point.step]
-                return point.step
-        return None
+    def _remember_present(self) -> Callable[[], None]:
+        state = map_tensors(self.learner.state(), lambda tensor: tensor.to("cpu", copy=True))
+        guards = [(turn.guard, turn.guard.state()) for turn in self.learner.turns]
+
+        def undo() -> None:
+            self.learner.rewind(*state)
+            for guard, its_state in guards:  # a rewind ends the streak
+                guard.restore(its_state)
+
+        return undo
 
     def count_rollback(self, step: Step) -> bool:
         """It took every optimizer back, so it counts for them all. Returns whether the budget is now spent."""
-        spent = [turn.guard.count_rollback(step.index) for turn in self._learner.turns]
+        self.movement.start_from(step.index + 1)
+        spent = [turn.guard.count_rollback(step.index) for turn in self.learner.turns]
         return any(spent)
 
-    def _load(self, point: Point) -> Any:
-        if point.memory:
-            point.memory.wait()
-            return point.tree
-        self._saver.wait_for_commit()  # or the way back would depend on how fast the storage is
-        for checkpoint in reversed(checkpoints.committed(self._attempt.folder)):
-            if checkpoint.step == point.step:
-                try:
-                    return checkpoint.load(checkpoints.WEIGHTS), checkpoint.load(checkpoints.TRAINING)
-                except (InputError, FileNotFoundError):  # damaged, or pruned just now
-                    continue
+    def _ways_back(self, further: bool) -> list[int]:
+        """Best first. Checkpoints stand in for the snapshots that are not held."""
+        held = self._snapshots.steps
+        stand_ins = [step for step in self._proven if not held or step < held[0]]
+        steps = [*stand_ins, *held][-2:]
+        return steps if further else steps[::-1]
+
+    def _load(self, further: bool, earliest: int) -> tuple[int, bool, Any] | None:
+        for step in self._ways_back(further):
+            if step < earliest:
+                continue
+            if state := self._snapshots.get(step):
+                return step, True, state
+            if state := self._load_checkpoint(step):
+                return step, False, state
         return None
 
+    def _load_checkpoint(self, step: int) -> Any:
+        self._saver.wait_for_commit()  # or the way back would depend on how fast the storage is
+        for checkpoint in reversed(checkpoints.committed(self.attempt.folder)):
+            if checkpoint.step == step:
+                try:
+                    weights, training = checkpoint.load(checkpoints.WEIGHTS), checkpoint.load(checkpoints.TRAINING)
+                except (InputError, FileNotFoundError):  # damaged, or pruned just now
+                    continue
+                del training["recovery"]  # it may hold a snapshot, which need not travel
+                return weights, training
+        return None
+
+    def store_way_back(self, in_doubt: bool, further: bool) -> None:
+        """A checkpoint of weights that are `in_doubt` takes along the snapshot that a rollback would restore."""
+        ways = self._ways_back(further) if in_doubt else []
+        self._to_store = ways[0] if ways else None
+
     def state(self) -> dict[str, Any]:
-        lists = {"snapshots": self._snapshots, "proven": self._proven}
-        return {name: [[point.step, point.limits] for point in points] for name, points in lists.items()}
+        stored = None if self._to_store is None else self._snapshots.get(self._to_store)
+        return {
+            "snapshots": [[step] for step in self._taken],
+            "proven": [[step] for step in self._proven],
+            "movement": self.movement.state(),
+            "way_back": stored and {"step": self._to_store, "state": stored},
+        }
 
     def restore(self, state: dict[str, Any], step: int) -> None:
-        self._snapshots, self._proven = ([Point(*point) for point in state[name]] for name in ("snapshots", "proven"))
+        self._taken, self._proven = ([point[0] for point in state[name]] for name in ("snapshots", "proven"))
         self._just_saved = step
+        if "movement" in state:
+            self.movement.restore(state["movement"])
+        else:
+            self.movement.start_from(step)
+        if (stored := state.get("way_back")) and self.team.leads:
+            self._snapshots.adopt(stored["step"], stored["state"])

@@ -14,6 +14,7 @@ from distrain.runs.ending import Ending
 from distrain.storage import Location
 
 BLOCK = 16 << 20
+SPARE = 0.5  # of the copy's size: what must stay free for training, which goes on beside it
 COMMIT_SECONDS = 60.0  # a hub that takes longer is lost, and the attempt with it
 
 
@@ -43,12 +44,17 @@ class _Digesting:
 
 
 class Saver:
-    """Training waits only for a copy of the state, and for the previous checkpoint if that is not yet out."""
+    """Training waits only for a copy of the state, and for the previous checkpoint if that is not yet out.
+
+    Where the host has no room for a copy, training waits while the state itself is written.
+    """
 
     def __init__(self, run: Location, link: Link) -> None:
         self._run, self._link = run, link
         self._copy = HostCopy()
+        self._preparing: threading.Thread | None = None
         self._thread: threading.Thread | None = None
+        self.has_room = True
         self._newest: Location | None = None
         self.failure: Ending | None = None
 
@@ -56,18 +62,32 @@ class Saver:
         """So that the first checkpoint stalls no longer than the others."""
         if self._thread:  # a resumed run may have saved already, and the memory may be in use
             return
-        self._thread = threading.Thread(target=self._copy.make_room, args=(files,), name="distrain-saver", daemon=True)
-        self._thread.start()
+        self._preparing = threading.Thread(target=self._make_room, args=(files,), name="distrain-saver", daemon=True)
+        self._preparing.start()
+
+    def _make_room(self, files: dict[str, Any]) -> None:
+        self.has_room = self._copy.make_room(files, SPARE)
+
+    def wait_until_ready(self) -> None:
+        """Afterwards the copy's memory counts as taken."""
+        if self._preparing:
+            self._preparing.join()
 
     def save(self, index: int, step: int, files: dict[str, Any]) -> None:
         self.close()
-        if not self.failure:
-            arguments = (index, step, self._copy.take(files))
-            self._thread = threading.Thread(target=self._write, args=arguments, name="distrain-saver", daemon=True)
-            self._thread.start()
+        if self.failure:
+            return
+        self._make_room(files)
+        if not self.has_room:
+            self._write(index, step, files)
+            return
+        arguments = (index, step, self._copy.take(files))
+        self._thread = threading.Thread(target=self._write, args=arguments, name="distrain-saver", daemon=True)
+        self._thread.start()
 
     def close(self) -> None:
         """Waits for the checkpoint that is being written."""
+        self.wait_until_ready()
         if self._thread:
             self._thread.join()
 

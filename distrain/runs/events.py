@@ -7,7 +7,7 @@ from distrain.spikes.drift import RECENT
 
 _FOLLOWED = {
     "warn": "updated anyway",
-    "clip": "a lone alarm, so updated with the gradient held to its limit",
+    "clip": "updated with the gradient clipped",
     "pass": "skipped, with no alarm",
     "skip": "skipped",
     "probe": "skipped",

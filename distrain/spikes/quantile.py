@@ -39,13 +39,15 @@ class Signal:
         """True of most values, and cheaper than working out the limit, which is never below the 97.5th percentile."""
         return not self._ordered or value <= self._ordered[int(0.975 * (len(self._ordered) - 1))]
 
+    @property
+    def has_limit(self) -> bool:
+        return len(self._ordered) >= self._least and self.median() != 0
+
     def limit(self) -> float:
         """Infinite while there is too little to go on."""
-        if len(self._ordered) < self._least:
+        if not self.has_limit:
             return math.inf
         q50, q90, q97 = (quantile(self._ordered, share) for share in (0.5, 0.9, 0.975))
-        if q50 == 0:
-            return math.inf
         if self._ordered[0] < 0:
             return max(q50 + 5 * (q90 - q50), q97 + (self._margin - 1) * abs(q97))
         return max(q50 * math.pow(min(q90 / q50, 1e80), 3.5), self._margin * q97)
@@ -63,6 +65,10 @@ class QuantileRule:
     def _noise(self, rows: int) -> float:
         """A mean over fewer rows than the history's is noisier: in a short last step, or when `accumulate` falls."""
         return math.sqrt(max(self._most_rows / rows, 1))
+
+    @property
+    def has_loss_limit(self) -> bool:
+        return self._loss.has_limit
 
     def loss_limit(self, rows: int) -> float:
         limit = self._loss.limit()

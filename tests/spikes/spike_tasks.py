@@ -1,8 +1,11 @@
 """A user's code for the spike tests: tasks whose losses are scripted, and ways to hurt them."""
 
 import os
+import resource
+import signal
 from pathlib import Path
 
+import psutil
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -27,6 +30,56 @@ class Gauge(distrain.Task):
         if pull.requires_grad:
             pull.register_hook(lambda gradient: gradient * batch["g"].mean())
         return batch["v"].mean() + self.harm.detach() + (pull - pull.detach())
+
+
+class Switched(Gauge):
+    """From step 61 on, the loss has a term of `size`. `by` says what switches it on: ctx, a buffer or an attribute."""
+
+    def __init__(self, size: float, by: str):
+        super().__init__()
+        self.size, self.by, self.calls = size, by, 0
+
+    def loss(self, batch, ctx):
+        earlier = {"ctx": ctx.step, "buffer": self.passes.item(), "attribute": self.calls}[self.by]
+        self.calls += 1
+        return super().loss(batch, ctx) + self.size * (earlier >= 60)
+
+
+class Logged(Gauge):
+    """Writes down the step of each training pass."""
+
+    def __init__(self, log: str):
+        super().__init__()
+        self.log = log
+
+    def loss(self, batch, ctx):
+        with open(self.log, "a") as file:
+            file.write(f"{ctx.step}\n" * self.training)
+        return super().loss(batch, ctx)
+
+
+class Classes(distrain.Task):
+    def __init__(self):
+        super().__init__()
+        self.net = nn.Linear(4, 4)
+
+    def loss(self, batch, ctx):
+        return F.cross_entropy(self.net(batch["x"]), batch["y"])
+
+
+class Heavy(distrain.Task):
+    """40 MB of weights. From the fourth step on, the process may take `spare` times that."""
+
+    def __init__(self, spare: float, limit: str):
+        super().__init__()
+        self.parts = nn.ParameterList(torch.ones(10**6) for _ in range(10))
+        self.spare, self.limit = spare, limit
+
+    def loss(self, batch, ctx):
+        if ctx.step == 3:
+            taken = getattr(psutil.Process().memory_info(), {"RLIMIT_AS": "vms", "RLIMIT_DATA": "data"}[self.limit])
+            resource.setrlimit(getattr(resource, self.limit), (taken + int(self.spare * 40e6), resource.RLIM_INFINITY))
+        return 1 + sum(part[0].square() for part in self.parts)
 
 
 class Pair(distrain.Task):
@@ -64,12 +117,16 @@ class Reader(distrain.Task):
 class Hurt(distrain.Callback):
     """After each step in `at`, adds `by` to the last parameter, as a ruinous update would."""
 
-    def __init__(self, at: list[int], by: float = 100.0):
+    def __init__(self, at: list[int], by: float = 1000.0):
         self.at, self.by = at, by
 
     def on_step(self, state, loss, applied):
         if state.step in self.at:
             list(state.task.parameters())[-1].data += self.by
+
+
+class Killed(BaseException):
+    """Nothing is saved on the way out, as after a SIGKILL."""
 
 
 class Crash(distrain.Callback):
@@ -82,7 +139,17 @@ class Crash(distrain.Callback):
         marker = Path(f"{state.dir}.crashed-{state.step}")
         if state.step in self.at and not marker.exists():
             marker.touch()
-            raise KeyError("crash")
+            self.strike()
+
+    def strike(self):
+        raise Killed("crash")
+
+
+class Preempt(Crash):
+    """The workers vote on a signal during the next step, and stop after it."""
+
+    def strike(self):
+        os.kill(os.getpid(), signal.SIGTERM)
 
 
 class Witness(distrain.Callback):
@@ -121,4 +188,4 @@ class HurtInTurn(distrain.Callback):
 
     def on_step(self, state, loss, applied):
         if state.step in self.at:
-            list(state.task.children())[self.at.index(state.step) % 2].harm.data += 100
+            list(state.task.children())[self.at.index(state.step) % 2].harm.data += 1000

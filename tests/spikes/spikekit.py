@@ -20,8 +20,8 @@ def use(name, **arguments):
     return {"use": f"{TASKS}:{name}", **arguments}
 
 
-def reading(loss, norm=1.0, rows=1):
-    return Reading(loss, norm, rows, [loss], [1.0])
+def reading(loss, norm=1.0, rows=1, rate=0.1):
+    return Reading(loss, norm, rows, [loss], [1.0], rate)
 
 
 def verdicts(readings, **options):
@@ -37,7 +37,7 @@ def column(length, unusual=()):
     return values
 
 
-def gauge(folder, rows, v=(), g=(), hurt=(), by=100.0, crash=(), witness=(), **config):
+def gauge(folder, rows, v=(), g=(), hurt=(), by=1000.0, crash=(), preempt=(), witness=(), **config):
     """By default one row a step, so the keys of `v` and `g` are steps."""
     settings = {
         "task": use("Gauge"),
@@ -48,6 +48,7 @@ def gauge(folder, rows, v=(), g=(), hurt=(), by=100.0, crash=(), witness=(), **c
         "callbacks": [
             use("Hurt", at=list(hurt), by=by),
             use("Crash", at=list(crash)),
+            use("Preempt", at=list(preempt)),
             use("Witness", at=list(witness)),
         ],
     }
@@ -64,10 +65,14 @@ def regression(folder, rows, spoil=None, **config):
     return Project(folder, **settings | config).table(x=x.tolist(), y=y)
 
 
+def until_crash(project):
+    with pytest.raises(BaseException, match=r"^crash$"):
+        project.train()
+
+
 def through_crashes(project, crashes=1):
     for _ in range(crashes):
-        with pytest.raises(KeyError, match="crash"):
-            project.train()
+        until_crash(project)
     return project.train()
 
 

@@ -17,9 +17,9 @@ RAISING = ("defaults", "flagged values leave the reference alone", "non-finite, 
 
 @pytest.mark.parametrize("action, updates", [("warn", 49), ("skip", 47), ("recover", 48)])
 def test_each_action_applies_only_the_updates_that_it_should(tmp_path, action, updates):
-    run = gauge(tmp_path, 50, v={(40, 41): 9, 45: NAN}, spike={"action": action}).train()
+    run = gauge(tmp_path, 50, v={(40, 41): 900, 45: NAN}, spike={"action": action}).train()
     assert (held_updates(run), run.updates, run.skipped) == (updates, updates, 50 - updates)
-    assert [event["step"] for event in run.events] == [40, 41, 45]
+    assert [event["step"] for event in run.events if event["kind"] == "alarm"] == [40, 41, 45]
 
 
 @pytest.mark.parametrize("action, spoil", [("skip", 1e3), ("recover", NAN)])
@@ -119,14 +119,12 @@ def test_the_console_and_show_explain_each_event(tmp_path, capsys):
     console = capsys.readouterr().out
     show(str(project.dir))
     shown = capsys.readouterr().out
-    assert (
-        "step 40: gradient norm 50 is past its limit of 2 (worst loss on worker 0; rows 156 to 159): a lone" in console
-    )
+    assert "step 40: gradient norm 50 is past its limit of 2 (worst loss on worker 0; rows 156 to 159): upd" in console
     assert "step 45: loss is not finite (worst loss on worker 0; rows 176 to 179): skipped" in console
     for said in (console, shown):
-        assert "step 63: loss 101 is past its limit of 1.15 (worst loss on worker 0; rows 248 to 251): skipped" in said
-        assert "step 63: 8 alarms in a row, and a known batch fails too: the weights are damaged; rolled back" in said
-        assert "62 updates, 8 skipped, 1 rollback" in said
+        assert "step 57: loss 1001 is past its limit of 1.15 (worst loss on worker 0; rows 224 to 227): skipped" in said
+        assert "step 57: 2 alarms in a row, and a known batch fails too: the weights are damaged; rolled back" in said
+        assert "68 updates, 2 skipped, 1 rollback" in said
 
 
 def test_slow_divergence_is_warned_of_and_changes_nothing(tmp_path, capsys):

@@ -5,7 +5,7 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 from kit import ROOT, Project, series
-from spikekit import ADAM, gauge, regression, use
+from spikekit import ADAM, IN_ORDER, assert_equal, gauge, held_updates, regression, use
 
 from distrain.errors import SpikeError
 
@@ -24,6 +24,50 @@ def test_no_step_is_lost_when(tmp_path, what):
     run = regression(tmp_path, rows, data=SHUFFLED, micro_batch_size=512, **config).train()
     assert run.step > 200 and run.skipped == 0
     assert len(run.events) <= run.step / 100 and {event["kind"] for event in run.events} <= {"alarm"}
+
+
+def assert_trains_as_under_warn(project):
+    guarded, warned = (project.train(f"dir={project.dir}-{how}", f"spike.action={how}") for how in ("recover", "warn"))
+    assert sum(event["kind"] == "alarm" for event in warned.events) > 2
+    assert (guarded.status, guarded.skipped, guarded.rollbacks) == ("finished", 0, 0)
+    assert_equal(guarded.weights("latest"), warned.weights("latest"))
+
+
+def test_a_warm_restart_is_left_to_run_its_course(tmp_path):
+    restarts = {"use": "torch.optim.lr_scheduler:CosineAnnealingWarmRestarts", "T_0": 150}
+    optimizer = {"use": "torch.optim:RMSprop", "lr": 0.1}
+    assert_trains_as_under_warn(
+        regression(tmp_path, 64 * 200, batch_size=64, optimizer=optimizer, lr_scheduler=restarts)
+    )
+
+
+def test_a_new_class_is_learned_though_the_old_ones_are_forgotten(tmp_path):
+    generator = np.random.default_rng(0)
+    labels = np.r_[generator.integers(0, 3, 8 * 170), [3] * 8 * 20]
+    x = 3 * np.eye(4)[labels] + generator.normal(1, 0.3, (len(labels), 4))
+    settings = {
+        "task": use("Classes"),
+        "data": IN_ORDER,
+        "epochs": 1,
+        "batch_size": 8,
+        "optimizer": ADAM | {"lr": 0.05},
+    }
+    assert_trains_as_under_warn(Project(tmp_path, **settings).table(x=x.tolist(), y=labels))
+
+
+@pytest.mark.parametrize("by", ["ctx", "buffer", "attribute"])
+@pytest.mark.parametrize("size, skipped", [(3, 0), (3000, 1)])
+def test_a_term_that_is_switched_on_costs_at_most_a_step(tmp_path, size, skipped, by):
+    run = gauge(tmp_path, 100, task=use("Switched", size=size, by=by)).train()
+    assert (run.status, run.skipped, run.rollbacks) == ("finished", skipped, 0)
+    assert held_updates(run) == run.weights()["passes"] == 100 - skipped
+    assert run.events[-1]["message"].endswith("training goes on")
+
+
+def test_with_several_optimizers_a_loss_may_rise_at_anothers_cost(tmp_path):
+    optimizers = {name: {"use": "torch.optim:SGD", "lr": 1.0, "module": name} for name in ("first", "second")}
+    pair = {"task": use("Pair"), "optimizer": None, "optimizers": optimizers}
+    assert_trains_as_under_warn(gauge(tmp_path, 80, hurt=[40], by=5, **pair))
 
 
 def test_a_change_of_factor_does_not_change_the_loss_that_running_mean_sees(tmp_path):

@@ -65,9 +65,9 @@ def test_an_alarm_begins_just_past_the_limit_that_numpys_quantiles_give(seed, le
 
 
 @pytest.mark.parametrize("options, calm", [({}, 32), ({"warmup": 5}, 5), ({"warmup": 500}, 500)])
-def test_no_finite_value_is_an_alarm_until_the_warmup_is_over(options, calm):
-    assert actions([*[reading(1.0)] * (calm - 1), reading(99.0)], **options)[-1] == "update"
-    assert actions([*[reading(1.0)] * calm, reading(99.0)], **options)[-1] == "clip"
+def test_no_value_short_of_severe_is_an_alarm_until_the_warmup_is_over(options, calm):
+    assert actions([*[reading(1.0)] * (calm - 1), reading(9.0)], **options)[-1] == "update"
+    assert actions([*[reading(1.0)] * calm, reading(9.0)], **options)[-1] == "warn"
 
 
 def test_a_median_of_zero_leaves_only_finiteness_to_check():
@@ -81,8 +81,57 @@ def test_only_the_first_value_of_a_streak_enters_the_history():
 
 
 def test_the_ladder_clips_then_skips_then_probes_then_takes_the_new_level():
+    expected = ["clip", "probe", *["skip"] * 5, *["probe", *["skip"] * 7] * 3, "level", *["update"] * 8]
+    assert actions(CALM + [reading(500.0)] * 40)[40:] == expected
+
+
+def test_under_running_mean_every_alarm_climbs_the_ladder():
     expected = ["clip", *["skip"] * 6, "probe", *["skip"] * 23, "level", *["update"] * 8]
-    assert actions(CALM + [reading(5.0)] * 40)[40:] == expected
+    assert actions(CALM + [reading(5.0)] * 40, rule="running_mean")[40:] == expected
+
+
+@pytest.mark.parametrize(
+    "start, level, mild, severe",
+    [
+        (100.0, 0.01, 900.0, 1100.0),
+        (1.0, 1e-9, 25.0, 40.0),
+        (0.01, 0.01, 20.0, 40.0),
+        (1e-6, 1e-8, 1e-3, 1e-2),
+        (0.0, 1.0, 25.0, 40.0),
+        (0.0, -50.0, 300.0, 500.0),
+        (-100.0, -100.0, 700.0, 900.0),
+    ],
+    ids=["large", "near zero", "fine-tuning", "tiny", "from 0 up", "from 0 down", "negative"],
+)
+def test_only_a_loss_far_worse_than_any_that_training_explains_is_skipped(start, level, mild, severe):
+    history = [reading(start)] * 8 + [reading(level)] * 140
+    assert actions(history + [reading(mild)] * 10)[-10:] == ["warn"] * 10
+    assert actions(history + [reading(severe)] * 3)[-3:] == ["clip", "probe", "skip"]
+
+
+def test_one_bad_batch_among_the_first_does_not_set_the_scale():
+    assert actions([reading(1e6), *CALM * 4, *[reading(500.0)] * 3])[-1] == "skip"
+
+
+def test_after_a_rise_of_the_learning_rate_a_loss_may_go_ten_times_as_far():
+    restarted = [*CALM, reading(1.0, rate=1.0)]
+    assert set(actions(restarted + [reading(200.0, 1e4, rate=1.0)] * 20)[-20:]) == {"warn"}
+    assert actions(restarted + [reading(400.0, rate=1.0)] * 3)[-1] == "skip"
+
+
+def test_a_gradient_is_clipped_only_if_it_is_outsize_for_its_loss():
+    assert actions([*CALM, reading(20.0, 50.0)])[-1] == "warn"
+    assert actions([*CALM, reading(1.2, 50.0), reading(1.0, 50.0)])[-2:] == ["clip"] * 2
+
+
+def test_a_stored_guard_that_knows_no_start_goes_by_its_history():
+    first, second = Guard(Spike()), Guard(Spike())
+    for step, each in enumerate(CALM):
+        first.judge(step, each)
+    kept = ("rule", "history", "drift", "streak", "finite_alarms", "non_finite", "rollbacks")
+    second.restore({name: first.state()[name] for name in kept})
+    found = [second.judge(step, reading(loss)).action for step, loss in enumerate([5.0, 5.0, 500.0], start=40)]
+    assert found == ["warn", "warn", "skip"]
 
 
 @pytest.mark.parametrize("action", ["recover", "skip", "warn", "raise"])
@@ -126,9 +175,10 @@ def test_after_a_resize_every_worker_has_the_first_ones_history():
 @given(seed=st.integers(0, 2**32), cut=st.integers(0, 399), rule=st.sampled_from(["quantile", "running_mean"]))
 def test_a_guard_restored_at_any_step_gives_the_verdicts_of_an_unbroken_one(seed, cut, rule):
     generator = np.random.default_rng(seed)
-    levels = np.repeat(generator.choice([1, 1, 1, 1.3, 9, 9, math.nan], 20), 20)
+    levels = np.repeat(generator.choice([1, 1, 1, 1.3, 9, 900, math.nan], 20), 20)
     losses, norms = (levels * generator.lognormal(0, 0.1, (2, 400))).tolist()
-    readings = list(map(reading, losses, norms, generator.choice([8, 8, 8, 1], 400).tolist()))
+    rows, rates = generator.choice([8, 8, 8, 1], 400), np.repeat(generator.choice([0.1, 1], 10), 40)
+    readings = list(map(reading, losses, norms, rows.tolist(), rates.tolist()))
     first, second = Guard(Spike(rule=rule)), Guard(Spike(rule=rule))
     found = [first.judge(step, readings[step]) for step in range(cut)]
     second.restore(first.state())
@@ -142,20 +192,19 @@ def test_rollbacks_leave_the_budget_after_a_thousand_steps():
 
 
 def test_the_healthy_curve_loses_no_step_and_draws_no_warning():
-    assert {verdict.action for verdict in curve("gpt2_llmc").values()} <= {"clip"}
+    assert {verdict.action for verdict in curve("gpt2_llmc").values()} <= {"warn", "clip"}
 
 
 def test_spikes_in_the_norm_that_leave_the_loss_unharmed_are_clipped_and_lose_no_step():
     found = curve("gpt2_gradspikes")
-    assert {verdict.action for verdict in found.values()} == {"clip"}
-    assert [found[step].alarm.signal for step in (10822, 10868, 10959)] == ["grad_norm"] * 3
+    assert all(verdict.applies for verdict in found.values())
+    spikes = [found[step] for step in (10822, 10868, 10959)]
+    assert [(spike.action, spike.alarm.signal) for spike in spikes] == [("clip", "grad_norm")] * 3
 
 
-def test_bumps_that_heal_themselves_cost_at_most_one_step_and_draw_no_warning():
-    assert [verdict.action for verdict in curve("gpt2large_spikes").values() if verdict.action != "clip"] in (
-        [],
-        ["skip"],
-    )
+def test_bumps_that_heal_themselves_cost_no_step_and_draw_no_probe_or_warning():
+    found = curve("gpt2large_spikes").values()
+    assert found and all(verdict.action in ("warn", "clip") and not verdict.doubt for verdict in found)
 
 
 def test_the_unstable_curve_draws_a_warning_of_slow_divergence():

@@ -1,0 +1,108 @@
+"""The probe: a few forward passes that tell damaged weights from bad data, new data and a changed objective."""
+
+import contextlib
+import copy
+import math
+from collections.abc import Callable, Iterator, Mapping
+from typing import Literal, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from distrain.data.source import Source
+from distrain.engine.learner import Learner, Turn
+from distrain.engine.results import Results, to_host
+from distrain.engine.team import Team
+from distrain.plan import Step, deal
+from distrain.runs.attempt import Attempt
+from distrain.spikes.guard import Doubt
+from distrain.task import Context
+
+Cause = Literal["unknown", "data", "objective", "weights", "course"]
+ContextAt = Callable[[Step, Turn], Context]
+
+
+class Diagnosis(NamedTuple):
+    """For damaged weights: the step whose `batch` shows it, their `loss` on that, and the `usual` loss before."""
+
+    cause: Cause
+    batch: Step | None = None
+    loss: float = math.nan
+    usual: float = math.nan
+
+
+class Probe:
+    """Every worker takes part, and gets the same answers."""
+
+    def __init__(self, attempt: Attempt, team: Team, learner: Learner, source: Source, ctx_at: ContextAt) -> None:
+        self._attempt, self._team, self._learner, self._source, self._ctx_at = attempt, team, learner, source, ctx_at
+
+    def diagnose(self, turn: Turn, step: Step, doubt: Doubt) -> Diagnosis:
+        """`step` is the latest. The known batch is one that the weights took calmly before the trouble."""
+        if doubt.known is None:
+            return Diagnosis("unknown")
+        known, usual = self._attempt.plan.step(doubt.known[0]), doubt.known[1]
+
+        def passes(loss: float) -> bool:
+            return math.isfinite(loss) and turn.guard.rule.within(loss, doubt.limit)
+
+        if not turn.guard.weighs_alarms:
+            return Diagnosis("data" if passes(self.loss(turn, known, known)) else "weights")
+        loss = self.loss(turn, known, step)
+        if passes(loss):
+            return Diagnosis("data")
+        if known != step and passes(self.loss(turn, known, known)):
+            return Diagnosis("objective" if math.isfinite(loss) else "data")
+        if known != step and math.isfinite(loss):
+            # Learning new data costs the old, so unless the new is bad data, it is what the weights are judged on.
+            latest = self.loss(turn, step, step)
+            if passes(latest):
+                return Diagnosis("data")
+            if latest <= doubt.severe:
+                return Diagnosis("weights", step, latest, usual)
+        return Diagnosis("weights", known, loss, usual)
+
+    def scalar_buffers(self) -> dict[str, torch.Tensor]:
+        """Counters and the weights of a loss's terms: these belong to the objective, and not to what was learned."""
+        return {name: each.clone() for name, each in self._learner.task.named_buffers() if each.numel() == 1}
+
+    def loss(self, turn: Turn, batch: Step, at: Step, buffers: Mapping[str, torch.Tensor] | None = None) -> float:
+        """The mean loss of one step's batch under the `ctx` of step `at`, and with these buffers if any are given."""
+        share = deal(batch, self._attempt.micro_batch_size, self._team.rank, self._team.size)
+        ctx, totals = self._ctx_at(at, turn), torch.zeros(2, dtype=torch.float64)
+        with self._leaving_no_trace(buffers or {}), contextlib.closing(self._source.read(share)) as batches:
+            for where, rows in zip(share, batches, strict=True):
+                # Gradients stay on, as a loss may use them.
+                loss = self._learner.forward(rows, where, ctx, Results(self._attempt.config.task.name), turn.number)
+                value, count = to_host([loss.value, loss.count])
+                totals += torch.tensor([value * loss.weight, count], dtype=torch.float64)
+                del loss  # or its graph would stay beside the next one's
+        totals = totals.to(self._team.device)
+        if self._team.size > 1:
+            dist.all_reduce(totals)
+        return float(totals[0] / totals[1])
+
+    @contextlib.contextmanager
+    def _leaving_no_trace(self, buffers: Mapping[str, torch.Tensor]) -> Iterator[None]:
+        task = self._learner.task
+        attributes = [(module, dict(vars(module))) for module in task.modules()]
+        extras = [(module, copy.deepcopy(module.get_extra_state())) for module in task.modules() if _has_extra(module)]
+        swapped = [(own, own.clone(), buffers[name]) for name, own in task.named_buffers() if name in buffers]
+        self._learner.buffers.remember()
+        for own, _, value in swapped:
+            own.detach().copy_(value)
+        yield
+        self._learner.buffers.restore()
+        self._learner.gauges.reset()
+        for own, value, _ in swapped:
+            own.detach().copy_(value)
+        for module, before in attributes:
+            vars(module).clear()
+            vars(module).update(before)
+        for module, state in extras:
+            module.set_extra_state(state)
+
+
+def _has_extra(module: nn.Module) -> bool:
+    return type(module).get_extra_state is not nn.Module.get_extra_state
