@@ -1,6 +1,6 @@
 """The final test loss after each upset, under distrain's guard and three others.
 
-    python benchmarks/spikes/compare.py [--problem regression] [--seeds 10] [--jobs 16] [KEY=VALUE...]
+    python benchmarks/spikes/compare.py [--problem regression] [--seeds 10] [--jobs 16] [--ours] [KEY=VALUE...]
 
 Each run takes one CPU thread. The exit status is 1 if a target is missed.
 """
@@ -42,6 +42,8 @@ class Case(NamedTuple):
 def train(case: Case, folder: Path) -> Run:
     torch.set_num_threads(1)
     config = PROBLEMS[case.problem](folder, case.upset, case.seed)
+    if case.guard != "distrain":  # or the engine would probe and roll back at the run's end
+        config["spike"] = {"action": "skip"}
     with mock.patch("distrain.engine.learner.Guard", GUARDS[case.guard]), contextlib.redirect_stdout(io.StringIO()):
         return distrain.train(config, case.overrides)
 
@@ -54,20 +56,22 @@ def score(case: Case, top: str) -> tuple[float, int, int]:
         return math.nan if loss is None else loss, run.skipped, run.rollbacks
 
 
-def report(problem: str, results: np.ndarray) -> bool:
+def report(problem: str, guards: list[str], results: np.ndarray) -> bool:
     """`results` is indexed by upset, guard, seed and figure. Returns whether the targets are met."""
     unit, scale, digits = UNITS[problem]
     losses, means = results[..., 0] * scale, results.mean(2)
     print(f"\n{problem}: {unit}, mean of {results.shape[2]} seeds (steps skipped)\n")
-    print(f"| Upset | {' | '.join(GUARDS)} | Rollbacks | Ratio | Worst seed's | Target |\n{'|---' * 9}|")
+    print(
+        f"| Upset | {' | '.join(guards)} | Rollbacks | Ratio | Worst seed's | Target |\n{'|---' * (5 + len(guards))}|"
+    )
     met = True
-    for row, upset in enumerate(UPSETS):
+    for row, upset in enumerate(UPSETS[problem]):
         # A level shift changes the problem, so the yardstick is clipping alone on the same data.
         ours, (yardstick, target) = (
             losses[row, -1],
             (losses[row, 0], 1.05) if upset == "level shift" else (losses[0, 0], 1.15),
         )
-        ratio, judged = ours.mean() / yardstick.mean(), problem == "regression"
+        ratio, judged = ours.mean() / yardstick.mean(), problem == "regression" and upset != "20 poor batches"
         met &= not judged or ratio <= target
         cells = [f"{loss * scale:.{digits}f} ({skipped:.0f})" for loss, skipped, _ in means[row]]
         cells += [f"{means[row, -1, 2]:g}", f"{ratio:.3f}", f"{(ours / yardstick).max():.3f}"]
@@ -80,19 +84,21 @@ def main() -> int:
     parser.add_argument("--problem", choices=PROBLEMS, help="default: both")
     parser.add_argument("--seeds", type=int, help=f"default: {SEEDS}")
     parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="runs at a time")
+    parser.add_argument("--ours", action="store_true", help="only distrain's guard, and clipping as its yardstick")
     parser.add_argument("overrides", nargs="*", help="settings for every run, such as spike.snapshot_every=100")
     options = parser.parse_args()
     print(f"Python {sys.version.split()[0]}, torch {torch.__version__}")
+    guards = ["clipping", "distrain"] if options.ours else list(GUARDS)
     met, spawn = True, multiprocessing.get_context("spawn")
     with tempfile.TemporaryDirectory() as top, ProcessPoolExecutor(options.jobs, spawn) as pool:
         write_texts(Path(top))
         print(", ".join(f"{text.stat().st_size:,} characters of {text.name}" for text in sorted(Path(top).iterdir())))
         for problem in [options.problem] if options.problem else PROBLEMS:
             seeds = range(options.seeds or SEEDS[problem])
-            grid = itertools.product(seeds, UPSETS, GUARDS)
+            grid = itertools.product(seeds, UPSETS[problem], guards)
             cases = [Case(problem, *rest, seed, tuple(options.overrides)) for seed, *rest in grid]
             results = np.array(list(pool.map(score, cases, itertools.repeat(top))))
-            met &= report(problem, results.reshape(len(seeds), len(UPSETS), len(GUARDS), -1).transpose(1, 2, 0, 3))
+            met &= report(problem, guards, results.reshape(len(seeds), -1, len(guards), 3).transpose(1, 2, 0, 3))
     return 0 if met else 1
 
 

@@ -16,7 +16,8 @@ from torch import nn
 import distrain
 
 STEPS, NAN_AT, BURST, SHIFT_AT = 1000, 600, (950, 970), 500
-UPSETS = ("clean", "NaN input", "20 bad batches", "wrecked weights", "dented weights", "level shift")
+_SHARED = ("clean", "NaN input", "20 bad batches", "wrecked weights", "dented weights", "level shift")
+UPSETS = {"regression": (*_SHARED, "20 poor batches"), "language": _SHARED}
 CONTEXT = 32
 
 
@@ -64,7 +65,7 @@ class Transformer(distrain.Task):
         return F.cross_entropy(self.head(hidden).flatten(0, 1), text[:, 1:].flatten())
 
 
-def _write(path: Path, **columns: np.ndarray) -> str:
+def write_table(path: Path, **columns: np.ndarray) -> str:
     lists = {n: pa.FixedSizeListArray.from_arrays(c.ravel(), c.shape[1]) for n, c in columns.items() if c.ndim == 2}
     pq.write_table(pa.table(columns | lists), path)
     return str(path)
@@ -96,10 +97,12 @@ def regression(folder: Path, upset: str, seed: int) -> dict[str, Any]:
     y = np.tanh(x @ inner) @ outer + noise
     if upset == "20 bad batches":
         y[BURST[0] * batch : BURST[1] * batch] = -99
+    if upset == "20 poor batches":
+        y[BURST[0] * batch : BURST[1] * batch] = 0
     if upset == "NaN input":
         x[NAN_AT * batch, 0] = np.nan
-    train = _write(folder / "train.parquet", x=x, y=y)
-    valid = _write(folder / "valid.parquet", x=tests, y=np.tanh(tests @ inner) @ outer)
+    train = write_table(folder / "train.parquet", x=x, y=y)
+    valid = write_table(folder / "valid.parquet", x=tests, y=np.tanh(tests @ inner) @ outer)
     optimizer = {"use": "torch.optim:AdamW", "lr": {"cosine": [1e-2, 1e-3]}}
     own = {"task": {"use": Student}, "batch_size": batch, "optimizer": optimizer}
     return _config(folder, upset, seed, train, valid, wreck=3.0) | own
@@ -140,8 +143,8 @@ def language(folder: Path, upset: str, seed: int) -> dict[str, Any]:
         bad[:] = generator.integers(32, 127, bad.shape)
     if upset == "NaN input":
         gain[NAN_AT * batch] = np.nan
-    train = _write(folder / "train.parquet", text=text, gain=gain)
-    valid = _write(folder / "valid.parquet", text=tests, gain=np.ones(len(tests)))
+    train = write_table(folder / "train.parquet", text=text, gain=gain)
+    valid = write_table(folder / "valid.parquet", text=tests, gain=np.ones(len(tests)))
     optimizer = {"use": "torch.optim:AdamW", "lr": {"cosine": [1e-2, 1e-3], "warmup": 50}, "betas": [0.9, 0.95]}
     own = {"task": {"use": Transformer}, "batch_size": batch, "optimizer": optimizer}
     return _config(folder, upset, seed, train, valid, wreck=0.3) | own
