@@ -20,6 +20,7 @@ WIDTH, HEIGHT, DPI = 1200, 700, 200
 BLUE, ORANGE, GREEN, RED, PURPLE, GREY = "#2563eb", "#ea7317", "#16934f", "#d92d2d", "#8b46d6", "#b4bcc9"
 PALETTE = (BLUE, ORANGE, GREEN, PURPLE, "#0d9db0", "#d6409f", "#8a6a3b", "#a3a300")
 INK, FAINT = "#1c2330", "#5b6577"
+SOFTWARE = "distrain"  # in each file, to tell it from a plot of the user's
 MOST_POINTS = 600
 LARGEST = 1e100  # matplotlib's own arithmetic overflows well below the largest float
 
@@ -101,11 +102,11 @@ def scatter(title: str, key: str, dots: Sequence[Dot]) -> bytes:
     with _axes(title, key, picture) as axes:
         places = _lay_out(axes, [dot.place for dot in dots])
         scores = np.clip([dot.score for dot in dots], -LARGEST, LARGEST)
-        for hollow, label in ((True, "cut short"), (False, "finished")):
+        for hollow, name in ((True, "cut short"), (False, "finished")):
             if chosen := [i for i, dot in enumerate(dots) if dot.hollow == hollow][::-1]:
                 edges = [dots[i].colour for i in chosen]
                 axes.scatter(places[chosen], scores[chosen], 42, "white" if hollow else edges, edgecolors=edges)
-                axes.scatter([], [], 30, "white" if hollow else FAINT, edgecolors=FAINT, label=label)
+                axes.scatter([], [], 30, "white" if hollow else FAINT, edgecolors=FAINT, label=name)
         axes.scatter(places[:1], scores[:1], 170, "none", edgecolors=INK, linewidths=0.9, label="best")
         axes.margins(y=0.1)
         if is_lopsided(scores):
@@ -119,24 +120,24 @@ def _axes(title: str, along: str, picture: io.BytesIO) -> Iterator[Axes]:
         warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")  # see the caption
         figure = Figure(figsize=(WIDTH / DPI, HEIGHT / DPI), dpi=DPI, layout="constrained")
         axes = figure.add_subplot()
-        axes.set_title(_label(title, 52))
-        axes.set_xlabel(_label(along, 70))
+        axes.set_title(label(title, 52))
+        axes.set_xlabel(label(along, 70))
         for axis in (axes.xaxis, axes.yaxis):
-            axis.set_major_formatter(_tick)
+            axis.set_major_formatter(tick)
         yield axes
         handles, labels = axes.get_legend_handles_labels()
         if labels:
             columns = max(2, min(6, 80 // (6 + max(map(len, labels)))))
             figure.legend(handles, labels, loc="outside lower center", ncols=columns)
-        figure.savefig(picture, format="png", metadata={"Software": None})
+        figure.savefig(picture, format="png", metadata={"Software": SOFTWARE})
 
 
-def _label(text: str, longest: int) -> str:
+def label(text: str, longest: int) -> str:
     text = " ".join(printable(text).split())
     return text if len(text) <= longest else f"{text[: longest // 2 - 1]}…{text[-longest // 2 :]}"
 
 
-def _tick(value: float, position: object = None) -> str:
+def tick(value: float, position: object = None) -> str:
     if 1e4 <= abs(value) < 1e9:
         return f"{value / 1e6:.6g}M" if abs(value) >= 1e6 else f"{value / 1e3:.6g}k"
     return f"{value:.7g}".replace("e-0", "e-").replace("e+0", "e").replace("e+", "e")
@@ -148,7 +149,7 @@ def _use_logarithm(axes: Axes, name: str) -> None:
     low, high = axis.get_data_interval()
     if high < 1000 * low:
         axis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5) if high < 200 * low else (1, 3)))
-    axis.set_major_formatter(_tick)
+    axis.set_major_formatter(tick)
     axis.set_minor_formatter(ticker.NullFormatter())
 
 
@@ -168,7 +169,7 @@ def _draw(axes: Axes, curve: Curve) -> None:
     axes.plot(
         steps,
         values,
-        label=_label(curve.label, 30),
+        label=label(curve.label, 30),
         color=curve.colour,
         linewidth=curve.width,
         linestyle="--" if curve.dashed else "-",
@@ -186,9 +187,9 @@ def _mark(axes: Axes, marks: Marks, last: int, star: tuple[int, float] | None) -
         ("restart", marks.restarts, FAINT, ":", 1),
         ("best", [] if marks.best is None or star else [marks.best], GREEN, "--", 1),
     ]
-    for label, steps, colour, style, height in kinds:
+    for name, steps, colour, style, height in kinds:
         if apart := list({step * WIDTH // last: step for step in steps}.values()):
-            look: dict[str, Any] = {"colors": colour, "linestyles": style, "linewidths": 0.9, "label": label}
+            look: dict[str, Any] = {"colors": colour, "linestyles": style, "linewidths": 0.9, "label": name}
             axes.vlines(apart, 0, height, transform=axes.get_xaxis_transform(), zorder=1.5, **look)
     if star:
         axes.plot(*star, "*", color=GREEN, markersize=13, markeredgecolor="white", label="best", zorder=5)
@@ -199,7 +200,7 @@ def _lay_out(axes: Axes, places: list[float | str]) -> np.ndarray:
     if len(numbers) < len(places):
         names = sorted(set(map(str, places)))
         slanted: dict[str, Any] = {"rotation": 30, "ha": "right"} if len(names) > 4 else {}
-        axes.set_xticks(range(len(names)), [_label(name, 18) for name in names], **slanted)
+        axes.set_xticks(range(len(names)), [label(name, 18) for name in names], **slanted)
         axes.set_xlim(-0.5, len(names) - 0.5)
         return np.array([names.index(str(place)) for place in places])
     distinct = sorted(set(numbers))
@@ -207,7 +208,7 @@ def _lay_out(axes: Axes, places: list[float | str]) -> np.ndarray:
     if distinct[0] > 0 and distinct[-1] >= 15 * distinct[0]:
         _use_logarithm(axes, "x")
     if len(distinct) <= 6 and len(distinct) < len(numbers):  # a grid
-        axes.set_xticks(distinct, [_tick(float(f"{value:.4g}")) for value in distinct])
+        axes.set_xticks(distinct, [tick(float(f"{value:.4g}")) for value in distinct])
         axes.set_xticks([], minor=True)
     axes.margins(x=0.08)
     return np.array(numbers)

@@ -1,20 +1,33 @@
 """A report's plots: each is both a file and a figure inside the page."""
 
 import base64
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
-from distrain.outputs.names import FileNames
-from distrain.outputs.report.drawing import HEIGHT, WIDTH
+from distrain.outputs.report import drawing, thumbnails
+from distrain.outputs.report.drawing import HEIGHT, WIDTH, Curve, Marks
 from distrain.outputs.report.markup import Markup, tag
+
+MOST_DETAILED = 20  # each takes about a tenth of a second
 
 
 class Gallery:
+    """`plots` has each plot's name and picture."""
+
     def __init__(self) -> None:
-        self.files: dict[str, bytes] = {}
-        self._names = FileNames()
+        self.plots: list[tuple[str, bytes]] = []
+        self._detailed = 0
+
+    def curves(
+        self, title: str, drawn: Sequence[Curve], marks: Marks, star: tuple[int, float] | None, matters: bool
+    ) -> bytes:
+        """Past the first few, only a plot that `matters` is drawn in detail."""
+        if self._detailed >= MOST_DETAILED * (2 if matters else 1):
+            return thumbnails.curves(title, drawn, marks, star)
+        self._detailed += 1
+        return drawing.curves(title, drawn, marks, star)
 
     def add(self, name: str, picture: bytes, caption: str) -> Markup:
-        self.files[f"{self._names.of(name)}.png"] = picture
+        self.plots.append((name, picture))
         source = f"data:image/png;base64,{base64.b64encode(picture).decode()}"
         image = tag("img", src=Markup(source), alt=name, width=str(WIDTH), height=str(HEIGHT))
         return tag("figure", image, tag("figcaption", caption), kind="card", tabindex="0")

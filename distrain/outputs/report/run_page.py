@@ -13,9 +13,10 @@ from distrain.outputs.report.gallery import Gallery, grid
 from distrain.outputs.report.markup import Markup, section, table, tag, tile
 from distrain.outputs.sampling import COMMON_EVENTS
 from distrain.outputs.series import EPOCH, TIME, TRAIN, History, Series, is_engines
-from distrain.outputs.words import counted, duration, number
+from distrain.outputs.words import change, counted, duration, number
 from distrain.runs import events, journal, layout
 from distrain.runs.run import Run
+from distrain.runs.stored import shown_config
 from distrain.spikes.guard import SKIPPING
 from distrain.storage import Location
 
@@ -55,8 +56,8 @@ def run_page(run: Run, gallery: Gallery) -> str:
 
 
 def settings(folder: Location) -> str:
-    file = folder / layout.CONFIG
-    return markup.verbatim(layout.CONFIG, file.read().decode(errors="replace")) if file.exists() else ""
+    shown = shown_config(folder)
+    return markup.verbatim(layout.CONFIG, shown) if shown else ""
 
 
 def _clock(stamp: str) -> str:
@@ -117,7 +118,7 @@ def _plot(run: Run, history: History, name: str, marks: Marks, gallery: Gallery)
     ]
     best = run.best
     star = (best.step, best.value) if best and best.value is not None and name == run.metric else None
-    picture = drawing.curves(_title(name) if is_engines(name) else name, drawn, marks, star)
+    picture = gallery.curves(_title(name) if is_engines(name) else name, drawn, marks, star, is_engines(name))
     lasts = ", ".join(f"{group} {_last(series)}" for group, series in groups.items())
     return gallery.add(name, picture, f"{name}, last: {lasts}")
 
@@ -164,7 +165,7 @@ def _events(run: Run, noted: list[dict[str, Any]]) -> Markup:
     for each in run.attempts[1:]:
         again = f"went on at {_clock(each['started'])} on {counted(each['workers'], 'worker')}"
         rows.append((each["step"], "restart", f"{each['reason']}; {again}" if each["reason"] else again))
-    rows += [(each["step"], "change", f"{each['key']} is {each['new']} from here on") for each in run.changes]
+    rows += [(each["step"], "change", f"from here on, {change(each)}") for each in run.changes]
     rows.sort(key=lambda row: row[0])
     return table(["step", "kind", "what happened"], ((f"{step:,}", *rest) for step, *rest in rows), [0])
 

@@ -32,6 +32,7 @@ def sweep_page(sweep: Sweep, gallery: Gallery) -> str:
         section("Validation", grid(validation, large=True)),
         section("Score against each parameter", grid(_scores(sweep, colours, gallery))),
         section("Training", grid(training)),
+        section("Changes", table(["earlier trials", "what changed"], _changes(sweep), [0])),
         section("Failures", *_failures(trials)),
         section("Settings", settings(folder)),
     )
@@ -98,7 +99,8 @@ def _curves(sweep: Sweep, colours: dict[str, str], gallery: Gallery) -> tuple[li
         title = name if is_engines(name) else f"{group} {name}"
         rest = sum(not curve.label for curve in drawn)
         caption = f"{title} of {counted(len(drawn), 'trial')}" + f"; the {rest} ranked lowest are grey" * bool(rest)
-        figure = gallery.add(title, drawing.curves(title, drawn, Marks(), star), caption)
+        matters = name == sweep.metric or is_engines(name)
+        figure = gallery.add(title, gallery.curves(title, drawn, Marks(), star, matters), caption)
         (training if group == TRAIN else validation).append(figure)
     return validation, training
 
@@ -122,6 +124,10 @@ def _scores(sweep: Sweep, colours: dict[str, str], gallery: Gallery) -> list[Mar
             picture = drawing.scatter(f"{sweep.metric} by {key}", key, dots)
             figures.append(gallery.add(f"score by {key}", picture, f"best {sweep.metric} against {key}"))
     return figures
+
+
+def _changes(sweep: Sweep) -> list[tuple[str, str]]:
+    return [(f"{len(each['trials']):,}", words.change(each)) for each in sweep.changes]
 
 
 def _failures(trials: list[Trial]) -> list[Markup]:
