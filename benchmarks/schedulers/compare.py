@@ -15,7 +15,7 @@ import torch
 from learning_curves import PROBLEMS, VALIDATIONS, Trained, train
 from ray.tune.schedulers import ASHAScheduler
 
-from distrain.ray.tune.results import ROWS, SCORE, SHARE, WARMUP
+from distrain.ray.tune.results import LENGTH, ROWS, SCORE, WARMUP
 from distrain.ray.tune.stopping import LaggedMedianScheduler, PatientASHA, PatientMedian
 from distrain.sweeps.stopping import GRACE
 
@@ -39,7 +39,13 @@ def play(scheduler: Any, trials: list[Trained]) -> tuple[bool, float]:
         scheduler.on_trial_add(None, trial := Trial(str(number)))
         for count, loss in enumerate(trained.losses, 1):
             seen.append(loss)
-            result = {ROWS: count, SCORE: loss, SHARE: count / VALIDATIONS, WARMUP: trained.warmup}
+            result = {
+                ROWS: count,
+                SCORE: loss,
+                "step": count,
+                LENGTH: VALIDATIONS,
+                WARMUP: trained.warmup * VALIDATIONS,
+            }
             if count == VALIDATIONS:
                 scheduler.on_trial_complete(None, trial, result)
             elif scheduler.on_trial_result(None, trial, result) == scheduler.STOP:

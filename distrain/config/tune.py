@@ -1,13 +1,14 @@
 """The `tune` section."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from distrain.config.schema import Place, describe, read_float, read_int, read_mapping, read_value, setting
 from distrain.config.units import Duration
-from distrain.errors import suggest
+from distrain.errors import InputError, suggest
+from distrain.redaction import redact
 
 LISTS = ("grid", "choice")
 RANGES = ("uniform", "loguniform", "integers")
@@ -45,6 +46,9 @@ class Axis:
             at.fail(f"it is [{low:g}, {high:g}]; it must have {'0 < ' * (kind == 'loguniform')}low < high")
         return cls(kind, [low, high])
 
+    def __repr__(self) -> str:
+        return redact(f"Axis(kind={self.kind!r}, values={self.values!r})")
+
     def as_plain(self) -> dict[str, Any]:
         return {self.kind: self.values}
 
@@ -59,18 +63,24 @@ def _check_finite(value: Any, place: Place) -> None:
 
 
 def _read_space(value: Any, place: Place) -> dict[str, Axis]:
-    """Nested mappings are taken as dotted keys, so that an override such as tune.space.seed.grid=[1,2] works."""
-    space: dict[str, Axis] = {}
+    """Nested mappings are taken as dotted keys, so that an override such as tune.space.seed.grid=[1,2] works.
+
+    A key that is null is not searched.
+    """
+    return {key: axis for key, axis in dict(_axes(value, place)).items() if axis}
+
+
+def _axes(value: Any, place: Place) -> Iterator[tuple[str, Axis | None]]:
     for key, item in read_mapping(value, place).items():
-        nested = isinstance(item, Mapping) and item and all(_holds_axes(inner) for inner in item.values())
-        if nested:
-            space |= {f"{key}.{rest}": axis for rest, axis in _read_space(item, place / key).items()}
-        elif item is not None:
-            space[str(key)] = Axis.read(item, place / key)
-    return space
+        if isinstance(item, Mapping) and item and all(_holds_axes(name, inner) for name, inner in item.items()):
+            yield from ((f"{key}.{rest}", axis) for rest, axis in _axes(item, place / key))
+        else:
+            yield str(key), None if item is None else Axis.read(item, place / key)
 
 
-def _holds_axes(value: Any) -> bool:
+def _holds_axes(name: Any, value: Any) -> bool:
+    if value is None:
+        return name not in LISTS + RANGES
     return isinstance(value, Mapping) or type(value).__module__.startswith("ray.tune")
 
 
@@ -128,6 +138,26 @@ class Tune:
     def is_pbt(self) -> bool:
         """By name, or as an object of Tune's, whose class cannot be imported here."""
         return self.scheduler == "pbt" or hasattr(self.scheduler, "_hyperparam_mutations")
+
+    def searched(self, key: str) -> str | None:
+        """The searched key that gives each trial its value for `key`, if there is one."""
+        return next((each for each in self.space if f"{key}.".startswith(f"{each}.")), None)
+
+    def refuse_ignored(self, overridden: Iterable[str]) -> None:
+        """Overrides that would have no effect on a sweep."""
+        read_by = {
+            "tune.grace": ("auto", "asha", "median"),
+            "tune.reduction": ("auto", "asha"),
+            "tune.interval": ("pbt",),
+        }
+        for key in overridden:
+            if searched := self.searched(key):
+                raise InputError(
+                    f"{key}: the sweep searches {searched}, so every trial has its own value. To give all this one, "
+                    f"add tune.space.{searched}=null; to search other values, set tune.space.{searched}"
+                )
+            if key in read_by and self.scheduler not in read_by[key]:
+                raise InputError(f"{key}: it has no effect unless tune.scheduler is {' or '.join(read_by[key])}")
 
     @property
     def chosen_scheduler(self) -> Any:

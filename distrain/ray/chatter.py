@@ -6,6 +6,7 @@ import os
 import tempfile
 from collections.abc import Callable, Iterator
 
+from distrain.redaction import redact
 from distrain.storage import Location
 
 
@@ -18,7 +19,7 @@ def diverted(log: Location) -> Iterator[Callable[[str], None]]:
 
         def write(text: str) -> None:
             with contextlib.suppress(OSError, ValueError):  # a full disk, or a late line after the end
-                file.write(text)
+                file.write(redact(text))
 
         handler = _Handler(write)
         # Each of these libraries gives its logger a console handler of its own when it is imported.

@@ -227,8 +227,8 @@ def own_files() -> dict[str, str]:
     return {os.path.relpath(file, os.path.dirname(PACKAGE)): file for file in _below(PACKAGE, lambda link: False)}
 
 
-def zipped(files: Mapping[str, str], folders: Iterable[str] = ()) -> bytes:
-    """`files` are by their names in the archive. It holds no times, so the same files always give the same bytes."""
+def zipped(files: Mapping[str, str | bytes], folders: Iterable[str] = ()) -> bytes:
+    """`files` are paths or contents, by their names in the archive. The same files always give the same bytes."""
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:
         for folder in sorted(set(folders)):
@@ -237,10 +237,11 @@ def zipped(files: Mapping[str, str], folders: Iterable[str] = ()) -> bytes:
             archive.writestr(entry, b"")
         for name, file in sorted(files.items()):
             entry = zipfile.ZipInfo(name)
-            entry.external_attr = (0o100700 if os.access(file, os.X_OK) else 0o100600) << 16  # a config may hold keys
+            is_program = isinstance(file, str) and os.access(file, os.X_OK)
+            entry.external_attr = (0o100700 if is_program else 0o100600) << 16  # a config may hold secrets
             try:
-                with open(file, "rb") as content:
-                    archive.writestr(entry, content.read(), zipfile.ZIP_DEFLATED, 1)
+                content = file if isinstance(file, bytes) else Path(file).read_bytes()
             except OSError as error:
-                raise InputError(f"cannot read {file}, to send it to the cluster: {error.strerror}") from None
+                raise InputError(f"cannot read {file!s}, to send it to the cluster: {error.strerror}") from None
+            archive.writestr(entry, content, zipfile.ZIP_DEFLATED, 1)
     return buffer.getvalue()

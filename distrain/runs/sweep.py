@@ -10,9 +10,11 @@ import pyarrow as pa
 
 from distrain.errors import InputError
 from distrain.metrics.ranking import ranked
+from distrain.redaction import redact, redacted
 from distrain.runs import layout, lease
 from distrain.runs.checkpoints import Checkpoint
 from distrain.runs.run import Run, Which
+from distrain.runs.stored import register_secrets
 from distrain.storage import Location
 
 if TYPE_CHECKING:
@@ -61,18 +63,23 @@ class Trial:
 
 
 class Sweep:
-    """What a sweep's folder held when it was opened. `best` is the trial with the best validation of all."""
+    """What a sweep's folder held when it was opened. `best` is the trial with the best validation of all.
+
+    `changes` are those of its settings and its code between starts, each with the `trials` that came before it.
+    """
 
     def __init__(self, folder: Location, facts: dict[str, Any]) -> None:
         self.dir = str(folder)
+        register_secrets(folder)
         gone = facts["status"] == "running" and not lease.is_held(folder)
         if gone:  # it may have ended well since `facts` were read
             facts = layout.read_facts(folder, layout.SWEEP) or facts
         self.status: str = "interrupted" if gone and facts["status"] == "running" else facts["status"]
-        self.reason: str = facts["reason"]
+        self.reason: str = redact(facts["reason"])
         self.metric: str = facts["metric"]
         self.mode: str = facts["mode"]
         self.seconds: float = facts["seconds"]
+        self.changes: list[dict[str, Any]] = facts.get("changes", [])
         self._trials = [self._open(folder / layout.TRIALS / entry["name"], entry) for entry in facts["trials"]]
         self.keys = list(dict.fromkeys([*facts["keys"], *(key for trial in self._trials for key in trial.params)]))
         self.best = next((trial for trial in self.ranking() if trial.value is not None), None)
@@ -85,7 +92,7 @@ class Sweep:
         params = next(then, entry["params"])
         if run and run.best:  # one that was set aside is of no step in the run's present history
             params = run.best.manifest.get("params", params)
-        return Trial(entry["name"], params, run, entry["error"])
+        return Trial(entry["name"], redacted(params, arguments=True), run, entry["error"] and redact(entry["error"]))
 
     def __repr__(self) -> str:
         return f"Sweep({self.dir!r}, status={self.status!r}, trials={len(self._trials)})"
@@ -128,6 +135,7 @@ class Sweep:
             "status": self.status,
             "reason": self.reason,
             "metric": self.metric,
+            "changes": self.changes,
             "trials": [trial.summary(self.metric) for trial in self._trials],
             "best": best
             and {

@@ -7,24 +7,28 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
-from distrain.config import text
+from distrain.config.changes import Change
 from distrain.config.loading import storable
 from distrain.config.settings import Config
 from distrain.data.fingerprint import change_in
 from distrain.errors import InputError
+from distrain.redaction import redact, redacted
 from distrain.runs import adoption, checkpoints, identity, layout, lease
 from distrain.runs.checkpoints import Checkpoint
 from distrain.runs.ending import DIVERGED, SCHEDULER, Ending
+from distrain.runs.stored import store_config
 from distrain.storage import Location
 
 State = Literal["open", "finished", "stopped", "failed", "diverged"]
+LIMITS = ("epochs", "steps", "time_limit", "validate.patience")  # a change of one reopens the finished trials
 
 
 @dataclass
 class Entry:
     """A trial as sweep.json stores it: the field names are part of the format, and a new field needs a default.
 
-    `point` is `params` as Tune sees them. `error` is for a failure that left no run to tell of it. `earlier` has the
+    Secrets in `params` are masked. `point` is the values as Tune sees them, from which they can be had whole.
+    `error` is for a failure that left no run to tell of it. `earlier` has the
     params that PBT has replaced, each with the last step taken under them.
     """
 
@@ -57,6 +61,8 @@ class Ledger:
         self._say, self._lock = say, threading.RLock()
         self._began = self._stored = time.monotonic()
         self._begun = False
+        self._changes: list[dict[str, Any]] = []
+        self._new_changes: list[Change] = []
 
     def __enter__(self) -> "Ledger":
         self._is_new = self.folder.local and not self.folder.exists()
@@ -66,6 +72,7 @@ class Ledger:
             self.entries = [Entry.read(entry) for entry in facts["trials"]] if facts else []
             if facts and any(map(self.has_saved, self.entries)):
                 self._began -= facts["seconds"]
+                self._changes = facts.get("changes", [])
                 self._compare(facts)
             else:  # nothing has come of it, so any config will do
                 self.entries = []
@@ -103,10 +110,23 @@ class Ledger:
         if not lease.holds(self.folder, self.lease.token):
             return
         self._begun = True
-        if not self.entries:
-            (self.folder / layout.TRIALS).remove()
+        for change in self._new_changes:
+            self._say(f"from here on, {change}")
+            self._changes.append({**change._asdict(), "trials": [entry.name for entry in self.entries]})
+        stopped = [entry.name for entry in self.entries if entry.state == "stopped"]
+        if stopped and any(change.key in (*LIMITS, "tune.scheduler") for change in self._new_changes):
+            self._say(f"what the scheduler has stopped stays so: {_trials(stopped)}")
+        self._new_changes = []
         self.store()
-        (self.folder / layout.CONFIG).write(text.dump(storable(self.config)).encode())
+        store_config(self.folder, self.config)
+
+    def note_edit(self, file: str, old: str, new: str, names: list[str]) -> None:
+        """These trials are over, and ran a file whose digest was `old`."""
+        self._say(f"{file} has been edited since {_trials(names)} ran; to score all on one version, give another dir")
+        record = {"key": "code", "file": file, "old": old, "new": new, "trials": names}
+        if record not in self._changes:
+            self._changes.append(record)
+            self.store()
 
     def end(self, status: str, reason: str) -> None:
         """No later error changes this status."""
@@ -136,7 +156,7 @@ class Ledger:
 
     def add(self, params: dict[str, Any], point: dict[str, Any]) -> Entry:
         with self._lock:
-            self.entries.append(Entry(self.next_name, storable(params), storable(point)))
+            self.entries.append(Entry(self.next_name, _shown(params), storable(point)))
             self.store()
             return self.entries[-1]
 
@@ -154,7 +174,7 @@ class Ledger:
         saved = checkpoints.committed(self.folder_of(entry))
         step = saved[-1].step if saved else 0
         earlier = [[min(until, step), values] for until, values in [*entry.earlier, [step, entry.params]]]
-        self.update(entry, params=params, point=point, earlier=earlier)
+        self.update(entry, params=_shown(params), point=point, earlier=earlier)
 
     def adopt(self, entry: Entry, donor: Checkpoint, name: str) -> None:
         """PBT has given the trial a checkpoint of trial `name`. If that is of an earlier step, its own best is kept."""
@@ -183,7 +203,8 @@ class Ledger:
         facts = {
             "format": layout.FORMAT,
             "status": status,
-            "reason": reason,
+            "reason": redact(reason),
+            "changes": self._changes,
             "base": self.base,
             "dir": str(self.folder),
         }
@@ -201,9 +222,19 @@ class Ledger:
             refused += [change for change in changes if change.key == "tune.scheduler"]
         if refused:
             raise identity.refusal(self.folder, "sweep", refused)
-        if any(change.key in ("epochs", "steps", "time_limit", "validate.patience") for change in changes):
+        self._new_changes = changes
+        if any(change.key in LIMITS for change in changes):
             for entry in self.entries:
                 entry.state = "open" if entry.state == "finished" else entry.state
+
+
+def _shown(params: dict[str, Any]) -> Any:
+    return redacted(storable(params), arguments=True)
+
+
+def _trials(names: list[str]) -> str:
+    more = f" and {len(names) - 8} more" if len(names) > 8 else ""
+    return f"trial{'s' * (len(names) > 1)} {', '.join(names[:8])}{more}"
 
 
 def _only_stops(config: Config) -> bool:

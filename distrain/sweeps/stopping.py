@@ -1,11 +1,24 @@
 """The default scheduler's rule: it stops only trials that are far behind. benchmarks/schedulers measures it."""
 
-import math
 import statistics
 from bisect import bisect_right
+from dataclasses import dataclass, field
 
 GRACE = 0.25
 FEWEST_OTHERS = 5
+
+
+@dataclass
+class _Progress:
+    """A trial's best loss so far, at each of its validations."""
+
+    length: int = 0
+    steps: list[int] = field(default_factory=list)
+    bests: list[float] = field(default_factory=list)
+
+    def best_at(self, share: float) -> float | None:
+        step = share * self.length
+        return self.bests[bisect_right(self.steps, step) - 1] if self.steps[0] <= step <= self.steps[-1] else None
 
 
 class LaggedMedian:
@@ -16,16 +29,17 @@ class LaggedMedian:
 
     def __init__(self, grace: float = GRACE) -> None:
         self._grace = grace
-        self._bests: dict[str, list[tuple[float, float]]] = {}
+        self._trials: dict[str, _Progress] = {}
 
-    def stops(self, trial: str, share: float, loss: float, warmup: float = 0.0) -> bool:
-        """Takes a validation, after `share` of the trial. A lower `loss` is better."""
-        own = self._bests.setdefault(trial, [])
-        best = min(loss, own[-1][1]) if own else loss
-        own.append((share, best))
-        if share < self._grace or share <= warmup:
+    def stops(self, trial: str, step: int, length: int, loss: float, warmup: int = 0) -> bool:
+        """Takes a validation. A lower `loss` is better."""
+        own = self._trials.setdefault(trial, _Progress())
+        own.length = length
+        own.steps.append(step)
+        own.bests.append(min([loss, *own.bests[-1:]]))
+        if step < self._grace * length or step <= warmup:
             return False
-        half = (share - warmup) / 2
-        others = [each for name, each in self._bests.items() if name != trial and each[0][0] <= half <= each[-1][0]]
-        bests_then = [each[bisect_right(each, (half, math.inf)) - 1][1] for each in others]
-        return len(others) >= FEWEST_OTHERS and best > statistics.median(bests_then)
+        half = (step - warmup) / length / 2
+        bests = [other.best_at(half) for other in self._trials.values() if other is not own]
+        known = [best for best in bests if best is not None]
+        return len(known) >= FEWEST_OTHERS and own.bests[-1] > statistics.median(known)

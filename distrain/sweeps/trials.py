@@ -47,6 +47,7 @@ def check(config: Config, base: str) -> Config:
         raise InputError("tune: a sweep needs this section, such as tune: {space: {seed: {grid: [1, 2, 3]}}}")
     if not config.data.valid and "data.valid" not in tune.space:
         raise InputError("data.valid: trials are ranked by their validations, so a sweep needs validation data")
+    tune.refuse_ignored(config.task.place.overridden)
     _check_objects(tune)
     examples = {key: _examples(axis) for key, axis in tune.space.items()}
     first = {key: values[0] for key, values in examples.items() if values}

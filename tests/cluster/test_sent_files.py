@@ -235,6 +235,28 @@ def test_a_job_needs_none_of_the_senders_files_and_resumes_from_another_working_
     assert not list(tmp_path.rglob("pwned"))
 
 
+def test_a_secret_override_reaches_the_job_but_not_its_command(tmp_path):
+    secret = "made-up-key-4711"
+    project = Project(tmp_path / "p", **LEVEL | {"task": "keyed.py:Keyed"}).table(v=[1.0])
+    write(project.folder, {"keyed.py": "from samples import Level\ndef Keyed(api_key):\n    return Level()"})
+    overrides = [f"task.api_key={secret}", "steps=1"]
+    work = bundle(str(project.config), overrides)
+    assert secret not in work.command + bundle("/shared/run", overrides).command
+    assert {
+        entry.external_attr >> 16 & 0o77
+        for entry in zipfile.ZipFile(io.BytesIO(work.archive)).filelist
+        if not entry.is_dir()
+    } == {0}
+    succeeded(run_as_job(work, tmp_path / "job"))
+    assert (project.open().step, project.open().config.task.args) == (1, {"api_key": secret})
+
+
+@pytest.mark.parametrize("override", ["cluster.address=head:6379", "cluster.include=[vocab.txt]"])
+def test_an_override_that_a_job_would_ignore_is_refused(override):
+    with pytest.raises(distrain.InputError, match=override.partition("=")[0]):
+        bundle("/shared/run", [override])
+
+
 @pytest.fixture
 def post(monkeypatch):
     """With the archive itself in place of Ray's reference to it."""

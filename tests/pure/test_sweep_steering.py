@@ -52,7 +52,7 @@ def ends(curves, warmups=None, **tune):
         scheduler.on_trial_add(None, trial := Trial(str(number)))
         for step in range(1, 17):
             heard = results.result({}, curve(step), "min", step, step, step)
-            heard |= results.timing(step, 16, (warmups or {}).get(number, 0))
+            heard |= {results.LENGTH: 16, results.WARMUP: (warmups or {}).get(number, 0)}
             if step == 16 or scheduler.on_trial_result(None, trial, heard) == scheduler.STOP:
                 break
         found.append(step)
@@ -88,8 +88,8 @@ def test_the_default_never_stops_a_trial_that_is_level_with_the_best_of_the_othe
     rule = LaggedMedian()
     for number, curve in enumerate(curves):
         for step, loss in enumerate(curve, 1):
-            rule.stops(str(number), step / 8, loss)
-    assert not any(rule.stops("x", step / 8, min(each)) for step, each in enumerate(zip(*curves, strict=True), 1))
+            rule.stops(str(number), step, 8, loss)
+    assert not any(rule.stops("x", step, 8, min(each)) for step, each in enumerate(zip(*curves, strict=True), 1))
 
 
 def lr_scheduler(name, **arguments):

@@ -9,14 +9,16 @@ from pathlib import Path
 from typing import Any
 
 from distrain.config import text
-from distrain.config.loading import decode, load_config, storable
+from distrain.config.loading import decode, load_config, parse_overrides, storable
 from distrain.config.mentions import Key, Mention, mentions, texts
 from distrain.config.schema import Place
 from distrain.errors import InputError
 from distrain.ray.luggage import Luggage, own_files, zipped
+from distrain.redaction import redact, register, secrets_in
 from distrain.storage import is_url
 
 FILES = "files"  # the user's go into this folder, so that none of them can hide distrain
+OVERRIDES = "overrides.json"
 
 
 @dataclass(frozen=True)
@@ -36,17 +38,28 @@ class Bundle:
 
 def bundle(target: str, overrides: Sequence[str]) -> Bundle:
     """`target` is a config here, or the folder of a run or a sweep as the cluster sees it."""
+    typed = parse_overrides(overrides)
+    register(typed, arguments=True)
+    if typed.get("cluster.address") not in (None, "auto"):
+        raise InputError("cluster.address: a job runs on the cluster that it is submitted to; give that as --address")
     if os.path.isfile(target) or target.endswith((".yaml", ".yml", ".json")):
         return _of_config(os.path.abspath(target), load_config(target, overrides), overrides)
     if not (is_url(target) or os.path.isabs(target) or os.path.isdir(target)):
         raise InputError(f"there is no config {target}; to resume a folder on the cluster, give its whole path or URL")
+    if typed.get("cluster.include"):
+        raise InputError("cluster.include: submitting a folder sends no files; submit the run's config to send these")
     folder = Place().resolve(target)
-    return Bundle(zipped(own_files()), _distrain("resume", folder, *overrides, "cluster.address=null"), folder)
+    command, private = _distrain("resume", folder, [*overrides, "cluster.address=null"])
+    return Bundle(zipped({**own_files(), **private}), command, folder)
 
 
-def _distrain(*words: str) -> str:
+def _distrain(verb: str, target: str, overrides: list[str]) -> tuple[str, dict[str, bytes]]:
+    """The command, and the files that it needs. Ray logs a job's command and shows it, so that must hold no secret."""
     # With no shell in between, the job's exit status is distrain's. -P keeps the user's files from hiding a library.
-    return f"exec python -P -m distrain {shlex.join(words)}"
+    if any(secrets_in(parse_overrides(word), arguments=True) or redact(word) != word for word in overrides):
+        command = f"exec python -P -m distrain.cli.job {shlex.join([verb, target])}"
+        return command, {OVERRIDES: json.dumps(overrides).encode()}
+    return f"exec python -P -m distrain {shlex.join([verb, target, *overrides])}", {}
 
 
 def _of_config(file: str, config: Any, overrides: Sequence[str]) -> Bundle:
@@ -62,13 +75,16 @@ def _of_config(file: str, config: Any, overrides: Sequence[str]) -> Bundle:
         return os.path.normpath(os.path.join(FILES, os.path.relpath(path, root)))
 
     sent = {each.key for each, path in found if path in luggage.inputs or (each.kind == "code" and path in files)}
-    pins = list(_pins(file, overrides, values, sent))
+    pins = [*_pins(file, overrides, values, sent), *["cluster.address=null"] * bool(config.cluster.address)]
+    if config.tune:
+        config.tune.refuse_ignored(config.task.place.overridden)
+        pins = [pin for pin in pins if not config.tune.searched(pin.partition("=")[0])]
     pinned = {pin.partition("=")[0] for pin in pins}
     kept = [word for word in overrides if word.partition("=")[0] not in pinned]
-    words = [os.path.join(".", os.path.relpath(file)), *kept, *pins]
-    words += ["cluster.address=null"] if config.cluster.address else []
-    command = f"cd {shlex.quote(inside(here))} && {_distrain('tune' if values.get('tune') else 'train', *words)}"
-    archive = zipped(own_files() | {inside(path): path for path in files}, [inside(here)])
+    verb = "tune" if config.tune else "train"
+    command, private = _distrain(verb, os.path.join(".", os.path.relpath(file)), [*kept, *pins])
+    command = f"cd {shlex.quote(inside(here))} && {command}"
+    archive = zipped({**own_files(), **private, **{inside(path): path for path in files}}, [inside(here)])
     notes = [_note(each, path, luggage) for each, path in found if path in luggage.left]
     unsent = [os.path.relpath(path) for path in luggage.unsent if path != file]
     return Bundle(archive, command, config.dir, files, notes + _notes_on(unsent, luggage), unsent)

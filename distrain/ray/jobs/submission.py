@@ -12,11 +12,12 @@ from pathlib import Path
 from typing import Any
 
 from distrain.config import text
-from distrain.errors import InputError, Interrupted, RunFailed, without_credentials
+from distrain.errors import InputError, Interrupted, RunFailed
 from distrain.outputs.words import counted, duration, printable
 from distrain.ray.jobs.bundle import bundle
 from distrain.ray.jobs.dashboard import Dashboard, Unreachable
 from distrain.ray.luggage import remedy
+from distrain.redaction import redact, register
 
 STOP_SECONDS = 600  # for a stopped job to finish its step and save; Ray would kill it after 3
 RECONNECT_SECONDS = 300.0
@@ -30,6 +31,7 @@ def submit(
 ) -> int:
     """Returns the job's exit status."""
     variables = dict(map(_variable, env))
+    register(variables, arguments=True)
     runtime_env: dict[str, Any] = {"env_vars": {"RAY_JOB_STOP_WAIT_TIME_S": str(STOP_SECONDS), **variables}}
     if requirements and (packages := _requirements(requirements)):
         runtime_env["pip"] = {"packages": packages, "pip_check": False}
@@ -130,7 +132,7 @@ def _status(details: Mapping[str, Any], variables: Mapping[str, str]) -> int:
         _say("The job was stopped. Submit it again to go on from its last checkpoint.")
         return 128 + signal.SIGTERM
     if code is None:  # it never ran, or its host died. Ray's account may quote the job's environment
-        message = _FRAME.sub("", without_credentials(str(details.get("message")).strip()))
+        message = _FRAME.sub("", redact(str(details.get("message")).strip()))
         for value in sorted((value for value in variables.values() if len(value) >= 6), key=len, reverse=True):
             message = message.replace(value, "***")
         raise RunFailed(f"Ray could not run the job: {message[-3000:]}")

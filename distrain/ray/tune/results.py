@@ -12,8 +12,7 @@ from distrain.sweeps.ledger import Entry, Ledger
 Result = dict[str, Any]
 SCORE = "score"
 ROWS = "rows"
-SHARE = "share_done"  # of the trial's own length
-WARMUP = "share_of_warmup"
+LENGTH, WARMUP = "total_steps", "warmup_steps"
 HOPELESS = 1e30
 
 
@@ -27,10 +26,6 @@ def result(metrics: Mapping[str, Any], value: float | None, mode: str, number: i
     return known | {SCORE: score, ROWS: rows, "step": step, "training_iteration": number}
 
 
-def timing(step: int, length: int, warmup: int = 0) -> Result:
-    return {SHARE: step / max(length, step, 1), WARMUP: warmup / max(length, 1)}
-
-
 def history(ledger: Ledger, entry: Entry) -> list[Result]:
     """A trial's stored validations, less those that an open trial is going to make again."""
     run, metric, mode = ledger.folder_of(entry), ledger.config.validate.metric, ledger.config.validate.mode
@@ -41,7 +36,7 @@ def history(ledger: Ledger, entry: Entry) -> list[Result]:
     length = layout.read_status(run).get("steps", 0)
     return [
         result(line["metrics"], line["metrics"].get(metric), mode, number, line["step"], line["rows"])
-        | timing(line["step"], length)
+        | {LENGTH: max(length, line["step"], 1), WARMUP: 0}
         for number, line in enumerate(watched(journal.read(run, layout.METRICS)), 1)
         if line["step"] <= up_to
     ]

@@ -10,6 +10,7 @@ from ray.tune.search import Searcher
 from ray.tune.search.sample import Domain, Function
 
 from distrain.config.tune import LISTS, Axis, Tune
+from distrain.redaction import secrets_in
 from distrain.seeding import Purpose, derive
 
 Point = dict[str, Any]
@@ -17,15 +18,14 @@ USUAL_TRIALS = 10
 
 
 class Space:
-    """A point has a value for each key. Where a list holds more than numbers and text, it has the value's index."""
+    """A point has a value for each key. Where a list holds more than numbers and text, it has the value's index.
+
+    So it has for secrets, since points are stored in sweep.json, and logged by Tune.
+    """
 
     def __init__(self, axes: Mapping[str, Axis]) -> None:
         self.axes = axes
-        self._indexed = {
-            key
-            for key, axis in axes.items()
-            if axis.kind in LISTS and not all(isinstance(value, int | float | str) for value in axis.values)
-        }
+        self._indexed = {key for key, axis in axes.items() if axis.kind in LISTS and not _is_plain(key, axis.values)}
         self.domains = {key: self._domain(key) for key in axes}
         self.grid = {key: self.listed(key) for key, axis in axes.items() if axis.kind == "grid"}
 
@@ -42,7 +42,8 @@ class Space:
         return values[0] if kind == "tune" else getattr(tune, kind)(*values)
 
     def params(self, point: Point) -> dict[str, Any]:
-        return {key: self.axes[key].values[value] if key in self._indexed else value for key, value in point.items()}
+        indexes = {key: value for key, value in point.items() if key in self._indexed and not isinstance(value, str)}
+        return point | {key: self.axes[key].values[index] for key, index in indexes.items()}
 
     def clamp(self, point: Point) -> Point:
         """PBT multiplies a value by 0.8 or 1.2, whatever its range."""
@@ -59,6 +60,11 @@ class Space:
             return cells
         endless = options.budget and options.scheduler in ("auto", "asha", "median", "none")
         return math.inf if endless else max(cells, USUAL_TRIALS)
+
+
+def _is_plain(key: str, values: list[Any]) -> bool:
+    is_scalar = all(isinstance(value, int | float | str) for value in values)
+    return is_scalar and not secrets_in({key: values}, arguments=True)
 
 
 class SeededSearch(Searcher):

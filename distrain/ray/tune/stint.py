@@ -6,7 +6,7 @@ from typing import Literal
 
 from distrain.hub.messages import Decision
 from distrain.ray.hub_actor import Question
-from distrain.ray.tune.results import Result, result, timing
+from distrain.ray.tune.results import LENGTH, WARMUP, Result, result
 from distrain.runs.ending import SCHEDULER
 
 Word = Literal["go", "pause", "stop"]
@@ -43,7 +43,7 @@ class Stint:
                 return decision
             numbers = (len(self.history) + 1, question.step, question.rows_seen)
             heard = result(decision.metrics, decision.value, self._mode, *numbers)
-            self.history.append(heard | timing(question.step, self.length, self.warmup))
+            self.history.append(heard | {LENGTH: self.length, WARMUP: self.warmup})
             if question.step >= self.length or decision.stop:
                 self.last = self.history[-1]  # it ends anyway, so Tune hears of this with its end
                 return decision

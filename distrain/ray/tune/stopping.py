@@ -7,7 +7,7 @@ from ray.tune.schedulers import ASHAScheduler, FIFOScheduler, MedianStoppingRule
 
 from distrain.metrics.ranking import badness
 from distrain.ray import internals
-from distrain.ray.tune.results import ROWS, SCORE, SHARE, WARMUP, Result
+from distrain.ray.tune.results import LENGTH, ROWS, SCORE, WARMUP, Result
 from distrain.sweeps.stopping import LaggedMedian
 
 FEWEST_OTHERS = 3
@@ -19,7 +19,8 @@ class LaggedMedianScheduler(FIFOScheduler):
         self._rule, self._mode = LaggedMedian(grace), mode
 
     def on_trial_result(self, tune_controller: Any, trial: Trial, result: Result) -> str:
-        stops = self._rule.stops(trial.trial_id, result[SHARE], badness(result[SCORE], self._mode), result[WARMUP])
+        loss = badness(result[SCORE], self._mode)
+        stops = self._rule.stops(trial.trial_id, result["step"], result[LENGTH], loss, result[WARMUP])
         return self.STOP if stops else self.CONTINUE
 
 
@@ -34,7 +35,7 @@ class _Patient(TrialScheduler):
         decision: str = super().on_trial_result(tune_controller, trial, result)
         others = sum(rows >= result[ROWS] for name, rows in self._reached.items() if name != trial.trial_id)
         self._reached[trial.trial_id] = result[ROWS]
-        is_too_early = result[SHARE] <= result[WARMUP] or others < FEWEST_OTHERS
+        is_too_early = result["step"] <= result[WARMUP] or others < FEWEST_OTHERS
         if decision == self.STOP and is_too_early:
             internals.pardon(self, trial)
             return self.CONTINUE

@@ -36,6 +36,7 @@ from distrain.runs import checkpoints, layout
 from distrain.runs.attempt import plan_of
 from distrain.runs.run import open_run
 from distrain.runs.sweep import Sweep
+from distrain.sweeps import ended
 from distrain.sweeps.ledger import Entry, Ledger
 from distrain.sweeps.trials import MOST_CHECKED, largest_cluster, trial_config
 
@@ -56,6 +57,8 @@ def run_sweep(config: Config, typical: Config, base: str) -> Sweep:
         console = Console()
         with Ledger(config, base, console.warn) as ledger:
             space = Space(ledger.tune.space)
+            if (most := space.most_trials(ledger.tune)) < (ledger.tune.trials or 0):
+                console.warn(f"tune.trials is {ledger.tune.trials}, but the grid has only {most} points to try")
             search = Search(ledger, space)
             over = [entry for entry in ledger.entries if entry.state in ("finished", "stopped")]
 
@@ -67,7 +70,7 @@ def run_sweep(config: Config, typical: Config, base: str) -> Sweep:
                 with connected(cluster, ledger.folder / layout.RAY_LOG, ledger.tune.concurrent or 1):
                     _run_trials(ledger, typical, space, search, console, signals, halted)
             else:
-                ledger.begin()
+                _begin(ledger, space)
             if ledger.lease.lost:
                 raise InputError(f"{ledger.folder} was taken over by another process, as this one's lease had lapsed")
             ledger.end(*_ending(ledger, search, bool(signals)))
@@ -84,6 +87,13 @@ def run_sweep(config: Config, typical: Config, base: str) -> Sweep:
     if sweep.status == "failed":
         raise RunFailed(sweep.reason)
     return sweep
+
+
+def _begin(ledger: Ledger, space: Space) -> None:
+    """Nothing that follows refuses the config."""
+    ledger.begin()
+    if not ledger.lease.lost:
+        ended.review(ledger, space.params)
 
 
 def _catch_up(ledger: Ledger, entries: list[Entry], board: Board) -> None:
@@ -136,7 +146,7 @@ def _run_trials(
             signals.caught(patient=True),
             board.live(),
         ):
-            ledger.begin()
+            _begin(ledger, space)
             dispatcher = Dispatcher(ledger, space, pools, board, halted, typical.data)
             supply = Supply(search, waiting, math.inf if is_population(scheduler) else len(pools), dispatcher.halted)
             try:

@@ -1,0 +1,125 @@
+"""A sweep that is started again with other secrets, code, lengths or overrides. Its trials train in this process."""
+
+import io
+import json
+import stat
+import zipfile
+from dataclasses import replace
+
+import pytest
+from kit import Project
+
+import distrain
+from distrain.config.loading import load_config
+from distrain.launch import training
+from distrain.outputs.report import gallery, write_report
+from distrain.ray import chatter
+from distrain.ray.jobs.bundle import bundle
+from distrain.ray.tune.searching import Search
+from distrain.ray.tune.space import Space
+from distrain.storage import Location
+from distrain.sweeps.ledger import Ledger
+from distrain.sweeps.trials import trial_config
+
+OLD, NEW, SEARCHED = "made-up-old-1234", "made-up-new-5678", "made-up-searched-90"
+TASK = """
+from samples import Level
+
+class Served(Level):
+    def __init__(self, api_key: str = "", url: str = ""):
+        super().__init__()
+        self.api_key = api_key
+"""
+
+
+def trained(folder, space, **task):
+    settings = {"data": {"train": "t.parquet", "valid": "t.parquet"}, "epochs": 1, "batch_size": 1}
+    settings |= {"task": {"use": "served.py:Served", **task}, "cluster": {"workers": 1, "gpus": 0}}
+    project = Project(folder, **settings, tune={"space": space}).table(v=[1.0])
+    (folder / "served.py").write_text(TASK)
+    config = load_config(project.config)
+    with Ledger(config, str(folder), print) as ledger:
+        search = Search(ledger, space := Space(config.tune.space))
+        while entry := search.propose():
+            trial = trial_config(config, ledger.base, space.params(entry.point), str(ledger.folder_of(entry)))
+            training.train(replace(trial, cluster=replace(trial.cluster, workers=0)), ledger.base, None)
+            ledger.update(entry, state="finished")
+    return project
+
+
+def test_a_sweeps_secrets_are_only_in_files_of_its_owners_and_may_be_rotated(tmp_path, capsys, monkeypatch):
+    urls = [f"postgres://me:{SEARCHED}@{host}/db" for host in ("a", "b")]
+    project = trained(tmp_path, {"task.url": {"grid": urls}}, api_key=OLD)
+    sweep = distrain.tune(project.config, [f"task.api_key={NEW}"])
+    assert sweep.status == "finished" and sweep.task().api_key == NEW
+    assert sweep.best.run.config.task.args["url"] == urls[0]
+    assert sweep.trials["task.url"].to_pylist() == ["postgres://***@a/db", "postgres://***@b/db"]
+    monkeypatch.setattr(gallery, "MOST_DETAILED", 0)
+    write_report(sweep)
+    with chatter.diverted(Location(sweep.dir) / "ray.log") as write:
+        write(f"a worker printed {NEW}")
+    shown = "".join(capsys.readouterr()) + json.dumps(sweep.summary()) + repr(load_config(project.config))
+    assert "task.api_key: the secret has changed" in shown
+    files = [file for file in project.dir.rglob("*") if file.is_file()]
+    public = b"".join(file.read_bytes() for file in files if file.stat().st_mode & (stat.S_IRGRP | stat.S_IROTH))
+    assert b"a worker printed" in public
+    assert not [secret for secret in (OLD, NEW, SEARCHED) if secret in shown or secret.encode() in public]
+
+
+def test_trials_that_ran_other_code_are_named_at_each_start_and_recorded_once(tmp_path, capsys):
+    project = trained(tmp_path, {"seed": {"grid": [1, 2]}})
+    assert distrain.tune(project.config).changes == [] and "edited" not in "".join(capsys.readouterr())
+    (tmp_path / "served.py").write_text(f"{TASK}        self.mended = True\n")
+    for _ in range(2):
+        [change] = distrain.resume(project.dir).changes
+        assert "served.py has been edited since trials 000, 001 ran" in "".join(capsys.readouterr())
+    assert (change["key"], change["file"], change["trials"]) == ("code", "served.py", ["000", "001"])
+
+
+def test_longer_trials_are_reopened_and_the_change_is_said_and_recorded(tmp_path):
+    project, said = trained(tmp_path, {"seed": {"grid": [1, 2]}}), []
+    with Ledger(load_config(project.config), str(tmp_path), print) as ledger:
+        ledger.update(ledger.entries[1], state="stopped")
+    with Ledger(load_config(project.config, ["epochs=3"]), str(tmp_path), said.append) as ledger:
+        ledger.begin()
+        assert [entry.state for entry in ledger.entries] == ["open", "stopped"]
+    assert said == ["from here on, epochs: 1 -> 3", "what the scheduler has stopped stays so: trial 001"]
+    assert project.open().changes == [{"key": "epochs", "old": 1, "new": 3, "trials": ["000", "001"]}]
+
+
+def searching(folder):
+    space = {"optimizer.lr": {"grid": [1, 2]}, "data.train": {"grid": ["t.parquet"]}}
+    data = {"train": "/elsewhere/t.parquet", "valid": "t.parquet"}
+    return Project(folder, task="samples.py:Level", data=data, epochs=1, batch_size=1, tune={"space": space})
+
+
+@pytest.mark.parametrize("start", [distrain.tune, bundle])
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("optimizer.lr=0.5", "add tune.space.optimizer.lr=null"),
+        ("optimizer.lr.warmup=5", "the sweep searches optimizer.lr"),
+        ("tune.interval=0.5", "no effect unless tune.scheduler is pbt"),
+    ],
+)
+def test_an_override_that_a_sweep_would_ignore_is_refused(tmp_path, start, override, message):
+    with pytest.raises(distrain.InputError, match=message):
+        start(str(searching(tmp_path).config), [override])
+
+
+def test_a_searched_key_can_be_fixed_and_submit_adds_no_override_of_one(tmp_path):
+    project, overrides = searching(tmp_path), ["optimizer.lr=0.5", "tune.space.optimizer.lr=null"]
+    config = load_config(project.config, overrides)
+    assert list(config.tune.space) == ["data.train"] and config.optimizer.maker.args["lr"] == 0.5
+    work = bundle(str(project.config), overrides)
+    assert "optimizer.lr=0.5" in work.command and "data.train" not in work.command
+    assert "overrides.json" not in zipfile.ZipFile(io.BytesIO(work.archive)).namelist()
+
+
+def test_starting_afresh_removes_nothing_from_the_trials_folders(tmp_path):
+    config = load_config(searching(tmp_path).config)
+    with Ledger(config, str(tmp_path), print) as ledger:
+        (ledger.folder_of(ledger.add({}, {})) / "notes.txt").write(b"mine")
+    with Ledger(config, str(tmp_path), print) as ledger:
+        ledger.begin()
+    assert (tmp_path / "out/trials/000/notes.txt").read_text() == "mine"
