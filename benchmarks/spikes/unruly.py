@@ -49,12 +49,6 @@ class Switch(distrain.Callback):
         state.task.called = state.step >= 300
 
 
-class Line(Student):
-    def __init__(self) -> None:
-        super().__init__()
-        self.net = nn.Sequential(nn.Linear(16, 16), nn.Linear(16, 1))
-
-
 class Classifier(distrain.Task):
     def __init__(self) -> None:
         super().__init__()
@@ -108,17 +102,16 @@ class LastBlock(distrain.Task):
         return self.model(batch["tokens"], labels=batch["tokens"]).loss
 
 
-def _answers(folder: Path, seed: int, noise: float = 0.1, linear: bool = False, shift: float = 0.0) -> Config:
+def _answers(folder: Path, seed: int, noise: float = 0.1, shift: float = 0.0) -> Config:
     """A teacher net's answers, and its true ones to test on. `shift` moves the inputs of the last quarter."""
     generator = np.random.default_rng(seed)
     inner, outer = generator.normal(size=(16, 4)) / 4, generator.normal(size=4)
     x, tests = generator.normal(size=(4096, 16)), generator.normal(size=(1024, 16))
     x[3072:] += shift
     tests[768:] += shift
-    bend = (lambda values: values) if linear else np.tanh
-    y = bend(x @ inner) @ outer + generator.normal(scale=noise, size=len(x))
+    y = np.tanh(x @ inner) @ outer + generator.normal(scale=noise, size=len(x))
     train = write_table(folder / "train.parquet", x=x, y=y)
-    return {"train": train, "valid": write_table(folder / "valid.parquet", x=tests, y=bend(tests @ inner) @ outer)}
+    return {"train": train, "valid": write_table(folder / "valid.parquet", x=tests, y=np.tanh(tests @ inner) @ outer)}
 
 
 def _classes(folder: Path, seed: int, labels: np.ndarray, tested: int | None = None) -> Config:
@@ -146,9 +139,14 @@ def warm_restarts(folder: Path, seed: int, optimizer: Config, period: int) -> Co
 
 
 def exact_fit(folder: Path, seed: int) -> Config:
-    """With no noise and a constant rate, Adam's loss falls towards 0, and bursts up again and again."""
-    data, optimizer = _answers(folder, seed, noise=0, linear=True), adam(1e-2, betas=[0.9, 0.99])
-    return {"task": {"use": Line}, "data": data, "batch_size": 64, "steps": 1500, "optimizer": optimizer}
+    """One batch is learned by heart, and is the test too. Adam's loss falls towards 0, and bursts up again."""
+    generator = np.random.default_rng(seed)
+    x = generator.normal(size=(64, 16))
+    y = np.tanh(x @ generator.normal(size=16) / 4)
+    train = write_table(folder / "train.parquet", x=np.tile(x, (1000, 1)), y=np.tile(y, 1000))
+    data = {"train": train, "valid": write_table(folder / "valid.parquet", x=x, y=y), "shuffle": False}
+    own = {"task": {"use": Student}, "batch_size": 64, "epochs": 1, "optimizer": adam(1e-2, betas=[0.9, 0.99])}
+    return own | {"data": data}
 
 
 def separable(folder: Path, seed: int) -> Config:

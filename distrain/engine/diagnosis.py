@@ -1,17 +1,16 @@
 """The probe: a few forward passes that tell damaged weights from bad data, new data and a changed objective."""
 
 import contextlib
-import copy
 import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Literal, NamedTuple
 
 import torch
 import torch.distributed as dist
-from torch import nn
 
 from distrain.data.source import Source
 from distrain.engine.learner import Learner, Turn
+from distrain.engine.probe.snapshot import Snapshot
 from distrain.engine.results import Results, to_host
 from distrain.engine.team import Team
 from distrain.plan import Step, deal
@@ -86,23 +85,10 @@ class Probe:
     @contextlib.contextmanager
     def _leaving_no_trace(self, buffers: Mapping[str, torch.Tensor]) -> Iterator[None]:
         task = self._learner.task
-        attributes = [(module, dict(vars(module))) for module in task.modules()]
-        extras = [(module, copy.deepcopy(module.get_extra_state())) for module in task.modules() if _has_extra(module)]
-        swapped = [(own, own.clone(), buffers[name]) for name, own in task.named_buffers() if name in buffers]
-        self._learner.buffers.remember()
-        for own, _, value in swapped:
-            own.detach().copy_(value)
-        yield
+        self._learner.buffers.remember()  # the snapshot leaves large ones out
+        with Snapshot(task, lazy=True).restored():
+            for name, own in task.named_buffers():
+                if name in buffers and own.numel() == 1:
+                    own.detach().copy_(buffers[name].reshape(own.shape))
+            yield
         self._learner.buffers.restore()
-        self._learner.gauges.reset()
-        for own, value, _ in swapped:
-            own.detach().copy_(value)
-        for module, before in attributes:
-            vars(module).clear()
-            vars(module).update(before)
-        for module, state in extras:
-            module.set_extra_state(state)
-
-
-def _has_extra(module: nn.Module) -> bool:
-    return type(module).get_extra_state is not nn.Module.get_extra_state

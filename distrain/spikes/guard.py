@@ -8,7 +8,7 @@ from distrain.spikes.drift import Drift
 from distrain.spikes.quantile import QuantileRule
 from distrain.spikes.readings import Alarm, Reading
 from distrain.spikes.running_mean import RunningMeanRule
-from distrain.spikes.severity import Baseline, Levels
+from distrain.spikes.severity import LARGE_SHARE, Baseline, Levels
 
 PROBE_AT = 8
 EXPECTED_TIMES = 10
@@ -212,7 +212,11 @@ class Guard:
         return self.weighs_alarms and (self._baseline.rate_has_risen() or self.on_probation(step))
 
     def _doubt(self, rise: Rise, mild: bool) -> Doubt:
-        return Doubt(self._known, rise.large if mild else rise.severe, rise.severe, self.on_probation(rise.step))
+        limit = rise.large if mild else rise.severe
+        if self.weighs_alarms and self._known:  # with no limit in force, its loss may have been high all along
+            limit = max(limit, self._known[1] + LARGE_SHARE * abs(self._known[1]))
+        severe = max(rise.severe, limit)
+        return Doubt(self._known, limit, severe, self.on_probation(rise.step))
 
     def doubt_between_steps(self, step: int, rows: int, final: bool) -> Doubt:
         """For a probe of the weights that are to take `step`. If the run is not `final`, a rise may yet heal."""
@@ -220,7 +224,7 @@ class Guard:
         if final:
             return self._doubt(rise, mild=True)
         if rise.expected:
-            return Doubt(self._known, rise.skips_above, rise.skips_above, self.on_probation(rise.step))
+            return self._doubt(rise._replace(severe=rise.skips_above), mild=False)
         return self._doubt(rise, mild=rise.sudden)
 
     def has_large_alarm(self) -> bool:

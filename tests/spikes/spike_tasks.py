@@ -68,18 +68,26 @@ class Classes(distrain.Task):
 
 
 class Heavy(distrain.Task):
-    """40 MB of weights. From the fourth step on, the process may take `spare` times that."""
+    """40 MB of weights in one tensor, which is too large for malloc to serve from memory that it has kept."""
 
-    def __init__(self, spare: float, limit: str):
+    def __init__(self):
         super().__init__()
-        self.parts = nn.ParameterList(torch.ones(10**6) for _ in range(10))
-        self.spare, self.limit = spare, limit
+        self.w = nn.Parameter(torch.ones(10**7))
 
     def loss(self, batch, ctx):
-        if ctx.step == 3:
+        return 1 + self.w[0].square()
+
+
+class Confine(distrain.Callback):
+    """After the third step, the process may grow by `spare` times Heavy's weights."""
+
+    def __init__(self, limit: str, spare: float):
+        self.limit, self.spare = limit, spare
+
+    def on_step(self, state, loss, applied):
+        if state.step == 3:
             taken = getattr(psutil.Process().memory_info(), {"RLIMIT_AS": "vms", "RLIMIT_DATA": "data"}[self.limit])
             resource.setrlimit(getattr(resource, self.limit), (taken + int(self.spare * 40e6), resource.RLIM_INFINITY))
-        return 1 + sum(part[0].square() for part in self.parts)
 
 
 class Pair(distrain.Task):

@@ -80,6 +80,10 @@ def held_updates(run):
     return -run.weights("latest")["w"].item()
 
 
+def alarms(run):
+    return [event for event in run.events if event["kind"] == "alarm"]
+
+
 def rollbacks(run):
     return [(event["step"], event["to"]) for event in run.events if event["kind"] == "rollback"]
 

@@ -6,7 +6,7 @@ import math
 import numpy as np
 import pytest
 from kit import vectors
-from spikekit import IN_ORDER, assert_equal, gauge, held_updates, regression, skipped_steps, use, witnessed
+from spikekit import IN_ORDER, alarms, assert_equal, gauge, held_updates, regression, skipped_steps, use, witnessed
 
 from distrain.cli.results import show
 from distrain.errors import InputError, SpikeError
@@ -19,7 +19,7 @@ RAISING = ("defaults", "flagged values leave the reference alone", "non-finite, 
 def test_each_action_applies_only_the_updates_that_it_should(tmp_path, action, updates):
     run = gauge(tmp_path, 50, v={(40, 41): 900, 45: NAN}, spike={"action": action}).train()
     assert (held_updates(run), run.updates, run.skipped) == (updates, updates, 50 - updates)
-    assert [event["step"] for event in run.events if event["kind"] == "alarm"] == [40, 41, 45]
+    assert [event["step"] for event in alarms(run)] == [40, 41, 45]
 
 
 @pytest.mark.parametrize("action, spoil", [("skip", 1e3), ("recover", NAN)])

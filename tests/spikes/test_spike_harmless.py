@@ -5,7 +5,7 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 from kit import ROOT, Project, series
-from spikekit import ADAM, IN_ORDER, assert_equal, gauge, held_updates, regression, use
+from spikekit import ADAM, IN_ORDER, alarms, assert_equal, gauge, held_updates, regression, use
 
 from distrain.errors import SpikeError
 
@@ -28,7 +28,7 @@ def test_no_step_is_lost_when(tmp_path, what):
 
 def assert_trains_as_under_warn(project):
     guarded, warned = (project.train(f"dir={project.dir}-{how}", f"spike.action={how}") for how in ("recover", "warn"))
-    assert sum(event["kind"] == "alarm" for event in warned.events) > 2
+    assert len(alarms(warned)) > 2
     assert (guarded.status, guarded.skipped, guarded.rollbacks) == ("finished", 0, 0)
     assert_equal(guarded.weights("latest"), warned.weights("latest"))
 
@@ -73,7 +73,7 @@ def test_with_several_optimizers_a_loss_may_rise_at_anothers_cost(tmp_path):
 def test_a_change_of_factor_does_not_change_the_loss_that_running_mean_sees(tmp_path):
     project = gauge(tmp_path, 16, epochs=3, accumulate={0: 8, 1: 1, 2: 4}, spike={"rule": "running_mean", "rtol": 0.01})
     run = project.train()
-    assert (run.updates, run.events) == (2 + 16 + 4, [])
+    assert (run.updates, alarms(run)) == (2 + 16 + 4, [])
 
 
 def test_fp16_overflows_lower_the_scale_and_raise_no_alarm(tmp_path):

@@ -8,6 +8,7 @@ from kit import assert_same_run
 from spikekit import (
     ADAM,
     IN_ORDER,
+    alarms,
     assert_equal,
     gauge,
     held_updates,
@@ -132,7 +133,7 @@ def test_a_lasting_rise_becomes_the_new_level(tmp_path):
     project = gauge(tmp_path, 100, v={range(41, 101): 900})
     run = project.train()
     assert skipped_steps(project) == list(range(42, 72))
-    last = [event for event in run.events if event["kind"] == "alarm"][-1]
+    last = alarms(run)[-1]
     assert (last["step"], last["action"], held_updates(run)) == (72, "level", 70)
 
 

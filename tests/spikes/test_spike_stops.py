@@ -94,6 +94,15 @@ def test_a_healthy_run_pays_no_forward_pass_and_no_larger_checkpoint(tmp_path):
     assert not any(each.load("training.pt")["recovery"]["way_back"] for each in run.checkpoints)
 
 
+def test_weights_that_move_unusually_far_and_do_no_worse_are_probed_with_no_trace(tmp_path):
+    plain = {"v": {range(20, 31): 5}, "g": {range(25, 31): 100}, "data": VALIDATED, "validate": {"every": 27}}
+    task = use("Logged", log=str(tmp_path / "steps"))
+    project = gauge(tmp_path, 30, task=task, **plain).table("v.parquet", v=[1.0], g=[1.0])
+    guarded = project.train()
+    assert (tmp_path / "steps").read_text().split().count("29") == 2
+    assert_same_run(guarded, project.train(f"dir={tmp_path / 'warned'}", "spike.action=warn"))
+
+
 def test_a_checkpoint_with_no_record_of_the_start_or_a_known_batch_still_rolls_back(tmp_path, monkeypatch):
     project = gauge(tmp_path, 80, hurt=[60], crash=[61], checkpoint={"every": 10})
     until_crash(project)

@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 from kit import output, succeeded, torchrun
-from spikekit import ADAM, assert_equal, gauge, held_updates, regression, rollbacks, until_crash, use, witnessed
+from spikekit import ADAM, alarms, assert_equal, gauge, held_updates, regression, rollbacks, until_crash, use, witnessed
 
 SCRIPT = """
 import gc, sys
@@ -56,7 +56,7 @@ def launched(tmp_path_factory):
 def test_a_nan_on_one_worker_is_skipped_by_both(launched):
     project = launched["nan"]
     run, seen = project.open(), witnessed(project, 6)
-    assert (run.status, run.updates, run.skipped, run.events[0]["worker"]) == ("finished", 5, 1, 1)
+    assert (run.status, run.updates, run.skipped, alarms(run)[0]["worker"]) == ("finished", 5, 1, 1)
     assert_equal(witnessed(project, 6, rank=1), seen)
     assert seen["weights"]["w"] == pytest.approx(-5 * ADAM["lr"])
     assert launched["said"].count("step 3: loss is not finite (worst loss on worker 1; rows 4, 5): skipped") == 1
@@ -68,7 +68,7 @@ def test_a_spike_on_the_second_worker_leaves_adam_untouched_on_both(launched, ru
     for rank in (0, 1):
         assert_equal(witnessed(project, 41, rank), witnessed(project, 40, rank))
         assert witnessed(project, 42, rank)["moments"][0]["step"] == 41
-    assert [(event["step"], event["worker"]) for event in project.open().events] == [(41, 1)]
+    assert [(event["step"], event["worker"]) for event in alarms(project.open())] == [(41, 1)]
 
 
 def test_both_workers_roll_back_to_the_same_state_as_one_worker_does(launched, tmp_path):
