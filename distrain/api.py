@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from distrain.config.loading import Given, Overrides, load_config, map_uses, parse_overrides
+from distrain.config.overrides import check_placement, check_single_run
 from distrain.config.references import Use
 from distrain.config.settings import Config
 from distrain.errors import InputError
@@ -31,7 +32,9 @@ def train(config: Given, overrides: Overrides = ()) -> Run:
     `config` is a YAML file's path, a mapping or a `Config`. `overrides` are `"KEY=VALUE"` strings, or a mapping from
     dotted keys to values. Raises `InputError`, `RunFailed`, `SpikeError` or, after saving, `Interrupted`.
     """
-    return _train(replace(load_config(config, overrides), tune=None), _base(config))
+    overrides = parse_overrides(overrides)
+    check_single_run(overrides)
+    return _train(replace(load_config(config, overrides), tune=None), _base(config), overrides)
 
 
 def tune(config: Given, overrides: Overrides = ()) -> Sweep:
@@ -46,8 +49,13 @@ def resume(dir: Dir, overrides: Overrides = ()) -> Run | Sweep:
         raise InputError(f"dir: a run goes on in its own folder; copy {folder} to {other}, and resume that")
     if facts := layout.read_facts(folder, layout.SWEEP):
         return _tune(*stored_config(folder, facts, overrides))
-    open_run(folder)
-    return _train(*stored_config(folder, layout.read_facts(folder) or {}, overrides))
+    check_single_run(overrides)
+    run, facts = open_run(folder), layout.read_facts(folder) or {}
+    if run.latest and overrides.get("micro_batch_size", 1) in (None, "auto"):
+        raise InputError("micro_batch_size: it is worked out only for a new run; give a number, or leave it out")
+    if not run.latest and not facts.get("micro_batch_size_is_set", True) and run.config.micro_batch_size != "auto":
+        overrides = {"micro_batch_size": None} | overrides  # the stored one was worked out, and is not the user's
+    return _train(*stored_config(folder, facts, overrides), overrides)
 
 
 def open(dir: Dir) -> Run | Sweep:
@@ -61,19 +69,14 @@ def evaluate(dir: Dir, overrides: Overrides = (), *, which: Which = None, data: 
     """A checkpoint's exact metrics on `data`, or on the run's validation data. For a sweep, the best trial's.
 
     It runs in this process, unless `overrides` give `cluster.workers`. A named set's metrics are keyed `set/metric`.
+    `init_from` among them scores those weights, and one that would have no effect is refused.
     """
     from distrain.launch import evaluation
 
     opened = open(dir)
     run = opened if isinstance(opened, Run) else opened.best_run()
-    folder = Location.given(run.dir)
-    facts = layout.read_facts(folder) or {}
-    changes = {"cluster.workers": 0} | ({} if data is None else {"data.valid": data}) | parse_overrides(overrides)
-    config, base = stored_config(folder, facts, changes)
-    checkpoint = run.checkpoint(which)
-    own_fraction = isinstance(config.data.valid, float) and "data.valid" not in changes
-    held_out = facts["data"].get("data.valid") if own_fraction else None
-    return evaluation.evaluate(config, base, checkpoint, facts["curve_steps"], held_out, _on_ray)
+    changes = ({} if data is None else {"data.valid": data}) | parse_overrides(overrides)
+    return evaluation.evaluate(run, changes, which, _on_ray)
 
 
 def check(config: Given, overrides: Overrides = ()) -> "list[Finding]":
@@ -89,9 +92,10 @@ def _base(config: Given) -> str:
     )
 
 
-def _train(config: Config, base: str) -> Run:
-    from distrain.launch import training
+def _train(config: Config, base: str, overrides: dict[str, Any]) -> Run:
+    from distrain.launch import torchrun, training
 
+    check_placement(config, overrides, torchrun.is_active())
     return training.train(config, base, _on_ray)
 
 

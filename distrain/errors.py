@@ -48,6 +48,3 @@ def suggest(word: object, choices: Iterable[object]) -> str:
     if close := difflib.get_close_matches(str(word), names, n=1):
         return f"did you mean {close[0]}?"
     return f"the choices are {', '.join(names[:40])}" if names else "there are none"
-
-
-without_credentials = redact

@@ -1,6 +1,7 @@
 """Files on a local disk or on anything else that pyarrow.fs opens."""
 
 import contextlib
+import errno
 import json
 import os
 import posixpath
@@ -18,10 +19,20 @@ from pyarrow import fs
 from distrain.errors import InputError
 
 PORTABLE_BYTES = 50 * 10**6  # inputs up to this size may be sent to a host, where they have another path and time
+_DRAFT = re.compile(r"\.(.+)\.[0-9a-f]{8}\.tmp")
 
 
 def is_url(text: str) -> bool:
     return "://" in text
+
+
+def drafted_name(name: str) -> str | None:
+    """The name of the file that `Location.create` was writing, if this is one of its drafts."""
+    return match[1] if (match := _DRAFT.fullmatch(name)) else None
+
+
+def is_out_of_space(error: BaseException) -> bool:
+    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
 
 
 @lru_cache(maxsize=64)
@@ -151,6 +162,18 @@ class Location:
                 self.filesystem.delete_dir(self.path)
             elif kind == fs.FileType.File:
                 self.filesystem.delete_file(self.path)
+
+    def remove_drafts(self) -> None:
+        """Delete what a kill has left of writing this file, or of any file below this folder."""
+        if not self.local:
+            return
+        folder, name = os.path.split(self.path)
+        with contextlib.suppress(OSError):
+            drafts = [os.path.join(folder, each) for each in os.listdir(folder) if drafted_name(each) == name]
+            for inner, _, names in os.walk(self.path):
+                drafts += [os.path.join(inner, each) for each in names if drafted_name(each)]
+            for draft in drafts:
+                os.unlink(draft)
 
 
 def _sync_folder(folder: str) -> None:

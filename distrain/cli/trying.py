@@ -24,7 +24,9 @@ def evaluate(
     folder: Folder,
     overrides: Overrides = None,
     which: Which = None,
-    data: Annotated[str | None, typer.Option(help="A table, or {use: ...}; default the run's data.valid.")] = None,
+    data: Annotated[
+        str | None, typer.Option(help="A table, file.py:Name or {use: ...}; default the run's data.valid.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Print a checkpoint's exact metrics. Add cluster.workers=N to spread the work."""

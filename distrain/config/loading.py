@@ -36,21 +36,26 @@ def decode(values: Any, place: Place, overrides: Overrides = ()) -> Config:
         place.fail("the config contains itself, or is nested too deeply")
     if not isinstance(values, dict):
         place.fail(f"a config is a mapping of settings, not {describe(values)}")
-    changes = parse_overrides(overrides)
+    changes, written_metric = parse_overrides(overrides), _validate_setting(values, "metric")
     for key, value in changes.items():
         assign(values, key, plain(value))
     register(values)
     place = replace(place, overridden=tuple(changes))
     config = read_section(Config, values, place)
-    _check_mode(config, (values.get("validate") or {}).get("mode"), place / "validate")
+    _check_mode(config, _validate_setting(values, "mode"), written_metric, place / "validate")
     return config
 
 
-def _check_mode(config: Config, written: str | None, place: Place) -> None:
+def _validate_setting(values: dict[str, Any], name: str) -> Any:
+    section = values.get("validate")
+    return section.get(name) if isinstance(section, dict) else None
+
+
+def _check_mode(config: Config, written: str | None, written_metric: str | None, place: Place) -> None:
     """A mode that was written for one metric says nothing of another that an override puts in its place."""
     metric = config.validate.metric
     is_lower = lower_is_better(metric, config.derived)
-    is_left_over = (place / "metric").typed and not (place / "mode").typed
+    is_left_over = metric != (written_metric or "loss") and not (place / "mode").typed
     if (written is None or (is_left_over and written == "min")) and not is_lower:
         (place / "mode").fail(
             f"say which {metric} is best: add validate.mode=max if higher is better, or validate.mode=min if lower is"

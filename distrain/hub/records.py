@@ -5,12 +5,32 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from distrain.errors import InputError
 from distrain.plan import MicroBatch
 from distrain.progress import Position, counters, lost_work, with_lost_work
 from distrain.runs import checkpoints, layout, lease
 from distrain.runs.attempt import Attempt
 from distrain.runs.journal import Journal
+from distrain.runs.status import counts_at
 from distrain.storage import Location
+
+
+def _skips_file(skips: list[Any]) -> bytes:
+    return ("[" + ",".join(f"\n {json.dumps(skip)}" for skip in skips) + "\n]\n").encode()
+
+
+def check_skips_copy(copy: Location, run: Location) -> None:
+    """Refuses a `spike.exclude_batches_path` that would replace anything but an earlier copy."""
+    is_kept_by_run = str(copy) in (str(run / name) for name in layout.WRITTEN if name != layout.SKIPS)
+    try:
+        content = copy.read() if copy.exists() else b""
+        skips = json.loads(content or "[]")
+        is_copy = not content or (content == _skips_file(skips) and all("rows" in skip for skip in skips))
+    except (OSError, ValueError, TypeError):
+        is_copy = False
+    if is_kept_by_run or not is_copy:
+        raise InputError(f"spike.exclude_batches_path: {copy} is not a copy that distrain wrote; choose another path")
+    copy.remove_drafts()
 
 
 class Records:
@@ -49,7 +69,7 @@ class Records:
     def _store_skips(self) -> None:
         if self._skips_stored == len(self._skips):
             return
-        content = ("[" + ",".join(f"\n {json.dumps(skip)}" for skip in self._skips) + "\n]\n").encode()
+        content = _skips_file(self._skips)
         (self._folder / layout.SKIPS).write(content, durable=bool(self._skips))
         if copy := self._attempt.config.spike.skips_copy:
             Location(copy).write(content)
@@ -66,9 +86,8 @@ class Records:
             self.metrics.store()
             self.events.store()
         plan = self._attempt.plan
-        status = {"status": "running", "step": position.step, "steps": plan.length, "epoch": position.epoch}
-        status |= {name: position.total(name) for name in ("updates", "skipped", "rollbacks")}
-        status |= {"seconds": position.seconds, "saved": self._checkpoints[-1].step if self._checkpoints else None}
+        status = {"status": "running", **counts_at(position, plan)}
+        status["saved"] = self._checkpoints[-1].step if self._checkpoints else None
         status["progress"] = with_lost_work(counters(plan, position, underway), self._lost)
         (self._folder / layout.STATUS).write_json(status, durable=False)
 
@@ -85,7 +104,7 @@ class Records:
         folders = checkpoints.folders(self._folder)
         for older in folders[: folders.index(folder)]:
             if older not in kept and not {checkpoints.MANIFEST, checkpoints.PASSED_OVER} & set(older.names()):
-                older.remove()  # torn
+                checkpoints.remove(older)  # torn
 
     def _check_lease(self) -> None:
         if not lease.holds(self._folder, self._attempt.token):

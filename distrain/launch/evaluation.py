@@ -7,18 +7,62 @@ import uuid
 from dataclasses import replace
 from typing import Any
 
+from distrain.config.overrides import check_evaluation, check_placement
 from distrain.config.relocation import on_the_side
 from distrain.config.settings import Config
 from distrain.errors import InputError
-from distrain.launch import torchrun, training
+from distrain.launch import preflight, torchrun, training
+from distrain.outputs.console import Console
+from distrain.runs import code, layout
 from distrain.runs.attempt import Evaluating
-from distrain.runs.checkpoints import Checkpoint
+from distrain.runs.horizon import length_at
+from distrain.runs.run import Run, Which
+from distrain.runs.stored import stored_config
 from distrain.storage import Location
 
 
-def evaluate(
-    config: Config, base: str, checkpoint: Checkpoint, curve_steps: int, held_out: str | None, on_ray: training.Trainer
-) -> dict[str, Any]:
+def evaluate(run: Run, overrides: dict[str, Any], which: Which, on_ray: training.Trainer) -> dict[str, Any]:
+    """With `init_from` among the overrides, those weights stand in for the checkpoint's."""
+    folder = Location.given(run.dir)
+    facts = layout.read_facts(folder) or {}
+    stored, _ = stored_config(folder, facts)
+    config, base = stored_config(folder, facts, _implied(overrides) | overrides)
+    other_dir = overrides.get("dir") and Location.given(str(overrides["dir"]))
+    check_evaluation(stored, replace(config, dir=str(other_dir or folder)))
+    check_placement(config, overrides, torchrun.is_active())
+    other_weights = config.init_from if "init_from" in overrides else None
+    if other_weights and which:
+        raise InputError("init_from: it names the weights to score, and so does --which; leave one of them out")
+    checkpoint = run.checkpoint(which)
+    own_fraction = isinstance(config.data.valid, float) and "data.valid" not in overrides
+    held_out = facts["data"].get("data.valid") if own_fraction else None
+    position = checkpoint.manifest["position"]
+    where = Evaluating(checkpoint.step, position["epoch"], length_at(checkpoint.step, facts), held_out)
+    if config.micro_batch_size == "auto":
+        config = replace(config, micro_batch_size=position["micro_batch_size"])
+    config = _for_validation(config, other_weights or checkpoint.path)
+    edited = code.edited(facts.get("code", {}), code.digests(preflight.check_code(config)))
+    if edited and torchrun.is_first():
+        Console(quiet=True).warn(f"code has been edited since this run was trained: {', '.join(edited)}")
+    try:
+        ending = training.run_to_end(config, base, on_ray, where)
+    finally:
+        if torchrun.is_first():
+            Location(str(config.dir)).remove()
+    return dict(json.loads(ending.message))
+
+
+def _implied(overrides: dict[str, Any]) -> dict[str, Any]:
+    """What the overrides need in order to take effect, unless they say otherwise."""
+    implied: dict[str, Any] = {"cluster.workers": 0}
+    if "batch_size" in overrides:
+        implied["micro_batch_size"] = None
+    if "validate.metric" in overrides:
+        implied["validate.mode"] = "min"  # nothing is ranked
+    return implied
+
+
+def _for_validation(config: Config, weights: str) -> Config:
     if not config.data.valid:
         raise InputError(f"{config.dir} was trained with no data.valid; say what to evaluate on, with --data")
     shared, alone = Location(str(config.dir)), config.cluster.workers == 0 and not torchrun.is_active()
@@ -28,15 +72,6 @@ def evaluate(
     if data.valid and not isinstance(data.valid, float):  # then the training data need not be within reach
         first = next(iter(data.valid.values())) if isinstance(data.valid, dict) else data.valid
         data = replace(data, train=first, weights=None, group_by_length=None, exclude=None)
-    # The checkpoint's weights are the averaged ones already.
-    config = replace(on_the_side(config, str(folder)), ema=None, init_from=checkpoint.path)
-    config = replace(config, data=replace(data, drop_last=False), callbacks=[])
-    if config.micro_batch_size == "auto":
-        config = replace(config, micro_batch_size=checkpoint.manifest["position"]["micro_batch_size"])
-    where = Evaluating(checkpoint.step, checkpoint.manifest["position"]["epoch"], curve_steps, held_out)
-    try:
-        ending = training.run_to_end(config, base, on_ray, where)
-    finally:
-        if torchrun.is_first():
-            folder.remove()
-    return dict(json.loads(ending.message))
+    # A checkpoint's weights are the averaged ones already.
+    config = replace(on_the_side(config, str(folder)), ema=None, init_from=weights)
+    return replace(config, data=replace(data, drop_last=False), callbacks=[])

@@ -5,8 +5,11 @@ from distrain.config.loading import map_uses
 from distrain.config.references import Use
 from distrain.config.settings import Config
 from distrain.data.functions import check_function
+from distrain.errors import InputError
+from distrain.hub.records import check_skips_copy
 from distrain.outputs import trackers
-from distrain.runs import checkpoints
+from distrain.runs import checkpoints, identity
+from distrain.runs.owner import OwnedRun
 from distrain.runs.weights import find_weights
 from distrain.storage import Location
 from distrain.task import Callback, Task
@@ -41,6 +44,8 @@ def check(config: Config) -> Config:
     config = check_code(config)
     trackers.check(config)
     data.inspect(config)
+    if copy := config.spike.skips_copy:
+        check_skips_copy(Location(copy), Location(str(config.dir)))
     if config.init_from and not checkpoints.folders(Location(str(config.dir))):
         find_weights(Location(config.init_from))
     return config
@@ -48,5 +53,21 @@ def check(config: Config) -> Config:
 
 def survey(config: Config, cache: Location) -> tuple[int, dict[str, str]]:
     """Of prepared data: the number of training rows, and each set's fingerprint by its setting."""
-    sources = [data.open_train(config, cache), *data.open_valid(config, cache).values()]
-    return sources[0].rows, {key: source.fingerprint for key, source in zip(config.data.sets, sources, strict=True)}
+    return data.open_train(config, cache).rows, data.fingerprints(config, cache)
+
+
+def compare_data(run: OwnedRun, present: dict[str, str]) -> dict[str, str]:
+    """Refuses data that is not the run's. Returns the fingerprints for the run to keep."""
+    held_out = run.evaluating and run.evaluating.held_out
+    if held_out and data.change_in(held_out, present.get("data.valid", "")):
+        raise InputError(
+            "data.valid: these are not the rows that the run held out, so it may have trained on them. "
+            "Restore data.train and its settings, or say what to evaluate on, with --data"
+        )
+    if not run.checkpoint or (stored := run.fingerprints) is None:
+        return present
+    used = present.keys() if run.checkpoint.manifest["position"]["validated"] else ["data.train"]
+    changes = {key: data.change_in(stored.get(key, ""), present[key]) for key in used}
+    if problems := [f"{key}: the data is not what the run was trained with: {x}" for key, x in changes.items() if x]:
+        raise identity.refusal(run.folder, "run", problems)
+    return present | {key: data.to_keep(stored[key], present[key]) for key in used}

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from distrain import data
 from distrain.config.settings import Config
-from distrain.errors import InputError, Interrupted
+from distrain.errors import InputError, Interrupted, RunFailed
 from distrain.launch import preflight, torchrun
 from distrain.launch.inline import train_alone
 from distrain.launch.signals import Signals
@@ -18,7 +18,7 @@ from distrain.runs.attempt import Evaluating
 from distrain.runs.ending import Ending
 from distrain.runs.owner import OwnedRun
 from distrain.runs.run import Run, open_run
-from distrain.storage import Location
+from distrain.storage import Location, is_out_of_space
 
 Trainer = Callable[[OwnedRun, Console, Signals], Ending]
 
@@ -39,6 +39,8 @@ def run_to_end(config: Config, base: str, on_ray: Trainer, evaluating: Evaluatin
             else:
                 ending = own(_prepared(train_alone) if config.cluster.workers == 0 else on_ray)
         except Exception as error:
+            if is_out_of_space(error):
+                raise RunFailed(Ending.crash(error).message) from None
             redact_exception(error)
             raise
     if ending.status == "failed":
@@ -50,7 +52,8 @@ def run_to_end(config: Config, base: str, on_ray: Trainer, evaluating: Evaluatin
 
 def meet_data(run: OwnedRun, warn: Callable[[str], None]) -> Ending | None:
     """Show the run its prepared data. Returns how it ended, if it has nothing left to do."""
-    run.meet_data(*preflight.survey(run.config, run.cache))
+    rows, fingerprints = preflight.survey(run.config, run.cache)
+    run.meet_data(rows, preflight.compare_data(run, fingerprints))
     if ending := run.begin():
         trackers.catch_up(run.config, run.checkpoint, warn)
     return ending

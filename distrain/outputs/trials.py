@@ -41,6 +41,8 @@ def outcome(sweep: Sweep) -> list[str]:
     status = sweep.status + (f" ({sweep.reason})" if sweep.reason else "")
     count = words.counted(len(trials), "trial")
     lines += ["", f"{words.short_path(sweep.dir)}: {status}, {count} in {words.duration(sweep.seconds)}"]
+    for change in sweep.changes[-10:]:
+        lines.append(f"  after {words.counted(len(change['trials']), 'trial')}, {words.change(change)}")
     lines += [f"  failed  trial {trial.name}: {trial.reason}" for trial in trials if trial.status == "failed"][:10]
     if sweep.best and sweep.best.run and (best := sweep.best.run.best):
         lines.append(f"  best    {words.short_path(best.path)}  ({sweep.metric} {score(best.value)})")

@@ -11,7 +11,7 @@ from typing import Any
 from distrain.errors import InputError
 from distrain.metrics.ranking import ranked, usable
 from distrain.runs import layout
-from distrain.storage import Location
+from distrain.storage import Location, drafted_name
 
 MANIFEST = "manifest.json"
 PASSED_OVER = "manifest.passed-over.json"
@@ -114,8 +114,12 @@ def pass_over(folder: Location) -> None:
 
 
 def remove(folder: Location) -> None:
+    """A file that someone has put into its folder stays there."""
     (folder / MANIFEST).remove()  # first, so that a crash leaves a torn folder and not a damaged checkpoint
-    folder.remove()
+    names = folder.names()
+    own = [name for name in names if (drafted_name(name) or name) in (MANIFEST, WEIGHTS, TRAINING)]
+    for each in [folder] if own == names else [folder / name for name in own]:
+        each.remove()
 
 
 def best(checkpoints: Sequence[Checkpoint], mode: str) -> list[Checkpoint]:

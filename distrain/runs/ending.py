@@ -8,7 +8,7 @@ from typing import Literal
 from distrain.errors import DistrainError, HostError, InputError, RunFailed, SpikeError
 from distrain.installed import PACKAGE
 from distrain.redaction import redact
-from distrain.storage import Location
+from distrain.storage import Location, is_out_of_space
 
 # Stored format: run folders hold these reasons, and they are compared when read back. Do not reword them.
 DIVERGED = "diverged"
@@ -39,6 +39,9 @@ class Ending:
         """An exception as text, with its traceback from the first frame that is not distrain's."""
         if isinstance(error, DistrainError):
             return cls.failure(error)
+        if is_out_of_space(error):
+            advice = "Any checkpoints are intact: make room, and run the same command again."
+            return cls("failed", "a storage error", redact(f"the disk is full: {error}. {advice}"))
         report = traceback.TracebackException.from_exception(error)
         frames = list(report.stack)
         last_own = max((i for i, frame in enumerate(frames) if frame.filename.startswith(PACKAGE + os.sep)), default=-1)

@@ -46,6 +46,8 @@ def tables(config: Config) -> set[str]:
 def refusal(folder: Location, kind: str, problems: Iterable[object]) -> InputError:
     lines = "".join(f"\n  {problem}" for problem in problems)
     weights = f", and to start that from these weights add init_from={folder}" if kind == "run" else ""
+    if "validate.mode: min -> max" in lines:
+        lines += "\nIt has taken the lowest score for the best, which cannot be undone; validate.mode=min goes on so."
     command = "train" if kind == "run" else "tune"
     return InputError(
         f"{folder} holds a {kind} that this config would make into another:{lines}\n"

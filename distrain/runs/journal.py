@@ -42,6 +42,10 @@ def parts(folder: Location, name: str) -> list[Location]:
     return [folder / name, *(segments / part for part in segments.names() if part.isdecimal())]
 
 
+def content(folder: Location, name: str) -> bytes:
+    return b"".join(_lines(folder, name))
+
+
 def read(folder: Location, name: str) -> Iterator[dict[str, Any]]:
     """Passes over a line that is still being written, or that a crash tore."""
     for line in _stream(folder, name):

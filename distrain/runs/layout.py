@@ -20,11 +20,26 @@ LEASE = "lease"
 PREPARED = "prepared"
 ERROR = "error.txt"
 RAY_LOG = "ray.log"
+EARLIER = "earlier"
 TRIALS = "trials"
 DONORS = "donors"
-SEARCHER = "searcher.pkl"
+OUTPUTS = "outputs"
+TRACKERS = "trackers"
+WANDB = "wandb"
+PROFILES = "profiles"
+PLOTS = "plots"
 
-WRITTEN = (FACTS, SWEEP, STATUS, CONFIG, METRICS, EVENTS, SKIPS, CHECKPOINTS, PREPARED, ERROR, TRIALS, DONORS, SEARCHER)
+# Any run or sweep may replace these.
+WRITTEN = (
+    *(FACTS, SWEEP, STATUS, CONFIG, REDACTED_CONFIG, METRICS, EVENTS, SKIPS, CHECKPOINTS, PREPARED, ERROR, RAY_LOG),
+    *(EARLIER, TRIALS, DONORS),
+)
+
+
+def remove_own(folder: Location) -> None:
+    """Delete a folder that was made for a run that was then refused, unless something else has been put into it."""
+    if set(folder.names()) <= {*WRITTEN, LEASE}:
+        folder.remove()
 
 
 def read_facts(folder: Location, name: str = FACTS) -> dict[str, Any] | None:

@@ -11,13 +11,13 @@ import socket
 import threading
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
 from distrain.errors import HostError, InputError
 from distrain.runs import layout
-from distrain.storage import Location
+from distrain.storage import Location, drafted_name
 
 RENEW_SECONDS = 3.0
 EXPIRY_SECONDS = 30.0
@@ -118,9 +118,14 @@ class Lease:
     def release(self) -> None:
         self._done.set()
         self._renewer.join()
-        with contextlib.suppress(OSError):
-            if not self.lost:
-                self._file.write_json({"released": True}, durable=False)
+        if self.lost:
+            return
+        try:
+            self._file.write_json({"released": True}, durable=False)
+        except OSError:
+            if self._folder.local:
+                with contextlib.suppress(OSError):
+                    os.truncate(self._file.path, 0)  # this takes no room on a full disk, and names no holder either
 
     @property
     def _file(self) -> Location:
@@ -174,18 +179,51 @@ class Lease:
                 self._file.write(self._content(), durable=False)
 
 
-def claim(folder: Location, marker: str, say: Callable[[str], None]) -> Lease:
-    """Take the lease of a folder that is new, or that `marker` shows to be of the right kind."""
+def _is_lease_file(file: Location) -> bool:
+    name = drafted_name(file.name) or file.name
+    if not name.isdecimal() or name != file.name:
+        return name.isdecimal() or name.startswith(("draft-", "probe-"))
+    try:
+        content = file.read()
+    except FileNotFoundError:  # a rival has just taken over
+        return True
+    return not content or b'"token"' in content or b'"released"' in content
+
+
+def _foreign_names(folder: Location, also_written: Iterable[str]) -> list[str]:
+    """What a run would replace in a folder that holds none. A process killed at its start leaves only a lease."""
+    names, leases = folder.names(), folder / layout.LEASE
+    foreign = [name for name in layout.WRITTEN if name in names]
+    foreign += [name for name in also_written if name in names and (folder / name).names()]
+    if layout.LEASE in names and not all(_is_lease_file(leases / name) for name in leases.names()):
+        foreign.append(layout.LEASE)
+    return foreign
+
+
+def _remove_drafts(folder: Location) -> None:
+    """In folders of the user's that lie beside the run's files, or in other runs below it, a draft may be in use."""
+    own = (*layout.WRITTEN, layout.LEASE, layout.OUTPUTS, layout.TRACKERS, layout.PROFILES, layout.PLOTS)
+    for name in folder.names() if folder.local else ():
+        if name in own or drafted_name(name):
+            (folder / (drafted_name(name) or name)).remove_drafts()
+
+
+def claim(folder: Location, marker: str, say: Callable[[str], None], also_written: Iterable[str] = ()) -> Lease:
+    """Take the lease of a folder that `marker` shows to be of the right kind, or that has nothing to lose.
+
+    `also_written` are the folders that this config writes into, besides those that any does.
+    """
     try:
         if folder.local and folder.exists() and folder.info().is_file:
             raise InputError(f"dir: {folder} is a file; choose a folder")
-        names = folder.names()
-        if marker not in names and (clash := [name for name in layout.WRITTEN if name in names]):
+        clash = _foreign_names(folder, also_written)  # first: a rival that has just started writes the marker first
+        if not layout.read_facts(folder, marker) and clash:
             kinds = {layout.FACTS: "a single run; use `distrain train`", layout.SWEEP: "a sweep; use `distrain tune`"}
             held = kinds.get(clash[0], f"a {clash[0]} that is not distrain's and would be overwritten; move it")
             raise InputError(f"dir: {folder} holds {held}, or choose another dir")
         lease = Lease(folder, say)
         lease.acquire()
+        _remove_drafts(folder)
     except OSError as error:
         raise InputError(f"dir: cannot write to {folder}: {error}") from None
     return lease

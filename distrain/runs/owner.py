@@ -13,8 +13,9 @@ from distrain.config.settings import Config
 from distrain.errors import InputError
 from distrain.metrics.ranking import Standing
 from distrain.plan import Plan, ceil_div
-from distrain.runs import code, identity, layout
+from distrain.runs import archive, code, horizon, identity, layout, reranking, status
 from distrain.runs.attempt import Attempt, Evaluating, plan_of
+from distrain.runs.changelog import Changelog
 from distrain.runs.checkpoints import Checkpoint
 from distrain.runs.ending import PATIENCE, SCHEDULER, TIME_LIMIT, Ending
 from distrain.runs.lease import claim
@@ -41,22 +42,23 @@ class OwnedRun:
         self._base, self._say, self._free = base, say, free
         self._size_is_set = isinstance(config.micro_batch_size, int)
         self._facts: dict[str, Any] = {}
-        self._changes: list[Change] = []
         self._plan: Plan | None = None
         self._begun = self._verified = False
         self.checkpoint: Checkpoint | None = None
 
     def __enter__(self) -> "OwnedRun":
-        self._is_new = not self.folder.local or not self.folder.exists()
-        self.lease = claim(self.folder, layout.FACTS, self._say)
+        self._is_new = self.folder.local and not self.folder.exists()
+        self.lease = claim(self.folder, layout.FACTS, self._say, _also_written(self.config))
         try:
             self._facts = layout.read_facts(self.folder) or {}
-            self._code = code.digests(self.config)
-            self._find_checkpoint()
+            self.checkpoint, self._verified = newest_sound(self.folder, self._say), True
             if self.checkpoint:
-                self._compare_configs(self.checkpoint)
+                changes = self._compare_configs(self.checkpoint)
             else:
+                changes = []
                 self._start_afresh()
+            self._changelog = Changelog(self._facts, changes, code.digests(self.config), self._say)
+            self._rerank()
         except BaseException:
             self.lease.release()
             raise
@@ -66,9 +68,8 @@ class OwnedRun:
         if error is not None and self._begun:
             self.end(_ending_of(error))
         self.lease.release()
-        mistaken = isinstance(error, InputError) and self._is_new and self.folder.local
-        if mistaken and not layout.read_status(self.folder).get("step"):
-            self.folder.remove()  # this call made it, and no step was taken
+        if isinstance(error, InputError) and self._is_new and not layout.read_status(self.folder).get("step"):
+            layout.remove_own(self.folder)  # this call made it, and no step was taken
 
     @property
     def plan(self) -> Plan:
@@ -94,50 +95,56 @@ class OwnedRun:
         out_of_patience = Standing(**manifest["hub"]["standing"]).out_of_patience(config.validate.patience)
         return Ending("stopped_early", PATIENCE) if out_of_patience else None
 
+    @property
+    def fingerprints(self) -> dict[str, str] | None:
+        """Those of the data that the run has been trained with; None if it starts from the first step."""
+        return self._facts["data"] if self.checkpoint else None
+
     def meet_data(self, rows: int, fingerprints: Mapping[str, str]) -> None:
-        """`fingerprints` are keyed by the setting that names the data."""
-        if self.evaluating and self.evaluating.held_out not in (None, fingerprints.get("data.valid")):
-            raise InputError(
-                "data.valid: these are not the rows that the run held out, so it may have trained on them. "
-                "Restore data.train and its settings, or say what to evaluate on, with --data"
-            )
+        """`fingerprints` are the ones to record, keyed by the setting that names the data."""
         self._plan = plan_of(self.config, rows)
-        if not self.checkpoint:
-            self._facts |= {"curve_steps": self._plan.length, "data": dict(fingerprints)}
-        elif changed := [key for key, mark in fingerprints.items() if self._facts["data"].get(key) != mark]:
-            problems = [f"{key}: the data is not what the run was trained with" for key in changed]
-            raise identity.refusal(self.folder, "run", problems)
+        self._facts["data"] = dict(fingerprints)
 
     def attempt(self, workers: int, most_workers: int, reason: str = "") -> Attempt:
         """Record that `workers` workers are about to go on from the newest sound checkpoint."""
-        assert self._plan
         if not self._verified:
-            self._find_checkpoint()
+            self.checkpoint = newest_sound(self.folder, self._say)
+            self._rerank()
         self._verified = False
         step = self.checkpoint.step if self.checkpoint else 0
         self._keep_found_size()
         given = self.config.micro_batch_size
         size = given if isinstance(given, int) else ceil_div(self.config.batch_size, most_workers)
         self.config = replace(self.config, micro_batch_size=given or size)
-        self._record_changes(step)
-        if edited := self._record_edits(step):
-            self._say(f"from step {step} on, the run goes on with edited code: {edited}")
-        self._facts["code"] = self._code
+        self._changelog.record_settings(step)
+        self._changelog.record_length(step, self.length, horizon.follows_length(self.config))
+        self._changelog.adopt_code(step)
         started = datetime.fromtimestamp(time.time(), UTC).isoformat(timespec="seconds")
         self._facts["attempts"].append({"step": step, "workers": workers, "started": started, "reason": reason})
         self._store()
-        sizes = (self._facts["curve_steps"], size, workers)
-        start = (self.checkpoint, self.lease.token, self.evaluating, self._size_is_set)
-        return Attempt(self.config, self.folder, self.cache, self._plan, *sizes, *start)
+        return Attempt(
+            config=self.config,
+            folder=self.folder,
+            cache=self.cache,
+            plan=self.plan,
+            curve_steps=self.length,
+            micro_batch_size=size,
+            workers=workers,
+            checkpoint=self.checkpoint,
+            token=self.lease.token,
+            evaluating=self.evaluating,
+            micro_batch_size_is_set=self._size_is_set,
+            replays_scheduler=self._changelog.changed_since(step, horizon.HORIZON_KEYS),
+        )
 
     def begin(self) -> Ending | None:
         """After `meet_data`: show as running or, if under this config there is nothing left to do, say how it ended."""
         if ending := self._ended():
-            self._note_while_ended()
-            limit = _LIMITS.get(ending.reason)
-            advice = f"to go on, raise {limit}" if limit else "there is nothing left to do"
-            self._say(f"{self.folder} has {ending.status.replace('_', ' ')} already; {advice}")
+            self._stay_ended(ending)
             return ending
+        scheduler, old_length = self.config.lr_scheduler, self._facts.get("curve_steps", self.length)
+        if scheduler and horizon.has_horizon(scheduler) and self.length > old_length:
+            horizon.check_scheduler(scheduler, self.plan, old_length)
         self._begun = True
         self._set_status("running", "")
         (self.folder / layout.ERROR).remove()
@@ -152,32 +159,29 @@ class OwnedRun:
             if ending.status == "failed":
                 (self.folder / layout.ERROR).write(f"{ending.message.rstrip()}\n".encode(errors="replace"))
 
-    def _record_changes(self, step: int) -> None:
-        for change in self._changes:
-            self._say(f"from step {step} on, {change}")
-            self._facts["changes"].append({"step": step, **change._asdict()})
-        self._changes = []
-
-    def _record_edits(self, step: int) -> str:
-        """Returns the names of the files that differ from those that the run was last trained with."""
-        known = self._facts.get("code", {})
-        names = code.edited(known, self._code)
-        for name in names:
-            record = {"step": step, "key": "code", "file": name, "old": known[name], "new": self._code[name]}
-            if record not in self._facts["changes"]:
-                self._facts["changes"].append(record)
-        return ", ".join(names)
-
-    def _note_while_ended(self) -> None:
-        """Of a run with nothing left to do, only what bears on reading it later is stored."""
+    def _stay_ended(self, ending: Ending) -> None:
+        """Of what has changed, only that is stored which bears on reading the run later."""
         assert self.checkpoint
-        if edited := self._record_edits(self.checkpoint.step):
+        step, changelog = self.checkpoint.step, self._changelog
+        status.catch_up(self.folder, self.checkpoint, self.plan)
+        limit = _LIMITS.get(ending.reason)
+        advice = f"to go on, raise {limit}" if limit else "there is nothing left to do"
+        if self.config.epochs and self.config.steps and step >= self.length:
+            advice = f"to go on, raise {'steps' if self.config.steps == self.length else 'epochs'}, the first limit met"
+        self._say(f"{self.folder} has {ending.status.replace('_', ' ')} already; {advice}")
+        if edited := ", ".join(changelog.record_edits(step)):
             self._say(f"code has been edited since this run was trained: {edited}; for a run of it, give another dir")
             (self.folder / layout.FACTS).write_json(self._facts)
-        bears_on_reading = any(change.is_secret or change.key == "validate.mode" for change in self._changes)
+        bears_on_reading = any(change.is_secret or change.key == "validate.mode" for change in changelog.pending)
         if bears_on_reading or exposes_secrets(self.folder):
-            self._record_changes(self.checkpoint.step)
+            changelog.record_settings(step)
             self._store()
+        elif changelog.pending:
+            self._say(f"so these changes have no effect: {', '.join(change.key for change in changelog.pending)}")
+
+    def _rerank(self) -> None:
+        if self.checkpoint and self._changelog.changed_since(self.checkpoint.step, ["validate.mode"]):
+            self.checkpoint = reranking.reranked(self.checkpoint, self.folder, self.config)
 
     def _keep_found_size(self) -> None:
         if self.config.micro_batch_size == "auto" and self.checkpoint:
@@ -185,9 +189,9 @@ class OwnedRun:
                 self.config, micro_batch_size=self.checkpoint.manifest["position"]["micro_batch_size"]
             )
 
-    def _set_status(self, status: str, reason: str) -> None:
+    def _set_status(self, state: str, reason: str) -> None:
         known = layout.read_status(self.folder)
-        (self.folder / layout.STATUS).write_json(known | {"status": status, "reason": reason}, durable=False)
+        (self.folder / layout.STATUS).write_json(known | {"status": state, "reason": reason}, durable=False)
 
     def _store(self) -> None:
         self._facts |= {"base": self._base, "dir": str(self.folder)}
@@ -196,16 +200,18 @@ class OwnedRun:
         store_config(self.folder, self.config)
 
     def _start_afresh(self) -> None:
-        """With no checkpoint there is nothing to lose, so any config will do."""
-        if self._facts.get("attempts"):
-            self._say(f"{self.folder} was begun before but has no checkpoint, so it starts from the first step")
-        self._facts = {"format": layout.FORMAT, "changes": [], "attempts": self._facts.get("attempts", [])}
+        """With no checkpoint there is no training to go on with, so any config will do."""
+        attempts = self._facts.get("attempts", [])
+        if attempts:
+            kept = archive.keep_history(self.folder)
+            note = f"; its history so far is kept in {kept}" if kept else ""
+            self._say(f"{self.folder} was begun before but has no checkpoint, so it starts from the first step{note}")
+        self._facts = {"format": layout.FORMAT, "changes": [], "attempts": attempts}
+        self._facts["micro_batch_size_is_set"] = self._size_is_set
         self._store()
 
-    def _find_checkpoint(self) -> None:
-        self.checkpoint, self._verified = newest_sound(self.folder, self._say), True
-
-    def _compare_configs(self, checkpoint: Checkpoint) -> None:
+    def _compare_configs(self, checkpoint: Checkpoint) -> list[Change]:
+        """Returns the changes, if all of them are allowed."""
         if not self._facts:
             raise InputError(f"{self.folder} has checkpoints but no {layout.FACTS}; restore it or choose another dir")
         stored, base = identity.recall(self.folder, self._facts)
@@ -213,13 +219,41 @@ class OwnedRun:
             self._say(f"micro_batch_size stays {stored.micro_batch_size}: `auto` is only for a new run")
         if not isinstance(self.config.micro_batch_size, int):
             self.config = replace(self.config, micro_batch_size=stored.micro_batch_size)
-        self._changes = identity.changes(stored, base, self.config, self._base)
-        # A table may move, as its fingerprint tells whether it is the same.
-        free = [*self._free, *(identity.tables(stored) & identity.tables(self.config))]
-        if not checkpoint.manifest["position"]["validated"]:
-            free += ["validate", "derived"]
-        if refused := identity.forbidden(self._changes, free):
+        changes = identity.changes(stored, base, self.config, self._base)
+        if refused := identity.forbidden(changes, [*self._free, *_free_keys(stored, self.config, checkpoint)]):
             raise identity.refusal(self.folder, "run", refused)
+        profile = self.config.profile
+        if profile and profile != stored.profile and profile[1] <= checkpoint.step:
+            raise InputError(f"profile: the run has taken {checkpoint.step} steps already; give later ones")
+        mode_was_assumed = "code" not in self._facts and self.config.validate.mode == "min"
+        if mode_was_assumed and reranking.may_rerank(stored):
+            metric = stored.validate.metric
+            self._say(f"this run takes the lowest {metric} for the best; if higher is better, add validate.mode=max")
+        return changes
+
+
+def _free_keys(stored: Config, config: Config, checkpoint: Checkpoint) -> list[str]:
+    """What may change in this run as it stands, besides the settings that are declared to."""
+    free = list(identity.tables(stored) & identity.tables(config))  # a fingerprint tells whether a table is the same
+    if not checkpoint.manifest["position"]["validated"]:
+        free += ["validate", "derived"]
+        if not isinstance(stored.data.valid, float) and not isinstance(config.data.valid, float):
+            free.append("data.valid")
+    if horizon.has_horizon(stored.lr_scheduler) and config.lr_scheduler:
+        free += horizon.HORIZON_KEYS
+    if reranking.may_rerank(stored):
+        free.append("validate.mode")
+    return free
+
+
+def _also_written(config: Config) -> list[str]:
+    uses = {
+        layout.OUTPUTS: config.callbacks,
+        layout.TRACKERS: config.log.to,
+        layout.WANDB: "wandb" in config.log.to,
+        layout.PROFILES: config.profile,
+    }
+    return [name for name, is_used in uses.items() if is_used]
 
 
 def _ending_of(error: BaseException) -> Ending:

@@ -13,7 +13,7 @@ from distrain.config.settings import Config
 from distrain.errors import InputError
 from distrain.metrics.ranking import ranked
 from distrain.redaction import redact
-from distrain.runs import checkpoints, journal, layout, lease
+from distrain.runs import adoption, checkpoints, journal, layout, lease
 from distrain.runs.checkpoints import Checkpoint
 from distrain.runs.stored import register_secrets, stored_config
 from distrain.storage import Location
@@ -63,7 +63,8 @@ class Run:
         self.metric: str = facts["metric"]
         self.checkpoints = checkpoints.committed(folder)
         self.latest = self.checkpoints[-1] if self.checkpoints else None
-        self.best = next(iter(checkpoints.best(self.checkpoints, facts["mode"])), None)
+        kept = [*self.checkpoints, *adoption.set_aside(folder)]
+        self.best = next(iter(checkpoints.best(kept, facts["mode"])), None)
 
     def __repr__(self) -> str:
         return f"Run({self.dir!r}, status={self.status!r}, step={self.step}, best={self.best})"
@@ -139,9 +140,7 @@ class Run:
 
         chosen = self.checkpoint(which)
         weights = chosen.load(checkpoints.WEIGHTS)
-        write_safetensors(
-            part_of(weights, module) if module else weights, Location.given(out), {"step": str(chosen.step)}
-        )
+        write_safetensors(part_of(weights, module) if module else weights, Location.given(out), chosen.step)
         return chosen
 
     def summary(self) -> dict[str, Any]:

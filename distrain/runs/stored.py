@@ -22,7 +22,16 @@ def store_config(folder: Location, config: Config) -> None:
 
     Where a file cannot be kept from other readers, as on an object store, the secrets are not stored at all.
     """
-    values = storable(config)
+    _store_values(folder, storable(config))
+
+
+def copy_config(source: Location, target: Location) -> None:
+    """As `store_config` would write it, if it can be read."""
+    with contextlib.suppress(InputError):
+        _store_values(target, _read_values(source))
+
+
+def _store_values(folder: Location, values: Any) -> None:
     if not secrets_in(values):
         (folder / layout.CONFIG).write(text.dump(values).encode())
         (folder / layout.REDACTED_CONFIG).remove()

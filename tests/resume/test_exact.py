@@ -112,15 +112,17 @@ def test_a_scheduler_and_the_history_go_on_from_the_checkpoint(tmp_path):
     assert series(project.train("clip=0.01"), "lr") == [(n + 1, 0.8 / 2**n) for n in range(8)]
 
 
-def test_a_longer_run_holds_its_curve_and_records_the_change(tmp_path):
+def test_a_longer_run_follows_its_curve_to_the_new_end_and_records_the_change(tmp_path):
     project = fragile(tmp_path, log={"every": 1})
     project.train()
     assert (project.train().attempts, project.train("epochs=2").step) == (project.open().attempts[:1], 10)
     run = distrain.resume(project.dir, ["epochs=5", "checkpoint.keep=1"])
-    assert series(run, "lr")[-3:] == [(10, 0.002), (11, 0.002), (12, 0.002)]
+    second_to_last = 0.002 + 0.018 * (1 + np.cos(np.pi * 8 / 9)) / 2
+    assert series(run, "lr")[-3:] == [(10, 0.002), (11, pytest.approx(second_to_last)), (12, 0.002)]
     assert [(change["step"], change["key"], change["new"]) for change in run.changes] == [
         (10, "epochs", 5),
         (10, "checkpoint.keep", 1),
+        (10, "curve_steps", 12),
     ]
 
 

@@ -12,8 +12,6 @@ from distrain.redaction import redacted
 from distrain.runs import layout
 from distrain.storage import Location
 
-NOTES = "trackers"
-
 
 class Subject:
     """`config` is as stored, but with its secrets masked. `first` is the first line of the run's history."""
@@ -23,7 +21,7 @@ class Subject:
     ) -> None:
         self.folder, self.config = folder, config
         self.sweep = _sweep_around(folder)
-        self._file = folder / NOTES / f"{tracker}.json"
+        self._file = folder / layout.TRACKERS / f"{tracker}.json"
         try:
             self.notes: dict[str, Any] = self._file.read_json({})
         except ValueError:

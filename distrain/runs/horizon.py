@@ -1,0 +1,87 @@
+"""What in a config depends on the run's length: curves, which follow it, and schedulers, which have their own."""
+
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+from distrain.config.optimizers import Scheduler
+from distrain.config.settings import Config
+from distrain.curves import TWO_ENDED, Curve
+from distrain.errors import InputError
+from distrain.plan import Plan
+
+# Schedulers' arguments, as torch, transformers and their like name them. The first say where the whole schedule ends.
+# The others may as well say where a warm-up does.
+_ENDS = ("T_max", "total_steps", "num_training_steps", "max_steps", "max_epochs", "max_iters")
+_HORIZONS = (*_ENDS, "total_iters", "epochs")
+HORIZON_KEYS = tuple(f"lr_scheduler.{name}" for name in _HORIZONS)
+
+
+def _curves(config: Config) -> Iterator[Curve]:
+    yield from config.params.values()
+    for optimizer in config.turns.values():
+        for options in (optimizer.maker.args, *(group.options for group in optimizer.groups)):
+            yield from (value for value in options.values() if isinstance(value, Curve))
+
+
+def follows_length(config: Config) -> bool:
+    return any(curve.shape in TWO_ENDED or 0 < curve.warmup < 1 for curve in _curves(config))
+
+
+def length_at(step: int, facts: dict[str, Any]) -> int:
+    """The length that a run's curves spanned when it reached this step."""
+    later = (change for change in facts["changes"] if change["key"] == "curve_steps" and change["step"] >= step)
+    return int(next((change["old"] for change in later), facts["curve_steps"]))
+
+
+def has_horizon(scheduler: Scheduler | None) -> bool:
+    """Whether it follows from a count alone, and so can be replayed under another horizon."""
+    return scheduler is not None and scheduler.every != "validation"
+
+
+def check_scheduler(scheduler: Scheduler, plan: Plan, old_length: int) -> None:
+    """Refuses to make a run longer than its scheduler lasts. A torch scheduler cannot be stretched from outside."""
+    by_epoch, arguments = scheduler.every == "epoch", scheduler.maker.args
+    advances = plan.step(plan.length - 1).epoch + 1 if by_epoch else plan.length
+
+    def first_step(advance: int) -> int:
+        return plan.steps_before(advance) if by_epoch else advance
+
+    def is_outlasted(end: int) -> bool:
+        return plan.length - first_step(end) > 1  # a schedule may well reach its end with the very last step
+
+    rates, has_failed = _rates(scheduler, advances)
+    last_above_zero = max((index for index, rate in enumerate(rates) if rate > 0), default=advances)
+    ends = [value for name in _ENDS if type(value := arguments.get(name)) is int]
+    if has_failed or any(first_step(end) >= old_length - 1 and is_outlasted(end) for end in ends):
+        problem = "go on past the end of its schedule"
+    elif is_outlasted(last_above_zero + 1):
+        problem = f"train at a rate of 0 from step {first_step(last_above_zero + 1) + 1} on"
+    else:
+        return
+    remedy = "start a new run from these weights, with init_from and another dir"
+    if name := next((name for name in _HORIZONS if arguments.get(name) is not None), None):
+        enough = -(-advances // arguments.get("steps_per_epoch", 1)) if name == "epochs" else advances
+        remedy = f"add lr_scheduler.{name}={enough} to stretch the schedule to the new end"
+    raise InputError(
+        f"lr_scheduler: made longer, from {old_length} to {plan.length} steps, the run would {problem}; {remedy}"
+    )
+
+
+def _rates(scheduler: Scheduler, advances: int) -> tuple[list[float], bool]:
+    """The rates that it gives a stand-in optimizer, and whether it refused to go on."""
+    import torch
+
+    optimizer, rates = torch.optim.SGD([torch.zeros(1)], lr=1.0, momentum=0.9), []
+    with warnings.catch_warnings(action="ignore"):  # torch's, that no update came between the advances
+        try:
+            built = scheduler.maker.build(optimizer)
+        except Exception:  # it needs the real optimizer, or the workers will say what is wrong with it
+            return [], False
+        try:
+            for _ in range(advances):
+                rates.append(float(optimizer.param_groups[0]["lr"]))
+                built.step()
+        except ValueError:
+            return rates, True
+    return rates, False
