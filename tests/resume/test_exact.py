@@ -53,7 +53,8 @@ def test_a_run_killed_in_every_step_and_validation_ends_bit_for_bit_the_same(tmp
 
 
 def test_a_resize_keeps_the_rows_augmentation_and_dropout_of_every_step(tmp_path):
-    settings = {"micro_batch_size": None, "checkpoint": {"every": 100}}
+    optimizer = {"use": "torch.optim:AdamW", "lr": {"inverse_sqrt": 0.02, "warmup": 2}}  # the same for any length
+    settings = {"micro_batch_size": None, "checkpoint": {"every": 100}, "optimizer": optimizer}
     calm, moved = fragile(tmp_path / "a", **settings), fragile(tmp_path / "b", **settings)
     finish(calm, "steps=10", ranks=3)
     finish(moved, "steps=10", "time_limit=0.001ms", ranks=3)
@@ -229,8 +230,8 @@ def test_a_checkpoint_that_a_resumed_run_begins_with_is_written_untouched(tmp_pa
     monkeypatch.setattr(Saver, "_write", lambda *arguments: (stepped.wait(), write(*arguments)))
     with pytest.raises(KeyError, match="walrus"):
         distrain.train(project.config, upsets)
-    assert project.open().latest.path.endswith("3.1")
-    torch.testing.assert_close(project.open().weights("latest"), before, rtol=0, atol=0)
+    assert project.open().best.path.endswith("3.1")
+    torch.testing.assert_close(project.open().weights("best"), before, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("gpus", [0, pytest.param(1, marks=pytest.mark.cuda)])
