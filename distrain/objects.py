@@ -21,7 +21,8 @@ def reachable(*roots: Any, descend: Callable[[Any], bool] | None = None) -> Iter
 
     It looks only into those objects of which `descend` is true.
     """
-    waiting, seen = deque(roots), set()
+    waiting = deque(roots)
+    seen: set[int] = set()
     while waiting and len(seen) < MAX_OBJECTS:
         item = waiting.popleft()
         if type(item) in _ATOMS or issubclass(type(item), _SHARED) or id(item) in seen:
@@ -56,5 +57,5 @@ def _held_by(item: Any) -> Iterable[Any]:
         held += [item.func, item.args, item.keywords]
     for container, iterate in ((dict, dict.values), (list, list.__iter__), (tuple, tuple.__iter__), (deque, iter)):
         if issubclass(kind, container):
-            held += itertools.islice(iterate(item), MAX_ITEMS)  # type: ignore[operator]
+            held += itertools.islice(iterate(item), MAX_ITEMS)
     return held

@@ -1,20 +1,26 @@
 """Whether a user's task keeps the Split and Resume promises, found by running a few steps of it in this process."""
 
+import contextlib
 import tempfile
+from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
 import torch
 
 from distrain import data
 from distrain.checking.finding import Finding
-from distrain.checking.resume import check_resume
+from distrain.checking.resume import Afresh, check_resume
 from distrain.checking.split import check_split
 from distrain.config.formulas import with_derived
+from distrain.config.references import Use
 from distrain.config.relocation import on_the_side
 from distrain.config.settings import Config, Validate
+from distrain.data.functions import building
 from distrain.engine.forward import Forward, validation_context
 from distrain.engine.gauges import Gauges
 from distrain.engine.learner import build_task
+from distrain.engine.probe.snapshot import Snapshot
 from distrain.engine.results import Results
 from distrain.engine.team import Team
 from distrain.errors import InputError, suggest
@@ -28,7 +34,7 @@ MOST_ROWS = 16
 
 
 def check(config: Config, base: str) -> list[Finding]:
-    with tempfile.TemporaryDirectory(prefix="distrain-check-") as scratch:
+    with tempfile.TemporaryDirectory(prefix="distrain-check-") as scratch, building(config.seed):
         fitting = config.micro_batch_size if isinstance(config.micro_batch_size, int) else MOST_ROWS
         rows = max(min(config.batch_size, fitting, MOST_ROWS), 4)
         config = preflight.check(replace(on_the_side(config, scratch), compile=False))
@@ -36,12 +42,35 @@ def check(config: Config, base: str) -> list[Finding]:
             raise InputError("data: `check` runs without Ray; for it, give a sample as data.train=FILE data.valid=FILE")
         cache, device = Location(scratch) / layout.PREPARED, pick_device(config.cluster)
         data.prepare(config, cache)
-        _try_validation(config, cache, device, rows)
+        afresh = _snapshots_of_given_objects(config)
+        with afresh():
+            _try_validation(config, cache, device, rows)
         scheduler = config.lr_scheduler if config.lr_scheduler and config.lr_scheduler.every != "validation" else None
         config = replace(config, data=replace(config.data, valid=None, loaders=0, drop_last=False), validate=Validate())
         config = replace(config, batch_size=rows, micro_batch_size=rows, accumulate=1, lr_scheduler=scheduler)
         data.prepare(config, cache)
-        return [check_split(config, cache, device), check_resume(config, base, cache, device)]
+        with afresh():
+            split = check_split(config, cache, device)
+        return [split, check_resume(config, base, cache, device, afresh)]
+
+
+def _snapshots_of_given_objects(config: Config) -> Afresh:
+    """A model that is passed as an argument would be trained by the check, and each try would start from the last."""
+
+    def objects(*uses: Use) -> list[Any]:
+        return [each for use in uses for each in (use.load(), use.args)]
+
+    makers = [each.maker for each in (*config.turns.values(), config.lr_scheduler) if each]
+    loading = [*config.data.sets.values(), config.data.collate, config.data.transform]
+    learning = Snapshot(*objects(config.task, *config.callbacks, *makers))
+    data_objects = Snapshot(*objects(*(each for each in loading if isinstance(each, Use))), lazy=True)
+
+    @contextlib.contextmanager
+    def afresh() -> Iterator[None]:
+        with learning.restored(), data_objects.restored():
+            yield
+
+    return afresh
 
 
 def _try_validation(config: Config, cache: Location, device: torch.device, rows: int) -> None:

@@ -1,28 +1,32 @@
 """Resume: three steps in one go against the same with a stop after the first, through real checkpoints."""
 
-import random
 import signal
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 
 from distrain.checking.finding import Finding
 from distrain.config.references import Use
 from distrain.config.settings import Checkpointing, Config
+from distrain.engine.attributes import Attributes
 from distrain.engine.team import Team
 from distrain.launch.inline import lead
 from distrain.launch.signals import Signals
 from distrain.launch.training import meet_data
 from distrain.outputs.console import Console
 from distrain.runs.owner import OwnedRun
+from distrain.runs.packing import has_state_dict
 from distrain.runs.run import Run, open_run
 from distrain.storage import Location
 from distrain.task import Callback, State
 
 STEPS = 3
+
+Afresh = Callable[[], AbstractContextManager[None]]  # undoes what a try does to objects in this process
 
 
 def _loose_state(task: nn.Module) -> dict[str, Any]:
@@ -32,30 +36,25 @@ def _loose_state(task: nn.Module) -> dict[str, Any]:
         if type(module).__module__.startswith("torchmetrics"):
             continue
         for name, value in [*vars(module).items(), *module.named_buffers(recurse=False)]:
-            if name not in usual and (full := f"{path}.{name}".lstrip(".")) not in saved:
+            if name not in usual and not has_state_dict(value) and (full := f"{path}.{name}".lstrip(".")) not in saved:
                 found[full] = repr(_gist(value))
     return found
 
 
 def _gist(value: Any) -> Any:
-    if isinstance(value, torch.Generator):
-        return value.get_state().tolist()
-    if isinstance(value, random.Random):
-        return value.getstate()
-    if isinstance(value, np.random.Generator):
-        return value.bit_generator.state
     return value.detach().double().sum().item() if torch.is_tensor(value) else value
 
 
-def check_resume(config: Config, base: str, cache: Location, device: torch.device) -> Finding:
+def check_resume(config: Config, base: str, cache: Location, device: torch.device, afresh: Afresh) -> Finding:
     drifted: set[str] = set()
 
     class Watch(Callback):
         def on_start(self, state: State) -> None:
-            self.before = _loose_state(state.task)
+            self.before, self.saved = _loose_state(state.task), Attributes(state.task, device)
 
         def on_step(self, state: State, loss: float, applied: bool) -> None:
-            drifted.update(name for name, value in _loose_state(state.task).items() if self.before.get(name) != value)
+            changed = {name for name, value in _loose_state(state.task).items() if self.before.get(name) != value}
+            drifted.update(changed - set(self.saved.names()))
 
     config = replace(config, steps=STEPS, epochs=None, time_limit=None, checkpoint=Checkpointing(keep=1))
     config = replace(config, callbacks=[*config.callbacks, Use(Watch)])
@@ -63,7 +62,7 @@ def check_resume(config: Config, base: str, cache: Location, device: torch.devic
     def attempt(name: str, stop_at_once: bool = False) -> Run:
         signals, console = Signals(), Console(quiet=True)
         signals.received = signal.SIGTERM if stop_at_once else None
-        with OwnedRun(replace(config, dir=f"{config.dir}/{name}"), base, console.warn) as run:
+        with afresh(), OwnedRun(replace(config, dir=f"{config.dir}/{name}"), base, console.warn) as run:
             run.cache = cache
             ending = meet_data(run, console.warn) or lead(run, run.attempt(1, 1), Team(device), console, signals)
             run.end(ending)
@@ -82,7 +81,7 @@ def check_resume(config: Config, base: str, cache: Location, device: torch.devic
         names, fix = ", ".join(sorted(drifted)[:4]), "register_buffer or get_extra_state, or work it out from ctx.step"
         return Finding("Resume", False, f"{what}. Likely cause: {names} changes but is not in state_dict; use {fix}.")
     if _same(whole, attempt("again")):
-        cause = "state outside state_dict, in a callback, the optimizer or the Dataset"
+        cause = "state outside state_dict: in a global variable, a callback, the optimizer or the Dataset"
     else:
         cause = (
             "a global variable, the clock, an unseeded generator or a nondeterministic kernel: unbroken runs differ too"

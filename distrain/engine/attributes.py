@@ -84,6 +84,10 @@ class Attributes:
         found = {path: self._changed_in(path) for path in self._modules}
         return {path: values for path, values in found.items() if values}
 
+    def names(self) -> list[str]:
+        """Of those that have changed."""
+        return [f"{path}.{name}".lstrip(".") for path, values in self.changed().items() for name in values]
+
     def _changed_in(self, path: str) -> dict[str, Any]:
         values = {}
         for name, value in _attributes(self._modules[path]).items():

@@ -106,14 +106,14 @@ class Buffers:
 
     def movement(self) -> tuple[bool | torch.Tensor, bool]:
         """Whether any has new values, and whether any has a new shape. It does not wait for the device."""
-        live = self._find()
+        live: dict[Place, Any] = self._find()
         if not self._has_forms_of(live):
             return True, True
         if not self._copies:
             return False, False
         if any(norm.training and norm.track_running_stats for norm in self._norms):
             return True, False
-        moved = torch.stack([(live[place] != before).any() for place, before in self._copies.items()]).any()
+        moved = torch.stack([before.ne(live[place]).any() for place, before in self._copies.items()]).any()
         return bool(moved) if moved.is_cpu else moved, False
 
     @torch.no_grad()

@@ -91,6 +91,7 @@ class Learner:
             scale = LossScale() if in_fp16 else None
             self.turns.append(Turn(name, number, stepper, reduction, Guard(config.spike, team.size), scale))
         self.average = Average(list(self._trained.values()), config.ema) if config.ema else None
+        self._replays_scheduler = attempt.replays_scheduler
         self._has_two_points = any(turn.stepper.has_modes for turn in self.turns)
 
     def keep_untrained_in_eval_mode(self, turn: Turn) -> bool:
@@ -175,7 +176,7 @@ class Learner:
             modes.switch_off(self.task, training["modes"])
         for turn in self.turns:
             state = training["turns"][turn.name]
-            turn.stepper.restore(state["stepper"])
+            turn.stepper.restore(state["stepper"], self._replays_scheduler)
             turn.guard.restore(unpack(state["guard"]))
             turn.scale = LossScale(**state["scale"]) if state["scale"] else turn.scale
             if turn.reduction.buckets:

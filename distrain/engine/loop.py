@@ -87,10 +87,12 @@ class Loop:
                 self._note("split", finding)
             votes = self._take(step)
             if error := self._steps.incidents.error:
-                return self._save(Ending.failure(error))
-            if votes.halt:
-                return self._save(INTERRUPTED)  # before any validation, which may outlast the notice
-            if ending := self._settle(votes):
+                ending = self._save(Ending.failure(error))
+            elif votes.halt:
+                ending = self._save(INTERRUPTED)  # before any validation, which may outlast the notice
+            else:
+                ending = self._settle(votes)
+            if ending:
                 return ending
         raise AssertionError("the last step ends the run")
 
@@ -226,7 +228,7 @@ class Loop:
         """The guard has its say before weights are scored or stored. Returns the failure, if it ends the run."""
         incidents = self._steps.incidents
         incidents.settle(self._position, occasion)
-        return incidents.error and Ending.failure(incidents.error)
+        return Ending.failure(incidents.error) if incidents.error else None
 
     def _save(self, ending: Ending | None) -> Ending | None:
         if ending and ending.status in ("failed", "interrupted"):

@@ -4,6 +4,7 @@ import contextlib
 import inspect
 import math
 import re
+import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from fnmatch import fnmatchcase
@@ -102,13 +103,22 @@ class Stepper:
         scheduler = self._scheduler.state_dict() if self._scheduler else None
         return {"optimizer": self.optimizer.state_dict(), "scheduler": scheduler, "configured": self._configured}
 
-    def restore(self, state: dict[str, Any]) -> None:
-        """Where the config differs from the one that saved the state, as under PBT, the config wins."""
+    def restore(self, state: dict[str, Any], replay: bool = False) -> None:
+        """Where the config differs from the one that saved the state, as under PBT, the config wins.
+
+        If `replay`, the scheduler's horizon has changed, and the new schedule is followed to where the run is.
+        """
+        kept = ["fused", "foreach"]  # the device may be another
+        if replay:
+            with warnings.catch_warnings(action="ignore"):  # torch's, that no update came between the steps
+                for _ in range(state["scheduler"]["last_epoch"]):
+                    self._scheduler.step()
+            state, kept = state | {"scheduler": None}, [*kept, "lr", "momentum", "betas"]
         state = unpack_into(self.state(), state, "the optimizer's or scheduler's state")
         for saved, own in zip(state["optimizer"]["param_groups"], self.optimizer.param_groups, strict=True):
-            saved.update({name: own[name] for name in ("fused", "foreach") if name in own})  # the device may be another
+            saved.update({name: own[name] for name in kept if name in own})
         self.optimizer.load_state_dict(state["optimizer"])
-        if self._scheduler:
+        if self._scheduler and not replay:
             self._scheduler.load_state_dict(state["scheduler"])
         for index, group in enumerate(self.optimizer.param_groups):
             for name, new in self._configured[index].items():

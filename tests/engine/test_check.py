@@ -15,15 +15,23 @@ CALLS = itertools.count()
 class Flawed(distrain.Task):
     def __init__(self, flaw: str = ""):
         super().__init__()
-        self.flaw, self.calls = flaw, 0
+        self.flaw, self.calls, self.warm = flaw, 0, False
+        self.register_buffer("centre", torch.zeros(()))
         self.net = nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4) if flaw == "norm" else nn.Dropout(0.3))
 
     def loss(self, batch, ctx):
         x, y = batch["x"] + torch.randn_like(batch["x"]), batch["y"]
-        x = x - x.mean(0) if self.flaw == "mixing" else x
+        x = x - (x.mean(0) if self.flaw == "mixing" else self.centre)
         errors = (self.net(x)[:, : y.shape[1]] - y)[torch.arange(y.shape[1]) < batch["y_length"][:, None]].square()
-        self.calls += self.flaw == "counter" and not ctx.step
-        errors = errors * (1 + self.calls * bool(ctx.step) + (next(CALLS) * ctx.step if self.flaw == "global" else 0))
+        self.calls += self.flaw == "counter"
+        errors = errors * (1 + self.calls + self.warm + (next(CALLS) * ctx.step if self.flaw == "global" else 0))
+        self.warm = self.warm or (self.flaw == "flag" and ctx.step == 0 and self.training)
+        if self.flaw == "writing":
+            self.net[0].bias.data.copy_(-x.mean().expand(4))
+        if self.flaw == "buffer":
+            self.centre.lerp_(x.mean(), 0.5)
+        if self.flaw == "offset":
+            return distrain.Mean(errors.sum() + 5, len(errors))
         if self.flaw == "plain":
             return errors.mean()
         return distrain.Mean(errors.sum(), len(x) ** 2 if self.flaw == "count" else len(errors))
@@ -44,7 +52,11 @@ def flawed(folder, flaw):
         ("count", "Split", "`count` is not the number"),
         ("norm", "Split", "net.1 is a BatchNorm"),
         ("mixing", "Split", "rows affect one another"),
-        ("counter", "Resume", "calls changes but is not in state_dict"),
+        ("offset", "Split", "change the loss"),
+        ("counter", "Split", "each forward pass changes calls"),
+        ("buffer", "Split", "changes the buffer centre"),
+        ("writing", "Split", "writes to the parameter net.0.bias"),
+        ("flag", "Resume", "warm changes but is not in state_dict"),
         ("global", "Resume", "a global variable"),
     ],
 )
@@ -69,7 +81,7 @@ def augment(batch, library: str):
 
 @pytest.mark.parametrize(
     ("library", "flaw", "kept", "tried"),
-    [("torch", "", True, True), ("torch", "plain", False, True), ("numpy", "", True, False)],
+    [("torch", "", True, True), ("torch", "plain", False, True), ("numpy", "", True, True)],
 )
 def test_a_random_transform_is_named_and_is_no_flaw_of_the_task(tmp_path, library, flaw, kept, tried):
     given = {"data.transform": {"use": augment, "library": library}}
@@ -81,3 +93,25 @@ def test_a_random_transform_is_named_and_is_no_flaw_of_the_task(tmp_path, librar
 def test_a_batch_need_not_be_one_that_can_be_copied(tmp_path):
     given = {"data.transform": {"use": lambda batch: batch | {"names": batch.keys()}}}
     assert all(finding.kept and finding.tried for finding in distrain.check(flawed(tmp_path, "").config, given))
+
+
+class Around(distrain.Task):
+    def __init__(self, net, seen):
+        super().__init__()
+        self.net, self.seen = net, seen
+
+    def loss(self, batch, ctx):
+        self.seen.append("a batch")
+        return self.net(batch["x"]).square().mean()
+
+
+@pytest.mark.parametrize("given", ["as an argument", "in a closure"])
+def test_objects_that_are_given_come_back_as_they_were(tmp_path, given):
+    net, seen = nn.Sequential(nn.Linear(3, 4), nn.Dropout(0.5), nn.Linear(4, 1)).eval(), []
+    before, generator = {name: value.clone() for name, value in net.state_dict().items()}, torch.get_rng_state()
+    task = {"use": Around, "net": net, "seen": seen} if given == "as an argument" else lambda: Around(net, seen)
+    findings = distrain.check(flawed(tmp_path, "").config, {"task": task, "freeze": ["net.0"]})
+    assert [(finding.kept, finding.tried) for finding in findings] == [(True, True)] * 2
+    torch.testing.assert_close(net.state_dict(), before, rtol=0, atol=0)
+    assert all(each.requires_grad and each.grad is None for each in net.parameters())
+    assert not seen and not net[1].training and torch.equal(generator, torch.get_rng_state())

@@ -173,7 +173,7 @@ def test_bad_input_gets_one_message_and_leaves_no_folder(tmp_path, monkeypatch, 
 def test_a_mistyped_metric_loses_no_training(tmp_path):
     project = marks(tmp_path, [2, 1])
     with pytest.raises(distrain.InputError, match=r"reports no lss in validation; did you mean loss\?"):
-        project.train("validate.metric=lss")
+        project.train("validate.metric=lss", "validate.mode=min")
     assert project.open().latest.step == 1
     assert series(project.train(), phase="valid") == [(1, 2), (2, 1)]
 

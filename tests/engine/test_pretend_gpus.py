@@ -10,7 +10,14 @@ import torch
 from kit import ROOT, TESTS, succeeded
 
 pytestmark = pytest.mark.skipif(torch.backends.cuda.is_built(), reason="only a CPU build of torch can pretend")
-FILES = ["engine/test_cuda.py", "spikes/test_head_start.py", "resume/test_exact.py", "data/test_table_columns.py"]
+FILES = [
+    "engine/test_cuda.py",
+    "engine/test_habits.py",
+    "engine/test_probe.py",
+    "spikes/test_head_start.py",
+    "resume/test_exact.py",
+    "data/test_table_columns.py",
+]
 SETUP = "import torch; gpu = torch.device('cuda', 0); x = torch.ones(2, device=gpu); aside = torch.cuda.Stream(gpu)"
 
 

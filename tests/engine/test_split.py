@@ -131,7 +131,8 @@ def test_unused_parameters_empty_steps_and_missing_keys_are_the_same_on_two_work
     for run in (alone, pair):
         assert {name: value.item() for name, value in run.weights().items()} == pytest.approx(expected, abs=1e-6)
         assert (series(run, "low"), series(run, "high")) == ([(4, 1.5)], [(4, 6)])
-        assert (run.updates, [(event["kind"], event["step"]) for event in run.events]) == (3, [("empty", 2)])
+        events = [(event["kind"], event["step"]) for event in run.events]
+        assert (run.updates, events) == (3, [("split", 0), ("empty", 2)])
 
 
 def test_unused_parameters_that_were_not_announced_are_named(tmp_path):

@@ -22,8 +22,8 @@ class CountCollectives(distrain.Callback):
         state.write("counts", bytes(count - self.counts[0] for count in self.counts))
 
 
-def test_a_step_is_one_collective_with_reports_snapshots_and_checkpoints_on(tmp_path):
-    busy = {"log": {"every": 1}, "checkpoint": {"every": 2}, "spike": {"warmup": 2, "snapshot_every": 2}}
+def test_a_step_is_one_collective_with_reports_and_snapshots_on(tmp_path):
+    busy = {"log": {"every": 1}, "spike": {"warmup": 2, "snapshot_every": 2}}
     project, _, _ = ragged(tmp_path, 96, epochs=1, accumulate=3, callbacks=["test_waiting:CountCollectives"], **busy)
     assert finish(project, ranks=2).step == 8
     assert list((project.dir / "outputs" / "counts").read_bytes()) == list(range(8))

@@ -1,6 +1,5 @@
 """Compares the loss and gradient of some rows, whole and in parts, and tells the harmless differences from the rest."""
 
-import contextlib
 import math
 import warnings
 from collections.abc import Sequence
@@ -15,8 +14,9 @@ from distrain.data.functions import building
 from distrain.data.source import Source
 from distrain.engine.forward import context
 from distrain.engine.probe.passes import Conditions, Measured, Passes, Piece
+from distrain.engine.probe.slicing import rows_of
 from distrain.engine.probe.snapshot import Snapshot
-from distrain.engine.probe.steady import Obstacle, Steady
+from distrain.engine.probe.steady import Obstacle
 from distrain.errors import InputError
 from distrain.plan import MicroBatch
 from distrain.task import Task
@@ -74,7 +74,7 @@ class _Inquiry:
         self._spans = list(pairwise([0, *accumulate(sizes_of_parts(rows))]))
         self._noise: list[str] = []
         self._statistics = [f"{name} is a BatchNorm" for name in list(passes.batch_norms)[:1]]
-        self._steady_data = False
+        self._cuts_batches = False  # in place of reading each part by itself
 
     def conclude(self) -> Comparison:
         difference = obstacle = ""
@@ -95,7 +95,7 @@ class _Inquiry:
 
     def _find_difference(self, conditions: Conditions) -> str:
         whole, parts = self._measure_splits(conditions)
-        self._note_what_varies(whole)
+        self._note_what_varies(whole, conditions)
         if whole.noise and not _is_telling(whole):  # the constants may have masked nothing, or everything
             conditions = replace(conditions, level=0.01)
             whole, parts = self._measure_splits(conditions)
@@ -106,8 +106,8 @@ class _Inquiry:
         if not _is_telling(whole) and not whole.noise:
             raise Obstacle("the first rows give no finite loss")
         if self._may_be_harmless(whole, conditions):
-            # In eval mode most noise is off, and most statistics stand still.
-            conditions = replace(conditions, training=False)
+            # In eval mode most noise is off, and most statistics stand still once they have begun.
+            conditions = replace(conditions, training=False, earlier_parts=1)
             whole, parts = self._measure_splits(conditions)
             if _is_telling(whole) and self._agree(whole, parts, conditions):
                 return ""
@@ -117,19 +117,29 @@ class _Inquiry:
 
     def _read(self, spans: list[tuple[int, int]], draw: int = 0) -> list[Piece]:
         """`draw` decides the random numbers in the making of a batch."""
-        wanted = [MicroBatch(draw, number, 0, *span) for number, span in enumerate(spans)]
-        with Steady() if self._steady_data else contextlib.nullcontext():
-            return [Piece(batch, where.rows) for batch, where in zip(self._source.read(wanted), wanted, strict=True)]
+        if not spans:
+            return []
+        rows = self._rows
+        read = [(0, rows)] if self._cuts_batches else spans
+        batches = list(self._source.read([MicroBatch(draw, number, 0, *span) for number, span in enumerate(read)]))
+        if self._cuts_batches:
+            batches = [rows_of(batches[0], slice(*span), rows) for span in spans]
+        return [Piece(batch, stop - start) for batch, (start, stop) in zip(batches, spans, strict=True)]
+
+    def _measure(self, spans: list[tuple[int, int]], conditions: Conditions, draw: int = 0) -> list[Measured]:
+        return [
+            self._passes.measure(piece, conditions, self._read(self._spans[: conditions.earlier_parts]))
+            for piece in self._read(spans, draw)
+        ]
 
     def _measure_splits(self, conditions: Conditions) -> tuple[Measured, list[Measured]]:
-        pieces = self._read([(0, self._rows), *self._spans])
-        whole, *parts = (self._passes.measure(piece, conditions) for piece in pieces)
+        whole, *parts = self._measure([(0, self._rows), *self._spans], conditions)
         return whole, parts
 
-    def _whole(self, conditions: Conditions, draw: int = 0, after: Piece | None = None) -> Measured:
-        return self._passes.measure(self._read([(0, self._rows)], draw)[0], conditions, after)
+    def _whole(self, conditions: Conditions, draw: int = 0) -> Measured:
+        return self._measure([(0, self._rows)], conditions, draw)[0]
 
-    def _note_what_varies(self, whole: Measured) -> None:
+    def _note_what_varies(self, whole: Measured, conditions: Conditions) -> None:
         if whole.noise:
             _add(self._noise, "the task draws random numbers")
         if whole.steady.batch_norm:
@@ -138,6 +148,8 @@ class _Inquiry:
             _add(self._statistics, f"each forward pass changes the buffer {name}")
         for name in whole.written_parameters[:1]:
             _add(self._statistics, f"the forward pass writes to the parameter {name}")
+        if whole.moved_attributes and not self._statistics and self._remembers(whole, conditions):
+            self._statistics.append(f"each forward pass changes {', '.join(whole.moved_attributes[:3])}")
 
     def _agree(self, whole: Measured, parts: list[Measured], conditions: Conditions) -> bool:
         gap, tolerance = _gap(whole, parts), _tolerance(whole)
@@ -147,17 +159,14 @@ class _Inquiry:
         return all(found <= max(tolerance, 2 * limit) < math.inf for found, limit in zip(gap, rounding, strict=True))
 
     def _data_is_random(self, whole: Measured, conditions: Conditions) -> bool:
-        """If so, torch's random numbers in it are held still from now on."""
+        """If so, the parts are cut out of the whole batch from now on."""
         names = [f"data.{name}" for name in ("collate", "transform") if getattr(self._config.data, name)]
-        if not names or not any(_differ(whole, self._whole(conditions, draw)) for draw in (1, 2)):
+        if self._cuts_batches or not names or not any(_differ(whole, self._whole(conditions, draw)) for draw in (1, 2)):
             return False
         if _differ(whole, self._whole(conditions)):  # then it is the task that is not repeatable
             return False
-        noise = f"{' or '.join(names)} draws random numbers"
-        if self._steady_data:
-            raise Obstacle(f"{noise} that cannot be held still")
-        self._steady_data = True
-        _add(self._noise, noise)
+        self._cuts_batches = True
+        _add(self._noise, f"{' or '.join(names)} draws random numbers")
         return True
 
     def _may_be_harmless(self, whole: Measured, conditions: Conditions) -> bool:
@@ -171,11 +180,14 @@ class _Inquiry:
         if any(_differ(whole, self._whole(replace(conditions, seed=seed))) for seed in (1, 2)):
             _add(self._noise, "the task draws random numbers")
             return True
-        if _differ(whole, self._whole(conditions, after=self._read(self._spans[:1])[0])):
-            if not self._statistics:
-                self._statistics.append("the task remembers earlier micro-batches")
-            return True
-        return False
+        remembers = self._remembers(whole, conditions)
+        if remembers and not self._statistics:
+            self._statistics.append("the task remembers earlier micro-batches")
+        return remembers
+
+    def _remembers(self, whole: Measured, conditions: Conditions) -> bool:
+        after = self._whole(replace(conditions, earlier_parts=conditions.earlier_parts + 1))
+        return _differ(whole, after) and not _differ(whole, self._whole(conditions))
 
     def _describe(self, whole: Measured, parts: list[Measured]) -> str:
         gap, of_turn = _gap(whole, parts), f" of {self._turn}" if self._turn else ""

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from distrain.config.settings import Config
+from distrain.engine.attributes import Attributes
 from distrain.engine.forward import Forward
 from distrain.engine.optimizers import trained_parameters
 from distrain.engine.probe.snapshot import Snapshot
@@ -26,13 +27,17 @@ SKETCH = 1021  # numbers that stand for a larger gradient; a prime, so as not to
 
 @dataclass(frozen=True)
 class Conditions:
-    """`seed` decides the random numbers that cannot be held still; `level` and `jitter` are those of `Steady`."""
+    """`seed` decides the random numbers that cannot be held still; `level` and `jitter` are those of `Steady`.
+
+    `earlier_parts` is the number of passes that come first, and leave their traces for the one that is measured.
+    """
 
     precision: str = "fp32"
     training: bool = True
     level: float = 0.5
     jitter: bool = False
     seed: int = 0
+    earlier_parts: int = 0
 
 
 class Piece(NamedTuple):
@@ -53,6 +58,7 @@ class Measured(NamedTuple):
     noise: bool
     moved_buffers: list[str]
     written_parameters: list[str]
+    moved_attributes: list[str]
 
 
 class Passes:
@@ -61,6 +67,7 @@ class Passes:
     def __init__(self, task: Task, config: Config, device: torch.device, ctx: Context, snapshot: Snapshot) -> None:
         self._task, self._config, self._device, self._ctx, self._snapshot = task, config, device, ctx, snapshot
         self._trained = list(trained_parameters(task, config.turns[ctx.optimizer or ""]).values())
+        self._attributes = Attributes(task, device)
         self._has_generators = bool(OwnGenerators(task))
         self._forwards: dict[tuple[str, int], Forward] = {}
         self.batch_norms = {
@@ -69,13 +76,10 @@ class Passes:
             if isinstance(module, nn.modules.batchnorm._BatchNorm) and (module.training or module.running_mean is None)
         }
 
-    def measure(self, piece: Piece, conditions: Conditions, after: Piece | None = None) -> Measured:
-        """From the task's own state, or from that in which a pass on `after` leaves it."""
+    def measure(self, piece: Piece, conditions: Conditions, earlier: list[Piece]) -> Measured:
         with self._snapshot.restored():
             self._set_modes(conditions)
-            if after:
-                self._measure(after, conditions)
-            return self._measure(piece, conditions)
+            return [self._measure(each, conditions) for each in (*earlier, piece)][-1]
 
     def _set_modes(self, conditions: Conditions) -> None:
         if not conditions.training:
@@ -106,9 +110,9 @@ class Passes:
         gradient = torch.cat([_sketch(parameter) for parameter in self._trained]).cpu().double()
         in_norms = {id(buffer) for norm in self.batch_norms.values() for buffer in norm.buffers()}
         buffers = {name: each for name, each in self._task.named_buffers() if id(each) not in in_norms}
-        changes = (self._changed(buffers), self._changed(dict(self._task.named_parameters())))
+        moved = (self._changed(buffers), self._changed(dict(self._task.named_parameters())), self._attributes.names())
         total = float(loss.value) * loss.weight if loss.count else 0.0
-        return Measured(total, gradient, float(loss.count), loss.weight == 1, steady, noise, *changes)
+        return Measured(total, gradient, float(loss.count), loss.weight == 1, steady, noise, *moved)
 
     def _backward(self, total: torch.Tensor) -> None:
         if not self._config.find_unused_parameters:
@@ -127,7 +131,7 @@ class Passes:
 def _in_plain_operators(device: torch.device) -> Iterator[None]:
     """Compiled code, and attention's fused kernels on a GPU, draw their dropout out of a dispatch mode's sight."""
     with contextlib.ExitStack() as stack:
-        stack.enter_context(torch.compiler.set_stance("force_eager"))  # type: ignore[arg-type]
+        stack.enter_context(torch.compiler.set_stance("force_eager"))
         if device.type == "cuda":
             stack.enter_context(nn.attention.sdpa_kernel(nn.attention.SDPBackend.MATH))
         yield

@@ -44,7 +44,7 @@ class Snapshot:
         self._uncopied: dict[int, list[torch.Tensor]] = {}
         self._copies: list[tuple[torch.Tensor, torch.Tensor]] = []
         self._aliases: dict[int, torch.Tensor] = {}
-        variables = _variables_named_by(list(reachable(*roots, descend=_is_state)))
+        variables = _variables_named_by([*roots, *reachable(*roots, descend=_is_state)])
         for owner, name, value in variables:
             self._undo.append(partial(_rebind, owner, name, value))
         roots = (*roots, *(value for *_, value in variables))

@@ -25,9 +25,7 @@ class Steady(TorchDispatchMode):
     It notes whether there was `noise`, whether any was a `choice` among rows or places, and the coarsest `epsilon`.
     """
 
-    def __init__(
-        self, level: float = 0.5, jitter: bool = False, before_write: Callable[[torch.Tensor], None] | None = None
-    ) -> None:
+    def __init__(self, level: float, jitter: bool, before_write: Callable[[torch.Tensor], None]) -> None:
         super().__init__()
         self._level, self._jitter, self._before_write = level, jitter, before_write
         self._draws, self.choice, self.batch_norm, self.epsilon = 0, False, False, 0.0
@@ -40,7 +38,7 @@ class Steady(TorchDispatchMode):
         name, kwargs = func.overloadpacket.__name__.rstrip("_"), kwargs or {}
         if "c10d" in func.namespace:
             raise Obstacle("the task communicates with the other workers by itself")
-        if func._schema.is_mutable and self._before_write:
+        if func._schema.is_mutable:
             for tensor in _written(func, args, kwargs):
                 self._before_write(tensor)
         if name == "native_dropout":
