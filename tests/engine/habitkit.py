@@ -19,8 +19,8 @@ class Base(distrain.Task):
     def __init__(self, how: str = ""):
         super().__init__()
         self.how = how
-        with torch.random.fork_rng():
-            torch.manual_seed(11)
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(11)
             self.inner, self.outer = nn.Linear(5, 7), nn.Linear(7, 1)
             self.build()
 
