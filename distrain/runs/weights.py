@@ -4,12 +4,12 @@ from collections.abc import Mapping
 from typing import Any
 
 import safetensors
-import safetensors.torch
 import torch
 from pyarrow import fs
 
 from distrain.errors import InputError
 from distrain.runs import checkpoints
+from distrain.runs.export import read_safetensors
 from distrain.runs.packing import is_late_buffer, unpack_into
 from distrain.runs.run import open_run
 from distrain.storage import Location
@@ -82,6 +82,6 @@ def read_weights(source: Location) -> Mapping[str, Any]:
     if checkpoint := find_weights(source):
         return dict(checkpoint.load(checkpoints.WEIGHTS))
     try:
-        return safetensors.torch.load_file(source.path) if source.local else safetensors.torch.load(source.read())
+        return read_safetensors(source)
     except safetensors.SafetensorError as error:
         raise InputError(f"init_from: {source} is damaged: {error}") from None

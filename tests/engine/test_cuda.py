@@ -119,7 +119,7 @@ def test_a_host_copy_has_the_values_of_its_moment(monkeypatch, roomy):
         host_copy.HostCopy(),
         {"on": [torch.zeros(1 << 24, device="cuda") for _ in range(4)], "off": torch.zeros(1)},
     )
-    memory.make_room(state)
+    assert memory.make_room(state, spare=0)
     torch.cuda._sleep(200_000_000)
     torch._foreach_add_(state["on"], 1)
     copy = memory.take(state)
