@@ -62,7 +62,8 @@ def test_a_killed_sweep_goes_on_mid_trial_and_asha_remembers_its_rungs(tmp_path)
     sweep = project.open()
     ends = {x: (trial.status, trial.run.step) for x, trial in by_x(sweep).items()}
     assert ends == {3: ("finished", 8), 4: ("stopped_early", 2), 5: ("stopped_early", 2), 9: ("stopped_early", 2)}
-    redone = [call for call, count in Counter(tuple(call[:2]) for call in calls(project)).items() if count > 2]
+    counts = Counter(tuple(call[:2]) for call in calls(project) if call[1] != "0")  # the first step is probed too
+    redone = [call for call, count in counts.items() if count > 2]
     assert redone == [("5", "1")]
     best = sweep.best
     assert (best.params, best.best_step, best.value) == ({"task.x": 3}, 4, pytest.approx(1 / 4 + 0.15))
