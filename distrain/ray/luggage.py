@@ -61,7 +61,8 @@ class Luggage:
         # `root: .` says where the project is, and not that all in it is an input. It leads to what travels anyway.
         for path in project_paths:
             if files := [file for file in luggage.files if Path(file).is_relative_to(path)]:
-                luggage.inputs[path] = files
+                # One further up, such as /data, may be each host's own: then it is enough that the host has it.
+                luggage.inputs[path] = files if path in luggage.folders else []
         return luggage
 
     @property

@@ -110,6 +110,8 @@ class Arrival:
 def _is_here(files: dict[str, str], path: str = "") -> bool:
     if os.path.isdir(path) and all(map(os.path.exists, files)):
         return True  # a shared folder, in which the user's code may well be writing
+    if path and not files:
+        return False
     return all(_checksum(file) == checksum for file, checksum in files.items())
 
 

@@ -147,6 +147,16 @@ def test_an_argument_that_names_the_project_leads_a_worker_to_what_was_sent(post
     assert set(os.listdir(arrived.task.args["notes"])) == {"samples.py", "t.parquet", "vocab.txt"}
 
 
+@pytest.mark.parametrize(("path", "is_on_host"), [("/", True), ("..", True), ("..", False)])
+def test_a_folder_above_the_project_is_the_hosts_own_if_it_has_one(post, tmp_path, path, is_on_host):
+    project = with_path_argument(tmp_path / "data" / "p", path)
+    config = preflight.check_code(load_config(project.config))
+    packed = post.parcel(config)
+    shutil.rmtree(project.folder if is_on_host else project.folder.parent)
+    arrived = packed.open(str(tmp_path / "shelf")).config(config).task.args["notes"]
+    assert os.path.isdir(arrived) and (arrived == config.task.args["notes"]) == is_on_host
+
+
 def test_a_tracked_folder_of_data_is_never_sent_in_part(tmp_path):
     write(tmp_path, dict.fromkeys(["a.py", "prompts/en/a.txt", "images/cat/1.png"], "1"))
     write(tmp_path, {"images/dog/1.png": "1" * (luggage.ASSET_BYTES + 1)})
