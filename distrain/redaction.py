@@ -7,6 +7,7 @@ one anywhere, so each process remembers the secrets of the configs that it has m
 import json
 import re
 from collections.abc import Callable, Iterator, Mapping
+from functools import lru_cache
 from typing import Any
 from urllib.parse import quote, quote_plus, unquote
 
@@ -19,11 +20,14 @@ _ALWAYS = re.compile(
 )
 # A `key` or a `token` may as well be a column or a piece of a vocabulary. The word before it often tells.
 _OF_A_SERVICE = (
-    "api|access|secret|private|auth|oauth|bearer|refresh|session|security|license|licence|encryption|signing|ssh|sas"
-    "|account|subscription|app|bot|client|service|hf|hub|huggingface|wandb|comet|neptune|mlflow|openai|anthropic"
-    "|aws|azure|gcp|github|gitlab|kaggle|slack|telegram|discord|db|database|smtp|ftp|proxy|redis"
+    "api|access|secret|private|auth|oauth|bearer|refresh|security|license|licence|encryption|signing|ssh|sas"
+    "|subscription|bot|hf|hub|huggingface|wandb|comet|neptune|mlflow|openai|anthropic|aws|azure|gcp|github|gitlab"
+    "|kaggle|slack|telegram|discord"
 )
-_CREDENTIAL = re.compile(rf"(.* )?(({_OF_A_SERVICE}) ?(keys?|tokens?|pass|pw)|access key id|webhook url)|token")
+_CREDENTIAL = re.compile(
+    rf"(.* )?(({_OF_A_SERVICE}) ?(keys?|tokens?)|(db|database|smtp|ftp|proxy|redis|ssh|user|admin) ?(pass|pw)"
+    r"|access key id|webhook url)|token"
+)
 _OF_THE_DATA = re.compile(
     r"(.* )?(pad|padding|bos|eos|eot|sos|unk|unknown|oov|sep|cls|class|mask|start|end|stop|blank|special|placeholder"
     r"|label|target|input|output|text|image|feature|column|metric|sort|group|cache|split|state|dict) (key|token)"
@@ -59,6 +63,7 @@ def words_of(name: str) -> list[str]:
     return re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
 
 
+@lru_cache(maxsize=1024)
 def _names_secret(name: str) -> bool:
     words = words_of(name)
     return bool(words and (_ALWAYS.fullmatch(words[-1]) or _CREDENTIAL.fullmatch(" ".join(words))))
@@ -89,6 +94,8 @@ def _replace_within(text: str, assignment: re.Pattern[str], change: Callable[[st
         start, end = match.span(match.lastindex or 0)
         return match.string[match.start() : start] + change(match.string[start:end]) + match.string[end : match.end()]
 
+    if len(text) < 16 and "=" not in text and "@" not in text:  # an argument may be a whole vocabulary
+        return text
     for pattern in _IN_ANY_TEXT:
         text = pattern.sub(replaced, text)
     return assignment.sub(lambda match: replaced(match) if is_secret(match[1], match[2]) else match[0], text)

@@ -62,6 +62,7 @@ ORDINARY |= {"think_token": "<|think|>", "token": 50256, "special_tokens": ["<a>
 ORDINARY |= {"secret_dim": 32, "author": "someone", "forward_pass": "twice", "pad_token_id": 0, "monkey": "capuchin"}
 ORDINARY |= {"url": "http://host:8080/a@b?page=2", "db": "postgresql://me@db/rows", "password_file": "/run/pw"}
 ORDINARY |= {"rule": "***", "cache_key": "0123456789abcdef", "use_auth_token": True, "yes_token": "Yes"}
+ORDINARY |= {"session_key": "session_id", "client_key": "hospital"}
 
 
 @pytest.mark.parametrize(("name", "value"), ORDINARY.items())
