@@ -95,7 +95,7 @@ class Ledger:
         finally:
             self.lease.release()
         if isinstance(error, InputError) and self._is_new and not any(map(self.has_saved, self.entries)):
-            self.folder.remove()
+            layout.remove_own(self.folder)
 
     def compare_data(self, entry: Entry, fingerprints: dict[str, str]) -> None:
         """`fingerprints` are those of the trial's data today. Scores on other data could not be ranked with its own."""

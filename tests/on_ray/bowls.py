@@ -26,7 +26,8 @@ class Bowl(distrain.Task):
             return (self.x - 3) ** 2 + 1 / (ctx.step + 1) + self.rise * ctx.step + self.x * batch["v"].float().mean()
         with open(self.notes / "calls", "a") as calls:
             calls.write(f"{self.x:g} {ctx.step} {os.getpid()} {len(BUILT)} {torch.get_default_dtype()} {time.time()}\n")
-        while (self.notes / "meet").exists() and self.processes() < int((self.notes / "meet").read_text()):
+        meet = self.notes / "meet"  # not in step 0, which one worker probes while the others wait
+        while ctx.step and meet.exists() and self.processes() < int(meet.read_text()):
             time.sleep(0.02)
         torch.set_default_dtype(torch.float64)
         order = self.notes / f"{self.x:g}-at-{ctx.step}"

@@ -132,10 +132,11 @@ class TestOnOneRay:
     def test_optuna_on_two_pools_at_once_with_nothing_leaking_and_more_trials_later(self, tmp_path):
         options = {"space": {"task.x": {"uniform": [0, 9]}}, "search": "optuna", "trials": 10, "concurrent": None}
         project = bowl(tmp_path, **options, epochs=2)
-        (tmp_path / "meet").write_text("4")  # the first trial's first step waits for the second trial's
+        (tmp_path / "meet").write_text("4")  # the first trial's second step waits for the second trial
         sweep = distrain.tune(project.config)
         assert len({call[2] for call in calls(project)}) == 4
-        assert {tuple(call[3:5]) for call in calls(project) if call[1] == "0"} == {("1", "torch.float32")}
+        firsts = {(call[0], call[2]): tuple(call[3:5]) for call in reversed(calls(project))}  # by trial and process
+        assert set(firsts.values()) == {("1", "torch.float32")}
         assert all(trial.value == pytest.approx((x - 3) ** 2 + 1 / 4, abs=1e-5) for x, trial in by_x(sweep).items())
         times = {x: [float(call[5]) for call in calls(project) if call[0] == f"{x:g}"] for x in by_x(sweep)}
         assert any(a[1] > b[0] for a, b in pairwise(sorted((min(each), max(each)) for each in times.values())))
