@@ -202,7 +202,7 @@ def tuned_classifier(folder: Path, seed: int) -> Config:
 
 
 def tuned_gpt2(folder: Path, seed: int) -> Config:
-    """50 steps of English, 25 of code and 25 of English, with a warm restart. The texts lie in the folder above."""
+    """It learns 4 rows of English by heart in 60 steps, and then meets code for 20. The texts lie one folder up."""
     from transformers import AutoTokenizer
 
     tokenizer, generator = AutoTokenizer.from_pretrained(PRETRAINED), np.random.default_rng(seed)
@@ -213,12 +213,12 @@ def tuned_gpt2(folder: Path, seed: int) -> Config:
         for name in ("english", "code")
     )
     tests, english, code = (
-        np.r_[english[:24], code[:8]],
-        *(generator.permutation(each[24:]) for each in (english, code)),
+        np.r_[english[:16], code[:16]],
+        *(generator.permutation(each[16:]) for each in (english, code)),
     )
-    train = write_table(folder / "train.parquet", tokens=np.r_[english[:100], code[:50], english[100:150]])
+    train = write_table(folder / "train.parquet", tokens=np.r_[np.tile(english[:4], (30, 1)), code[:40]])
     data = {"train": train, "valid": write_table(folder / "valid.parquet", tokens=tests), "shuffle": False}
-    own = {"task": {"use": LastBlock}, "batch_size": 2, "epochs": 1, "lr_scheduler": restarts(60)}
+    own = {"task": {"use": LastBlock}, "batch_size": 2, "epochs": 1, "lr_scheduler": restarts(70)}
     return own | {"data": data, "optimizer": adam(1e-3)}
 
 

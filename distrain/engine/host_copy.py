@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from distrain.engine.memory import free_bytes, is_out_of_memory
+from distrain.engine.memory import free_bytes, is_out_of_memory, transient_bytes
 from distrain.engine.trees import map_tensors
 
 
@@ -40,12 +40,12 @@ def _download_stream(gpu: torch.device) -> torch.cuda.Stream:
 
 
 def bytes_of(tree: Any) -> int:
-    """The host memory that a copy of a tree takes."""
+    """The host memory that a copy of a tree takes. torch rounds what it pins up to a power of two (torch 2.13)."""
     sizes: dict[Any, int] = {}
 
     def count(tensor: torch.Tensor) -> None:
         if tensor.layout == torch.strided:
-            sizes[_identity(tensor)] = tensor.nbytes
+            sizes[_identity(tensor)] = 1 << (tensor.nbytes - 1).bit_length() if tensor.is_cuda else tensor.nbytes
 
     map_tensors(tree, count)
     return sum(sizes.values())
@@ -61,6 +61,7 @@ class HostCopy:
     def __init__(self) -> None:
         self._buffers: list[torch.Tensor] = []
         self._forms: list[tuple[Any, ...]] = []
+        self._size = 0
         self._arrived: torch.cuda.Event | None = None
 
     def take(self, tree: Any) -> Any:
@@ -81,22 +82,26 @@ class HostCopy:
                 self._arrived.synchronize()
 
     def make_room(self, tree: Any, spare: float) -> bool:
-        """Get and touch the memory for such a tree, if `spare` times as much stays free. It reads only shapes.
+        """Get and touch the memory for such a tree, if `spare` times as much stays free, and what training needs.
 
-        Asking first matters: past a cgroup's limit or the host's memory, no allocation fails. The process is killed.
+        It reads only the tensors' shapes. It asks first, since past a cgroup's limit or the host's memory no
+        allocation fails: the process is killed.
         """
         size = bytes_of(tree)
-        missing = size - sum(buffer.nbytes for buffer in self._buffers)
-        if missing <= 0:
-            return True
-        if missing + spare * size > free_bytes():
-            return False
+        if size > self._size:
+            fits = size - self._size + max(spare * size, transient_bytes()) <= free_bytes()
+            if not (fits and self._allocate(tree)):
+                return False
+        self._size = size
+        return True
+
+    def _allocate(self, tree: Any) -> bool:
         try:
             self._fill(tree, lambda buffer, _: buffer.zero_())
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
                 raise
-            self._buffers, self._forms = [], []
+            self._buffers, self._forms, self._size = [], [], 0
             return False
         return True
 

@@ -8,6 +8,7 @@ import psutil
 import torch
 
 MEMBERSHIP = Path("/proc/self/cgroup")
+STATUS = Path("/proc/self/status")
 CGROUPS = Path("/sys/fs/cgroup")
 
 # By the controller that /proc names, which is none in version 2: the mount, the limit, the use, and the cache in it.
@@ -20,6 +21,14 @@ _CGROUP_FILES = {
 def free_bytes() -> int:
     """The least that the host, the process's own limits and its cgroups leave."""
     return min(psutil.virtual_memory().available, *_left_by_rlimits(), *_left_by_cgroups(), 1 << 62)
+
+
+def transient_bytes() -> int:
+    """How far the process is below its peak: what a step on a CPU, or a validation, is likely to take again."""
+    if not STATUS.exists():
+        return 0
+    kilobytes = dict(line.split()[:2] for line in STATUS.read_text().splitlines() if line.startswith("Vm"))
+    return 1024 * (int(kilobytes.get("VmHWM:", kilobytes["VmRSS:"])) - int(kilobytes["VmRSS:"]))
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -32,6 +32,14 @@ def test_with_room_for_one_snapshot_it_is_the_newest(monkeypatch):
     assert (snapshots.most, snapshots.steps, snapshots.get(32)[0].tolist()) == (1, [32], [32] * 4)
 
 
+def test_no_snapshot_takes_the_memory_that_the_process_has_needed_before(monkeypatch):
+    torch.ones(25 * 10**6)  # 100 MB, as a step's activations come and go
+    monkeypatch.setattr(host_copy, "free_bytes", lambda: 80 * 10**6)
+    snapshots = Snapshots()
+    snapshots.add(8, [torch.zeros(4)])
+    assert snapshots.steps == []
+
+
 def test_an_allocation_that_fails_all_the_same_costs_only_the_snapshot(monkeypatch):
     monkeypatch.setattr(host_copy, "free_bytes", lambda: 1 << 62)
     snapshots = Snapshots()
