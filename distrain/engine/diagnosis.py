@@ -75,7 +75,8 @@ class Probe:
                 # Gradients stay on, as a loss may use them.
                 loss = self._learner.forward(rows, where, ctx, Results(self._attempt.config.task.name), turn.number)
                 value, count = to_host([loss.value, loss.count])
-                totals += torch.tensor([value * loss.weight, count], dtype=torch.float64)
+                if count:  # or its value may be NaN
+                    totals += torch.tensor([value * loss.weight, count], dtype=torch.float64)
                 del loss  # or its graph would stay beside the next one's
         totals = totals.to(self._team.device)
         if self._team.size > 1:

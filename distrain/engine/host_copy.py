@@ -88,8 +88,8 @@ class HostCopy:
         allocation fails: the process is killed.
         """
         size = bytes_of(tree)
-        if size > self._size:
-            fits = size - self._size + max(spare * size, transient_bytes()) <= free_bytes()
+        if (missing := size - self._size) > 0:
+            fits = missing + max(spare * missing, transient_bytes()) <= free_bytes()
             if not (fits and self._allocate(tree)):
                 return False
         self._size = size
@@ -97,7 +97,7 @@ class HostCopy:
 
     def _allocate(self, tree: Any) -> bool:
         try:
-            self._fill(tree, lambda buffer, _: buffer.zero_())
+            self._fill(tree, lambda buffer, tensor: None)
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
                 raise
@@ -126,6 +126,6 @@ class HostCopy:
         form = (like.dtype, like.shape, like.stride())
         if self._forms[index : index + 1] != [form]:
             with torch.cuda.device_of(like):  # or pinning from another thread would open the first GPU
-                buffer = torch.empty_like(like, device="cpu", pin_memory=like.is_cuda)
+                buffer = torch.empty_like(like, device="cpu", pin_memory=like.is_cuda).zero_()  # touches it
             self._buffers[index : index + 1], self._forms[index : index + 1] = [buffer], [form]
         return self._buffers[index]

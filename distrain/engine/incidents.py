@@ -110,7 +110,8 @@ class Incidents:
             if self._investigate(step, turn, position.turns[turn.name], doubt, _BEFORE[occasion], quietly=True):
                 break
         if final and not self.error and any(turn.guard.is_wrecked for turn in self._turns):
-            self._end(f"{DIVERGED_HEADLINE}: the weights are damaged, and no earlier state is left to roll back to", 2)
+            headline = f"{DIVERGED_HEADLINE}: the weights are damaged, and no earlier state is left to roll back to"
+            self._end(headline, 2, can_go_on=False)
 
     def _keep_way_back(self, position: Position, wanted: bool) -> None:
         guards = [turn.guard for turn in self._turns]
@@ -188,12 +189,14 @@ class Incidents:
             headline = f"{DIVERGED_HEADLINE}: {MOST_ROLLBACKS} rollbacks in {ROLLBACK_STEPS:,} steps did not help"
             self._end(headline, PROBE_AT)
 
-    def _end(self, headline: str, alarms: int) -> None:
+    def _end(self, headline: str, alarms: int, can_go_on: bool = True) -> None:
         lines = [events.describe(event) for event in list(self._recent)[-alarms:]]
         lines = lines if len(lines) <= 5 else [*lines[:2], "...", *lines[-2:]]
         good = self._recovery.good_checkpoint
         saved = "No checkpoint is known to be good"
         if good is not None:
             saved = f"The last good checkpoint is of step {good}, and init_from can start another run from it"
-        advice = f"{saved}. The rows are in {layout.SKIPS}. The same command goes on after this step."
+        advice = f"{saved}. The rows are in {layout.SKIPS}."
+        if can_go_on:
+            advice += " The same command goes on after this step."
         self.error = SpikeError("\n  ".join([f"{headline}:", *lines]) + f"\n{advice}")
