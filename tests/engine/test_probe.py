@@ -13,6 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from kit import assert_same_run
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import distrain
 from distrain.engine.probe.comparison import sizes_of_parts
@@ -47,6 +48,8 @@ class Varied(Base):
         if extra == "set from the first batch":
             self.first = h.detach().mean(0) if self.first is None else self.first
             return h - self.first
+        if extra == "reentrant" and self.training:
+            return checkpoint(torch.tanh, h, use_reentrant=True)
         if extra == "cached output":
             self.last = h.detach()
         if not self.training:
@@ -99,6 +102,7 @@ def notes(run):
         ("tokens+numpy", "mean over tokens"),
         ("tokens+running centre", "mean over tokens"),
         ("tokens+set from the first batch", "mean over tokens"),
+        ("tokens+reentrant", "mean over tokens"),
         ("tokens+cached output", "mean over tokens"),
         ("tokens+bf16", "mean over tokens"),
         ("sum", "or a sum"),
@@ -249,11 +253,29 @@ def test_parts_cover_the_rows_unequally_and_avoid_single_rows(rows):
 
 @given(st.integers(1, 6 * SKETCH), st.integers(0, 99))
 def test_a_sketch_is_linear_and_about_keeps_the_length(size, seed):
-    def sketch(gradient):
-        parameter = nn.Parameter(torch.zeros(size))
-        parameter.grad = gradient.clone()
-        return _sketch(parameter)
-
     a, b = torch.randn(2, size, generator=torch.Generator().manual_seed(seed))
-    torch.testing.assert_close(sketch(a + 2 * b), sketch(a) + 2 * sketch(b))
-    assert 0.9 < sketch(a).norm() / a.norm() < 1.1
+    torch.testing.assert_close(_sketch(a + 2 * b), _sketch(a) + 2 * _sketch(b))
+    assert 0.9 < _sketch(a).norm() / a.norm() < 1.1
+
+
+class Language(distrain.Task):
+    """A small transformer in bf16 throughout, on rows of 12 to 20 tokens."""
+
+    def __init__(self, how: str):
+        super().__init__()
+        self.how, self.tokens = how, nn.Embedding(50, 32)
+        self.net = nn.Sequential(nn.TransformerEncoderLayer(32, 4, 64, batch_first=True), nn.Linear(32, 50))
+        self.bfloat16()
+
+    def loss(self, batch, ctx):
+        text = (batch["x"].repeat(1, 4) * torch.arange(7, 27)).long() % 50
+        labels = text.roll(1, 1).masked_fill(torch.arange(20) > 9 + 2 * batch["n"][:, None], -100)
+        mean, n = F.cross_entropy(self.net(self.tokens(text)).transpose(1, 2), labels), (labels >= 0).sum()
+        return distrain.Mean(mean.float() * n, n) if self.how == "weighted" else mean
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_in_bf16_a_small_error_of_weights_is_told_from_rounding(tmp_path, seed):
+    project(tmp_path / "a", Language, "weighted", seed=seed, **SPLIT).train()
+    with pytest.raises(distrain.InputError, match="mean over tokens"):
+        project(tmp_path / "b", Language, seed=seed, **SPLIT).train()

@@ -1,8 +1,9 @@
 """Compares the loss and gradient of some rows, whole and in parts, and tells the harmless differences from the rest."""
 
 import math
+import operator
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import accumulate, pairwise
 from typing import NamedTuple
@@ -37,10 +38,15 @@ class Comparison(NamedTuple):
 
 
 class Gap(NamedTuple):
-    """How far two results are apart, as shares of their size."""
+    """How far two results are apart, as shares of their size.
+
+    `weighting` is the part of the gradients' gap that lies along the parts' own gradients. Wrong weights put all of
+    it there and rounding little, so it shows a smaller fault than `gradient` does.
+    """
 
     loss: float
     gradient: float
+    weighting: float
 
 
 def compare(task: Task, config: Config, source: Source, device: torch.device, rows: int, length: int = 1) -> Comparison:
@@ -153,10 +159,11 @@ class _Inquiry:
 
     def _agree(self, whole: Measured, parts: list[Measured], conditions: Conditions) -> bool:
         gap, tolerance = _gap(whole, parts), _tolerance(whole)
-        if gap.loss <= tolerance and gap.gradient <= tolerance:
+        if all(map(operator.le, gap, tolerance)):
             return True
-        rounding = _gap(whole, [self._whole(replace(conditions, jitter=True))])
-        return all(found <= max(tolerance, 2 * limit) < math.inf for found, limit in zip(gap, rounding, strict=True))
+        rounding = _gap(whole, [self._whole(replace(conditions, jitter=True))], parts)
+        limits = [max(least, 2 * found) for least, found in zip(tolerance, rounding, strict=True)]
+        return all(map(math.isfinite, gap)) and all(map(operator.le, gap, limits))
 
     def _data_is_random(self, whole: Measured, conditions: Conditions) -> bool:
         """If so, the parts are cut out of the whole batch from now on."""
@@ -212,7 +219,7 @@ def _cause(whole: Measured, parts: list[Measured]) -> str:
 
     columns, target = torch.stack([joined(part) for part in parts], 1), joined(whole)
     residual = target - columns @ (torch.linalg.pinv(columns) @ target)
-    if residual.norm() > _tolerance(whole) * target.norm():
+    if residual.norm() > _tolerance(whole).gradient * target.norm():
         return (
             "rows affect one another, as in a contrastive loss or through padding that is not masked, or the loss "
             "adds up means that have different counts. Mask the padding, and weigh the terms in one distrain.Mean."
@@ -236,25 +243,36 @@ def _is_telling(whole: Measured) -> bool:
     return is_finite and (bool(whole.gradient.any()) or not (whole.noise or not whole.count))
 
 
-def _tolerance(whole: Measured) -> float:
-    return max(TOLERANCE, 4 * whole.steady.epsilon)
+def _tolerance(whole: Measured) -> Gap:
+    """In a gradient of only a few numbers, rounding does not average out."""
+    rounding = whole.steady.epsilon * (4 if len(whole.gradient) < 32 else 1)
+    return Gap(*(max(TOLERANCE, times * rounding) for times in (2, 4, 2)))
 
 
 def _differ(one: Measured, other: Measured) -> bool:
     """Of two passes over the same rows, which differ in rounding only through kernels that are not deterministic."""
     if not (_is_telling(one) and _is_telling(other)):
         return _is_telling(one) != _is_telling(other)
-    return max(_gap(one, [other])) > _tolerance(one) / 4
+    return max(_gap(one, [other])) > _tolerance(one).gradient / 4
 
 
-def _gap(whole: Measured, parts: list[Measured]) -> Gap:
-    """Parts may nearly cancel, so their own sizes set the scale too."""
-    count, total = whole.count or 1, sum(part.count for part in parts) or 1
+def _gap(whole: Measured, others: list[Measured], parts: list[Measured] | None = None) -> Gap:
+    """Between the mean of `whole` and that of `others`, on the scale of the `parts`, which may nearly cancel."""
+    parts = parts or others
 
-    def share(expected: torch.Tensor, terms: list[torch.Tensor]) -> float:
-        scale = max(float(expected.norm() / abs(count)), sum(float(term.norm()) for term in terms) / abs(total))
-        gap = float((expected / count - sum(terms) / total).norm())
-        return gap / (scale or 1) if math.isfinite(gap) else math.inf
+    def difference(value: Callable[[Measured], torch.Tensor]) -> torch.Tensor:
+        expected, found = value(whole) / (whole.count or 1), torch.stack([*map(value, others)]).sum(0) / _count(others)
+        scale = max(float(expected.norm()), sum(float(value(part).norm()) for part in parts) / abs(_count(parts)))
+        return (expected - found) / (scale or 1)
 
-    losses = [torch.tensor(each.loss, dtype=torch.float64) for each in (whole, *parts)]
-    return Gap(share(losses[0], losses[1:]), share(whole.gradient, [part.gradient for part in parts]))
+    loss = difference(lambda each: torch.tensor(each.loss, dtype=torch.float64))
+    gradient = difference(lambda each: each.gradient)
+    directions = torch.stack([part.gradient for part in parts], 1)
+    if not all(each.isfinite().all() for each in (loss, gradient, directions)):
+        return Gap(math.inf, math.inf, math.inf)
+    weighting = directions @ (torch.linalg.pinv(directions) @ gradient)
+    return Gap(float(loss.norm()), float(gradient.norm()), float(weighting.norm()))
+
+
+def _count(measured: list[Measured]) -> float:
+    return sum(each.count for each in measured) or 1

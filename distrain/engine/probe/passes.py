@@ -2,8 +2,9 @@
 
 import contextlib
 import random
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,6 +24,7 @@ from distrain.seeding import OwnGenerators, Purpose, derive
 from distrain.task import Context, Task
 
 SKETCH = 1021  # numbers that stand for a larger gradient; a prime, so as not to line up with its rows
+WATCHED_VALUES = 1 << 18  # biases and norms show what the large matrices would, for much less work
 
 
 @dataclass(frozen=True)
@@ -67,6 +69,7 @@ class Passes:
     def __init__(self, task: Task, config: Config, device: torch.device, ctx: Context, snapshot: Snapshot) -> None:
         self._task, self._config, self._device, self._ctx, self._snapshot = task, config, device, ctx, snapshot
         self._trained = list(trained_parameters(task, config.turns[ctx.optimizer or ""]).values())
+        self._watched = _smallest(self._trained)
         self._attributes = Attributes(task, device)
         self._has_generators = bool(OwnGenerators(task))
         self._forwards: dict[tuple[str, int], Forward] = {}
@@ -94,8 +97,7 @@ class Passes:
             parameter.requires_grad_(parameter in trained)
 
     def _measure(self, piece: Piece, conditions: Conditions) -> Measured:
-        for parameter in self._trained:
-            parameter.grad = None
+        gradients: Sequence[torch.Tensor | None] = [None] * len(self._watched)
         key = (conditions.precision, conditions.seed)
         if key not in self._forwards:
             changes: dict[str, Any] = {"compile": False, "precision": key[0], "seed": key[1]}
@@ -105,23 +107,23 @@ class Passes:
             where, results = MicroBatch(0, 0, 0, 0, piece.rows), Results(self._config.task.name)
             loss = self._forwards[key](piece.batch, where, self._ctx, results)
             if loss.objective is not None and loss.count:
-                self._backward(loss.objective.float() * loss.weight)
+                gradients = self._gradients_of(loss.objective.float() * loss.weight)
         noise = steady.noise or self._has_generators or _drew_from_globals(derive(key[1], Purpose.FORWARD, 0, 0, 0))
-        gradient = torch.cat([_sketch(parameter) for parameter in self._trained]).cpu().double()
+        gradient = torch.cat([_sketch(each).cpu() for each in map(_or_zeros, gradients, self._watched)]).double()
         in_norms = {id(buffer) for norm in self.batch_norms.values() for buffer in norm.buffers()}
         buffers = {name: each for name, each in self._task.named_buffers() if id(each) not in in_norms}
         moved = (self._changed(buffers), self._changed(dict(self._task.named_parameters())), self._attributes.names())
         total = float(loss.value) * loss.weight if loss.count else 0.0
         return Measured(total, gradient, float(loss.count), loss.weight == 1, steady, noise, *moved)
 
-    def _backward(self, total: torch.Tensor) -> None:
-        if not self._config.find_unused_parameters:
-            total.backward()  # reentrant checkpointing allows no other way
-            return
-        # DDP would count what `backward` reaches as used in the first step.
-        gradients = torch.autograd.grad(total, self._trained, allow_unused=True)
-        for parameter, gradient in zip(self._trained, gradients, strict=True):
-            parameter.grad = gradient
+    def _gradients_of(self, total: torch.Tensor) -> Sequence[torch.Tensor | None]:
+        """Not through `backward` if it can be helped: DDP would count what that reaches as used in the first step."""
+        if not _has_reentrant_checkpoint(total):
+            return torch.autograd.grad(total, self._watched, allow_unused=True)
+        for parameter in self._trained:
+            parameter.grad = None
+        total.backward()
+        return [parameter.grad for parameter in self._watched]
 
     def _changed(self, tensors: dict[str, Any]) -> list[str]:
         return [plain_name(name) for name, tensor in tensors.items() if self._snapshot.has_changed(tensor)]
@@ -143,12 +145,32 @@ def _drew_from_globals(seed: int) -> bool:
     return python_moved or np.random.random() != np.random.RandomState(seed & 0xFFFFFFFF).random()
 
 
-def _sketch(parameter: nn.Parameter) -> torch.Tensor:
+def _smallest(parameters: list[nn.Parameter]) -> list[nn.Parameter]:
+    """Up to `WATCHED_VALUES` in all, and at least a quarter of the tensors."""
+    ordered = sorted(parameters, key=torch.Tensor.numel)
+    within = sum(total <= WATCHED_VALUES for total in accumulate(each.numel() for each in ordered))
+    return ordered[: max(within, len(ordered) // 4, 1)]
+
+
+def _has_reentrant_checkpoint(result: torch.Tensor) -> bool:
+    waiting, seen = [result.grad_fn], set()
+    while waiting:
+        if (node := waiting.pop()) and node not in seen:
+            if "Checkpoint" in node.name():
+                return True
+            seen.add(node)
+            waiting += [following for following, _ in node.next_functions]
+    return False
+
+
+def _or_zeros(gradient: torch.Tensor | None, parameter: nn.Parameter) -> torch.Tensor:
+    return torch.zeros_like(parameter) if gradient is None else gradient.to_dense()
+
+
+def _sketch(gradient: torch.Tensor) -> torch.Tensor:
     """A sum of the gradient's stretches with random signs. It is linear, and about keeps lengths and angles."""
-    size = parameter.numel() * (2 if parameter.is_complex() else 1)
-    if parameter.grad is None:
-        return torch.zeros(min(size, SKETCH), device=parameter.device)
-    flat = (torch.view_as_real(parameter.grad) if parameter.is_complex() else parameter.grad).flatten().float()
+    flat = (torch.view_as_real(gradient) if gradient.is_complex() else gradient).flatten().float()
+    size = len(flat)
     if size <= SKETCH:
         return flat
     stretches, left = divmod(size, SKETCH)

@@ -54,7 +54,7 @@ class Steady(TorchDispatchMode):
         if out.is_floating_point():
             self.epsilon = max(self.epsilon, torch.finfo(out.dtype).eps)
             if self._jitter and name in _PRODUCTS:
-                size = max(torch.finfo(out.dtype).eps, FP32_JITTER[out.device.type])
+                size = max(torch.finfo(out.dtype).eps / 2, FP32_JITTER[out.device.type])
                 out.mul_(torch.empty_like(out).uniform_(1 - size, 1 + size))
         return out
 
