@@ -32,6 +32,7 @@ class Purpose(IntEnum):
     SEARCH = 9
     OWN = 10
     EPOCH = 11
+    ENTROPY = 12
 
 
 def derive(seed: int, purpose: Purpose, *place: int) -> int:
@@ -70,7 +71,7 @@ class OwnGenerators:
         found = {id(each): each for each in map(as_generator, reachable(*roots)) if each is not None}
         self._generators = list(found.values())
         streams: dict[bytes, int] = {}
-        self._streams = [streams.setdefault(_likeness(each), len(streams)) for each in self._generators]
+        self._streams = [streams.setdefault(likeness(each), len(streams)) for each in self._generators]
 
     def __len__(self) -> int:
         return len(self._generators)
@@ -106,7 +107,7 @@ def as_generator(item: Any) -> Any:
 
 def _reseed(generator: Any, seed: int) -> None:
     if isinstance(generator, np.random.BitGenerator):
-        generator.__setstate__(type(generator)(seed).__getstate__())  # with the sequence that `spawn` draws on
+        _restore(generator, _state(type(generator)(seed)))  # with the sequence that `spawn` draws on
     elif isinstance(generator, random.Random):
         generator.seed(seed)
     elif isinstance(generator, torch.Generator):
@@ -128,7 +129,7 @@ def _restore(generator: Any, state: Any) -> None:
         generator.__setstate__(state)
 
 
-def _likeness(generator: Any) -> bytes:
+def likeness(generator: Any) -> bytes:
     """Equal for generators that would draw the same numbers."""
     state = generator.state if isinstance(generator, np.random.BitGenerator) else _state(generator)
     return state.numpy().tobytes() if isinstance(state, torch.Tensor) else pickle.dumps(state)

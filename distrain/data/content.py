@@ -46,18 +46,15 @@ def _groups(rows: int) -> Iterator[list[int]]:
 
 def sketch(rows: int, read: Callable[[int], Any], out_of_time: Callable[[], bool]) -> dict[str, Any]:
     """Plain values. `scales` has, for each sum, how far rounding may move one of its floats."""
-    groups, squares, counts = [], np.zeros(_SUMS), np.zeros(_SUMS)
+    groups, squares, counts = list[Any](), np.zeros(_SUMS), np.zeros(_SUMS)
     for ids in _groups(rows):
         group = _Group()
-        for index in ids:
-            if groups and out_of_time():
-                break
+        for index in itertools.takewhile(lambda _: not (groups and out_of_time()), ids):
             group.add(index, read)
-        else:
-            groups.append(group.summary())
-            squares, counts = squares + group.squares, counts + group.counts
-            continue
-        break
+        if group.rows < len(ids):
+            break
+        groups.append(group.summary())
+        squares, counts = squares + group.squares, counts + group.counts
     scales = {str(at): float(f"{math.sqrt(squares[at] / counts[at]):.3g}") for at in np.flatnonzero(counts)}
     return {"count": rows, "scales": scales, "groups": groups}
 
@@ -65,10 +62,11 @@ def sketch(rows: int, read: Callable[[int], Any], out_of_time: Callable[[], bool
 class _Group:
     def __init__(self) -> None:
         self._digest = hashlib.sha256()
-        self._failed = self._absent = 0
+        self.rows = self._failed = self._absent = 0
         self._sums, self.squares, self.counts = [0.0] * _SUMS, [0.0] * _SUMS, [0] * _SUMS
 
     def add(self, index: int, read: Callable[[int], Any]) -> None:
+        self.rows += 1
         try:
             found = list(leaves(read(index)))
         except Exception:  # training will report it, if it comes to this row

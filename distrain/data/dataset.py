@@ -1,9 +1,9 @@
 """A map-style Dataset: anything with a length and rows by index."""
 
 import hashlib
-from collections.abc import Callable, Generator, Iterable, Mapping
-from dataclasses import dataclass
-from functools import cached_property
+import os
+from collections.abc import Generator, Iterable, Iterator, Mapping
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,15 +12,21 @@ from torch.utils.data import DataLoader, IterableDataset, default_collate
 
 from distrain.config.data import Data
 from distrain.config.references import Use
-from distrain.data.functions import bind, building
+from distrain.data.content import spread
+from distrain.data.dropped import RowList
+from distrain.data.fetching import Fetcher, FetcherByEpoch, Steps
+from distrain.data.forks import connections, holds_any
+from distrain.data.functions import bind, build
 from distrain.data.loaders import load
 from distrain.data.orders import Order, Recipe
 from distrain.data.schemas import is_list, require_columns
 from distrain.errors import InputError, suggest
 from distrain.plan import MicroBatch
-from distrain.seeding import Purpose, derive, seed_globals
 
-_SAMPLED = 64  # rows that stand for a Hugging Face data set in its fingerprint
+_SAMPLED = 64  # rows that stand for a Hugging Face data set in its digest
+_TRIED, _TRIED_AT_ONCE = 1024, 8  # rows among which some that a collate keeps are looked for
+
+Job = tuple[MicroBatch, list[int]]
 
 
 def comes_from(package: str, built: object) -> bool:
@@ -73,10 +79,11 @@ def measure_dataset(dataset: Any, name: str, recipe: Recipe) -> np.ndarray:
 
 
 class Outline(NamedTuple):
-    """What tells one Dataset from another. Only a Hugging Face one has stored rows to take a digest of."""
+    """What tells one Dataset from another. Only a Hugging Face one has `digests`. The driver adds a `sketch`."""
 
     rows: int
     digests: tuple[str, ...] = ()
+    sketch: dict[str, Any] | None = None
 
 
 def outline(dataset: Any) -> Outline:
@@ -96,79 +103,127 @@ def _is_exact(kind: pa.DataType) -> bool:
 
 
 class Built:
-    """A Dataset that is built on first use."""
+    """A Dataset that is built on first use. One that holds a socket or a pipe is built again in a forked process."""
 
     def __init__(self, key: str, use: Use, seed: int, known: Outline | None = None) -> None:
-        self.key, self._use, self._seed, self._known = key, use, seed, known
+        self.key, self.use, self._seed, self._known = key, use, seed, known
+        self._dataset: Any = None
+        self._only_in: int | None = None
 
     @cached_property
     def outline(self) -> Outline:
         return self._known or outline(self.dataset)
 
-    @cached_property
+    @property
+    def usable(self) -> bool:
+        return self._dataset is not None and self._only_in in (None, os.getpid())
+
+    @property
     def dataset(self) -> Any:
-        with building(self._seed):
-            built = self._use.build()
-        check_dataset(built, self.key, self._use)
-        if self._known and (rows := self._known.rows) != len(built):
-            raise InputError(f"{self.key}: {self._use.name} gave {rows} rows at first, and now {len(built)}")
-        return built
+        if not self.usable:
+            self._keep(check_dataset(self.build(), self.key, self.use))
+        return self._dataset
+
+    def build(self) -> Any:
+        """Whatever it gives, unchecked."""
+        before = connections()
+        self._dataset = build(self.use, self._seed, self.key)
+        self._only_in = os.getpid() if holds_any(self._dataset, connections() - before) else None
+        return self._dataset
+
+    def forget(self) -> None:
+        self._dataset = None
+
+    def _keep(self, built: Any) -> None:
+        self._known = self._known or outline(built)
+        if (rows := self._known.rows) != len(built):
+            raise InputError(f"{self.key}: {self.use.name} gave {rows} rows at first, and now {len(built)}")
+
+
+def fetcher_of(built: Built, data: Data, seed: int, training: bool) -> Fetcher:
+    dataset, plain = built.dataset, False
+    if comes_from("datasets", dataset):
+        plain = dataset.format["type"] != "custom"
+        if data.columns and plain:
+            require_columns(data.columns, dataset.column_names, built.key)
+            dataset = dataset.select_columns(data.columns)
+        if dataset.format["type"] is None and data.collate is None:
+            dataset = dataset.with_format("torch")  # default_collate would transpose plain lists
+    steps: Steps = [] if data.collate else [("default_collate", _stack)]
+    steps += [(use.name, bind(use, seed, training)) for use in (data.collate, data.transform) if use]
+    return Fetcher(built.key, dataset, steps, seed, plain)
 
 
 class DatasetSource:
     def __init__(self, built: Built, recipe: Recipe, data: Data, training: bool, pin: bool) -> None:
         self.rows, self.fingerprint = recipe.selection.rows, recipe.fingerprint(*built.outline.digests)
-        self._built, self._seed, self._data, self._training, self._pin = built, recipe.seed, data, training, pin
         self._order = Order(recipe, lambda name: measure_dataset(built.dataset, name, recipe))
+        self._loading = _Loading(built, recipe, data, training, pin)
+        self._fetchers = FetcherByEpoch[Job](self._loading.build, data.loaders)
 
     def row_ids(self, epoch: int, start: int, stop: int) -> list[int]:
         return self._order.ids(epoch)[start:stop].tolist()
 
     def read(self, wanted: Iterable[MicroBatch]) -> Generator[Any, None, None]:
+        self._order.check()  # its weights and lengths are those from before any set_epoch
         jobs = ((part, self.row_ids(part.epoch, part.start, part.stop)) for part in wanted)
-        yield from load(self._fetch, jobs, self._data.loaders, self._pin)
-
-    @cached_property
-    def _fetch(self) -> "_Fetch":
-        data, dataset, plain = self._data, self._built.dataset, False
-        if comes_from("datasets", dataset):
-            plain = dataset.format["type"] != "custom"
-            if data.columns and plain:
-                require_columns(data.columns, dataset.column_names, self._built.key)
-                dataset = dataset.select_columns(data.columns)
-            if dataset.format["type"] is None and data.collate is None:
-                dataset = dataset.with_format("torch")  # default_collate would transpose plain lists
-        collate, transform = (
-            bind(use, self._seed, self._training) if use else None for use in (data.collate, data.transform)
-        )
-        return _Fetch(dataset, plain, collate or _stack, transform, self._seed)
+        yield from self._fetchers.read(jobs, self._loading.load)
 
 
-@dataclass(frozen=True)
-class _Fetch:
-    """Makes one micro-batch. A `plain` data set draws no random numbers, and is asked for all the rows at once."""
+class _Loading:
+    """What loader processes need of a source. It is apart so that the source is in no cycle, and goes at once."""
 
-    dataset: Any
-    plain: bool
-    collate: Callable[[Any], Any]
-    transform: Callable[[Any], Any] | None
-    seed: int
+    def __init__(self, built: Built, recipe: Recipe, data: Data, training: bool, pin: bool) -> None:
+        self._built, self._recipe, self._data, self._training, self._pin = built, recipe, data, training, pin
+        self._used, self._rebuilt = False, dict[int, Fetcher]()
+        self._weights: np.ndarray | None = None
+        self._epoch = 0
 
-    def __call__(self, job: tuple[MicroBatch, list[int]]) -> Any:
+    def build(self) -> Fetcher:
+        if self._used:
+            self._built.forget()
+        self._used = True
+        fetcher = fetcher_of(self._built, self._data, self._recipe.seed, self._training)
+        self._weights = self._measure_weights() if fetcher.epochs else None
+        self._epoch = -1
+        return fetcher
+
+    def load(self, fetcher: Fetcher, jobs: Iterable[Job]) -> Generator[Any, None, None]:
+        if self._weights is not None and self._epoch != fetcher.epochs.epoch:
+            self._epoch = fetcher.epochs.epoch
+            if (self._weights != self._measure_weights()).any():
+                raise InputError(
+                    f"data.weights: set_epoch({self._epoch}) changed {self._recipe.weights}, but every epoch is drawn "
+                    "with the same weights. Keep them, and let set_epoch choose what each index stands for"
+                )
+        return load(partial(self._fetch, fetcher), jobs, self._data.loaders, self._pin)
+
+    def _measure_weights(self) -> np.ndarray | None:
+        name = self._recipe.weights
+        return measure_dataset(self._built.dataset, name, self._recipe).copy() if name else None
+
+    def _fetch(self, fetcher: Fetcher, job: Job) -> Any:
         part, ids = job
-        rows = self.dataset.__getitems__(ids) if self.plain else [self._row(part.epoch, index) for index in ids]
-        seed_globals(derive(self.seed, Purpose.COLLATE, part.step, part.part))
-        batch = self.collate(rows)
-        return self.transform(batch) if self.transform else batch
+        if not self._built.usable:
+            self._rebuilt[os.getpid()] = self.build()
+            self._rebuilt[os.getpid()].advance(part.epoch)
+        fetcher = self._rebuilt.get(os.getpid(), fetcher)
+        return fetcher.batch(part, RowList(fetcher.rows(part.epoch, ids)), partial(_others, fetcher, part.epoch))
 
-    def _row(self, epoch: int, index: int) -> Any:
-        seed_globals(derive(self.seed, Purpose.ROW, epoch, index))
-        return self.dataset[index]
+
+def _others(fetcher: Fetcher, epoch: int) -> Iterator[RowList]:
+    ids = spread(len(fetcher.dataset))[:_TRIED]
+    for start in range(0, len(ids), _TRIED_AT_ONCE):
+        try:
+            yield RowList(fetcher.rows(epoch, ids[start : start + _TRIED_AT_ONCE]))
+        except Exception:  # training reports it, if it comes to these rows
+            continue
 
 
 def _stack(rows: list[Any]) -> Any:
+    rows = [row for row in rows if row is not None]
     try:
-        return default_collate(rows)
+        return default_collate(rows) if rows else None
     except (RuntimeError, TypeError) as error:
         raise InputError(
             f"data.collate: the data set's rows cannot simply be stacked ({error}); "

@@ -82,7 +82,7 @@ def find_files(path: str) -> tuple[Format, list[File]]:
         if (kind := _format(file)) is None:
             raise InputError(f"{file} is not {_KNOWN}; if it is, end its name with .parquet, .csv, .tsv or .jsonl")
         return kind, [file]
-    files = [file for file in _list(top, pattern) if not file.name.lower().endswith(_LEFTOVERS)]
+    files = [file for file in list_files(top, pattern) if not file.name.lower().endswith(_LEFTOVERS)]
     with ThreadPoolExecutor(32) as pool:  # each part without a suffix takes a request
         formats = (map if top.local else pool.map)(_format, files)
         kinds = {file: kind for file, kind in zip(files, formats, strict=True) if kind}
@@ -132,7 +132,7 @@ def _series(file: File) -> str:
     return re.sub(r"[0-9a-f]*[0-9][0-9a-f]*", "0", posixpath.basename(file.stem))
 
 
-def _list(top: Location, pattern: list[str]) -> list[File]:
+def list_files(top: Location, pattern: list[str]) -> list[File]:
     def listing(deep: bool) -> list[fs.FileInfo]:
         return retrying(top, lambda: top.filesystem.get_file_info(fs.FileSelector(top.path, recursive=deep)))
 

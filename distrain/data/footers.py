@@ -46,10 +46,15 @@ class _Part:
     parsed: int
 
 
+def hashed_whole(files: Sequence[File]) -> int:
+    """The size up to which all of a file goes into the digest."""
+    return max(_LEAST_HASHED, _HASHED // len(files))
+
+
 def survey(files: Sequence[File], columns: Sequence[str] | None) -> dict[str, Any]:
     """All that `ParquetTable` needs to know, as plain values."""
     partitions = partition_values(files)
-    hashed = max(_LEAST_HASHED, _HASHED // len(files))
+    hashed = hashed_whole(files)
 
     def look(index: int) -> _Part:
         keys = {key: values[index] for key, values in partitions.items()}
@@ -94,7 +99,7 @@ def _survey_file(file: File, columns: Sequence[str] | None, keys: dict[str, pa.S
         digest = hashlib.sha256(repr(sorted(file.partition.items())).encode())
         if whole is not None:
             digest.update(whole)
-        else:  # the footer has each row group's statistics and exact size, so little can change behind its back
+        else:  # `Shelf.inner_digest` stands for what lies between
             tail = footer.serialized_size + 8
             digest.update(stream.read_at(_LEAST_HASHED, 0) + stream.read_at(tail, file.size - tail))
     return _Part(

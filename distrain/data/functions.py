@@ -2,8 +2,9 @@
 
 import inspect
 import random
+import zlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -12,7 +13,7 @@ import numpy as np
 import torch
 
 from distrain.config.references import Use
-from distrain.errors import InputError
+from distrain.data.generators import Generators, seeded_entropy
 from distrain.seeding import Purpose, derive, seed_globals
 
 
@@ -22,11 +23,25 @@ def building(seed: int) -> Iterator[None]:
     states = random.getstate(), np.random.get_state(), torch.get_rng_state()
     seed_globals(derive(seed, Purpose.BUILD))
     try:
-        yield
+        with seeded_entropy(derive(seed, Purpose.BUILD)):
+            yield
     finally:
         random.setstate(states[0])
         np.random.set_state(states[1])
         torch.set_rng_state(states[2])
+
+
+def build(use: Use, seed: int, key: str = "data.train") -> Any:
+    """The same each time and in each process, even if it draws from a generator among the user's globals.
+
+    For a validation set that generator is seeded, or a builder that makes both sets would make the same rows twice.
+    """
+    generators = Generators(use.load())
+    with building(seed), ExitStack() as stack:
+        generators.hold(stack)
+        if key != "data.train":
+            generators.seed(derive(seed, Purpose.BUILD, zlib.crc32(key.encode())))
+        return use.build()
 
 
 def check_function(use: Use) -> Use:
@@ -44,18 +59,10 @@ def bind(use: Use, seed: int, training: bool) -> Callable[[Any], Any]:
     """A function of one argument. A class is built with the config's arguments; a function gets them on each call."""
     target = use.load()
     if isinstance(target, type):
-        with building(seed):
-            target, arguments = use.build(), {}
+        target, arguments = build(use, seed), {}
     else:
         arguments = _arguments(use, target)
-    function = partial(target, **arguments | ({"training": training} if _asks_for_phase(target) else {}))
-    return partial(_batch_from, function, use.name)
-
-
-def _batch_from(function: Callable[[Any], Any], name: str, given: Any) -> Any:
-    if (batch := function(given)) is None:
-        raise InputError(f"data: {name} returned None; it must return the batch, even if it changed it in place")
-    return batch
+    return partial(target, **arguments | ({"training": training} if _asks_for_phase(target) else {}))
 
 
 def _arguments(use: Use, target: Callable[..., Any]) -> dict[str, Any]:

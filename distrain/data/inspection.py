@@ -1,13 +1,18 @@
 """What the driver checks of the data before anything starts."""
 
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import TYPE_CHECKING
 
 from distrain.config.references import Use
-from distrain.data.dataset import comes_from, measure_dataset
+from distrain.data.content import spread
+from distrain.data.dataset import Built, comes_from, fetcher_of, measure_dataset
+from distrain.data.dropped import RowList
+from distrain.data.fetching import Fetcher
 from distrain.data.functions import check_function
 from distrain.data.held import HeldSource
 from distrain.data.orders import Order
 from distrain.data.probe import probe
+from distrain.data.repeatable import Sample, require_repeatable
 from distrain.data.schemas import require_columns
 from distrain.data.selection import read_excluded
 from distrain.data.sets import RowSet, sets_of
@@ -19,6 +24,7 @@ if TYPE_CHECKING:
     from distrain.config.settings import Config
 
 _FEW_BYTES, _FEW_BLOCKS = 16 << 20, 256  # up to these, every row of a table is read
+_TRIED = 33  # rows of a Dataset that are read twice
 
 
 def inspect(config: "Config") -> None:
@@ -36,8 +42,8 @@ def inspect(config: "Config") -> None:
 def _inspect_set(item: RowSet) -> str:
     """Says what kind it is."""
     if isinstance(item.origin, Use):
-        dataset = probe(item.key, item.origin, item.config.seed)
-        return "table" if dataset is None else _inspect_dataset(item, dataset)
+        built = probe(item.key, item.origin, item.config.seed)
+        return "table" if built is None else _inspect_dataset(item, built)
     with item.named_in_errors():
         _inspect_table(item, item.origin)
     return "table"
@@ -54,10 +60,24 @@ def _inspect_table(item: RowSet, path: str) -> None:
         HeldSource(table, recipe, table.schema.names, shelf.budget, False).check()
 
 
-def _inspect_dataset(item: RowSet, dataset: Any) -> str:
+def _inspect_dataset(item: RowSet, built: Built) -> str:
+    dataset, data = built.dataset, item.config.data
     recipe = item.recipe(len(dataset))
     Order(recipe, lambda name: measure_dataset(dataset, name, recipe)).check()
-    if not comes_from("datasets", dataset):
-        return "dataset"
-    require_columns(item.config.data.columns or (), dataset.column_names, item.key)
-    return "Hugging Face"
+    is_hugging_face = comes_from("datasets", dataset)
+    if is_hugging_face:
+        require_columns(data.columns or (), dataset.column_names, item.key)
+    build = partial(fetcher_of, built, data, item.config.seed, item.training)
+    require_repeatable(item.key, build, _samples(len(dataset)), item.training)
+    return "Hugging Face" if is_hugging_face else "dataset"
+
+
+def _samples(rows: int) -> list[Sample]:
+    """The first is a single row, as they may be slow. The others are pairs, which more collates can join."""
+    ids = spread(rows)[:_TRIED]
+    groups = [ids[:1], *(ids[start : start + 2] for start in range(1, len(ids), 2))]
+    return [Sample(partial(_read, group), group) for group in groups]
+
+
+def _read(ids: list[int], fetcher: Fetcher, epoch: int) -> RowList:
+    return RowList(fetcher.rows(epoch, ids))

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, Dataset
 
+from distrain.data.forks import reopen_files
 from distrain.data.moving import map_leaves
 from distrain.errors import DistrainError
 
@@ -29,9 +30,9 @@ def _unchanged(batch: Any) -> Any:
     return batch
 
 
-def _freeze(loader: int) -> None:
-    """A garbage collection writes to every object it visits, which would copy the pages shared with the worker."""
-    gc.freeze()
+def _start(loader: int) -> None:
+    gc.freeze()  # a collection writes to every object it visits, which would copy the pages shared with the worker
+    reopen_files()
 
 
 def _pinned(item: Any) -> Any:
@@ -63,7 +64,7 @@ def load(work: Callable[[Any], Any], jobs: Iterable[Any], loaders: int, pin: boo
         sampler=jobs,
         num_workers=loaders,
         collate_fn=_unchanged,
-        worker_init_fn=_freeze,
+        worker_init_fn=_start,
         pin_memory=pin,
         generator=torch.Generator(),  # or else starting it would draw from the global one
     )

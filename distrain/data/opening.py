@@ -1,21 +1,25 @@
 """From the config to sources: the driver prepares them once, and each worker opens them."""
 
 import threading
-from typing import TYPE_CHECKING
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 from distrain.config.references import Use
 from distrain.data import fingerprint, ray_tables
 from distrain.data.dataset import Built, DatasetSource
+from distrain.data.fetching import Fetcher
+from distrain.data.functions import bind
 from distrain.data.held import HeldSource
 from distrain.data.orders import Recipe
-from distrain.data.probe import known_outline, wants_ray
+from distrain.data.probe import known_outline, sketch_of, wants_ray
+from distrain.data.repeatable import require_repeatable
 from distrain.data.selection import Selection, Split
 from distrain.data.sets import RowSet, sets_of
 from distrain.data.shelf import Shelf, name_for
 from distrain.data.source import Source
 from distrain.data.streamed import StreamedSource, weigh_blocks
-from distrain.data.table import HeldOutTable
-from distrain.data.transformed import TransformedSource
+from distrain.data.table import HeldOutTable, Table
+from distrain.data.transformed import TransformedSource, first_rows
 from distrain.storage import Location
 
 if TYPE_CHECKING:
@@ -40,6 +44,8 @@ def prepare(config: "Config", cache: Location, write_dataset: ray_tables.Write |
                 ray_tables.write_once(item.key, item.origin, config.seed, shelf, write_dataset)
             if (path := _path(item, shelf)) is not None:
                 _open_table(item, path, shelf)
+                if item.config.data.transform:
+                    _try_transform(item, shelf.table(path, item.columns))
 
 
 def open_train(config: "Config", cache: Location, *, pin: bool = False) -> Source:
@@ -53,10 +59,18 @@ def open_valid(config: "Config", cache: Location, *, pin: bool = False) -> dict[
 
 def fingerprints(config: "Config", cache: Location) -> dict[str, str]:
     """Of prepared data: what a run records of each set, by its setting."""
-    return {
-        key: fingerprint.join(_open(item, cache, False).fingerprint, config.data.revision, {})
-        for key, item in zip(config.data.sets, sets_of(config), strict=True)
-    }
+    return {key: _fingerprint(item, cache) for key, item in zip(config.data.sets, sets_of(config), strict=True)}
+
+
+def _fingerprint(item: RowSet, cache: Location) -> str:
+    shelf, content = item.shelf(cache, writes=True), dict[str, Any]()
+    if (path := _path(item, shelf)) is not None:
+        with item.named_in_errors():
+            content["bytes"] = shelf.inner_digest(path)
+    else:
+        assert isinstance(item.origin, Use)
+        content["rows"] = sketch_of(item.key, item.origin, item.config.seed)
+    return fingerprint.join(_open(item, cache, False).fingerprint, item.config.data.revision, content)
 
 
 def _path(item: RowSet, shelf: Shelf) -> str | None:
@@ -72,7 +86,23 @@ def _open(item: RowSet, cache: Location, pin: bool) -> Source:
         return DatasetSource(built, item.recipe(built.outline.rows), data, item.training, pin)
     if data.transform is None:
         return _open_table(item, path, shelf, pin)
-    return TransformedSource(_open_table(item, path, shelf), data.transform, seed, item.training, data.loaders, pin)
+    return TransformedSource(_open_table(item, path, shelf), partial(_transformer, item), data.loaders, pin)
+
+
+def _transformer(item: RowSet) -> Fetcher:
+    use, seed = item.config.data.transform, item.config.seed
+    assert use
+    return Fetcher("data.transform", None, [(use.name, bind(use, seed, item.training))], seed)
+
+
+def _try_transform(item: RowSet, table: Table) -> None:
+    with item.named_in_errors():
+        samples = first_rows(table, _shown(item, table))
+    require_repeatable("data.transform", partial(_transformer, item), samples, item.training)
+
+
+def _shown(item: RowSet, table: Table) -> list[str]:
+    return [name for name in table.schema.names if not item.config.data.columns or name not in item.order_columns]
 
 
 def _open_table(item: RowSet, path: str, shelf: Shelf, pin: bool = False) -> Source:
@@ -80,7 +110,7 @@ def _open_table(item: RowSet, path: str, shelf: Shelf, pin: bool = False) -> Sou
     with item.named_in_errors():
         table = shelf.table(path, item.columns)
         recipe = item.table_recipe(table, path)
-        shown = [name for name in table.schema.names if not data.columns or name not in item.order_columns]
+        shown = _shown(item, table)
         split, weights = recipe.selection.split, None
         if item.held_out:
             held_out = HeldOutTable(table, split)

@@ -5,10 +5,12 @@ from collections.abc import Callable
 from typing import Any
 
 from distrain.config.references import Use
-from distrain.data.dataset import comes_from
+from distrain.data.dataset import Built, comes_from
+from distrain.data.lineage import lineage_of
 from distrain.data.probe import build, known_outline, wants_ray
 from distrain.data.shelf import Shelf, name_for
 from distrain.errors import InputError
+from distrain.redaction import redacted
 from distrain.storage import Location
 
 Write = Callable[[Any, Location], None]
@@ -17,28 +19,51 @@ Write = Callable[[Any, Location], None]
 def written(key: str, use: Use, shelf: Shelf) -> str | None:
     """The table's path, if it is complete."""
     name = _name(key, use)
-    return None if shelf.find(f"{name}/_written.json") is None else str(shelf.folder / name)
+    folder = (shelf.find(f"{name}.json") or {}).get("current", name)
+    return None if shelf.find(f"{folder}/_written.json") is None else str(shelf.folder / folder)
 
 
 def write_once(key: str, use: Use, seed: int, shelf: Shelf, write: Write | None) -> None:
-    """Does nothing unless `use` gives a Ray Dataset."""
-    if known_outline(use, seed) or written(key, use, shelf) or not wants_ray(key, use, seed):
+    """Does nothing unless `use` gives a Ray Dataset, whose code or input has no table yet.
+
+    Earlier tables are kept: Ray might not give the same bytes again, and undoing an edit must let a run go on.
+    """
+    if known_outline(use, seed) or not (written(key, use, shelf) or wants_ray(key, use, seed)):
         return
-    if write is None:
-        raise InputError(f"{key}: {use.name} needs Ray, and this run has none; set cluster.workers to 1 or more")
-    built = build(key, use, 0)  # not the run's seed: trials of any seed share the table
-    if comes_from("ray.data", built):
-        folder = shelf.folder / _name(key, use)
-        folder.remove()
-        write(built, folder)
-        if not folder.names():
-            raise InputError(f"{key}: {use.name} gives an empty Ray Dataset")
-        (folder / "_written.json").write_json({"use": use.name})
+    name, lineage = _name(key, use), lineage_of(use, shelf.folder)
+    index = shelf.find(f"{name}.json") or {"current": name, "tables": {}}
+    tables: dict[str, list[str]] = index["tables"]
+    input_is_gone = not lineage.files and tables.get(index["current"], [None])[0] == lineage.code
+    if input_is_gone or not tables:
+        folder = index["current"]
+    else:
+        folder = next((each for each in tables if tables[each] == list(lineage)), f"{name}-{len(tables)}")
+    if shelf.find(f"{folder}/_written.json") is None:
+        if write is None:
+            raise InputError(f"{key}: {use.name} needs Ray, and this run has none; set cluster.workers to 1 or more")
+        built = build(Built(key, use, 0))  # not the run's seed: trials of any seed share the table
+        if not comes_from("ray.data", built):
+            return
+        _write(key, use, built, shelf.folder / folder, write)
+        tables = tables | {folder: list(lineage_of(use, shelf.folder))}  # it may have fetched its own input
+    if (updated := {"current": folder, "tables": {folder: list(lineage)} | tables}) != index:
+        (shelf.folder / f"{name}.json").write_json(updated)
+
+
+def _write(key: str, use: Use, built: Any, folder: Location, write: Write) -> None:
+    folder.remove()
+    write(built, folder)
+    if not folder.names():
+        raise InputError(f"{key}: {use.name} gives an empty Ray Dataset")
+    (folder / "_written.json").write_json({"use": use.name})
 
 
 def _name(key: str, use: Use) -> str:
-    """It must be the same in every process, so an object among the arguments counts only by its type."""
-    return name_for("ray", key, use.name, json.dumps(_stable(use.args)))
+    """It must be the same in every process, so an object among the arguments counts only by its type.
+
+    A secret does not count, as it may change while a run goes on.
+    """
+    return name_for("ray", key, use.name, json.dumps(_stable(redacted(use.args, arguments=True))))
 
 
 def _stable(value: Any) -> Any:

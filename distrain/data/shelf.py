@@ -14,9 +14,10 @@ from distrain.config.data import Csv
 from distrain.data.budget import Budget
 from distrain.data.copies import MANIFEST, CopiedTable, write_copy
 from distrain.data.files import File, Format, find_files
-from distrain.data.footers import survey
+from distrain.data.footers import hashed_whole, survey
 from distrain.data.orders import VERSION
 from distrain.data.parquet import ParquetTable
+from distrain.data.pieces import digest_pieces
 from distrain.data.retries import retrying
 from distrain.data.table import HeldTable, Table
 from distrain.data.text import TextFiles, holds_at_most
@@ -81,6 +82,16 @@ class Shelf:
         if self.budget.holds(table) or (self.budget.lanes(table) and not table.top_heavy):
             return table
         return self.copy(table, self._contents("blocks", files, columns, self.budget))
+
+    def inner_digest(self, path: str) -> str | None:
+        """Of the Parquet files that are too large to be wholly in their table's digest."""
+        kind, files = find_files(path)
+        large = [file for file in files if kind == "parquet" and file.size > hashed_whole(files)]
+        if not large:
+            return None
+        if large[0].location.local:  # read each time, as some tools keep a file's date when they change it
+            return digest_pieces(large)
+        return str(self.note(self._listing("pieces", large), lambda: digest_pieces(large)))
 
     def copy(self, table: Table, name: str) -> Table:
         rows = table.scan(self.budget.block)

@@ -68,10 +68,10 @@ def share(rows, batch_size, *, size=None, rank=0, workers=1, epochs=1, first=0, 
     return [part for step in plan.steps_from(first) for part in deal(step, size, rank, workers)]
 
 
-def epoch_of(source, batch_size=8, epoch=0):
+def epoch_of(source, batch_size=8, epoch=0, first=0):
     starts = range(0, source.rows, batch_size)
     parts = [MicroBatch(step, 0, epoch, at, min(at + batch_size, source.rows)) for step, at in enumerate(starts)]
-    return list(source.read(parts))
+    return list(source.read(parts[first:]))
 
 
 def validation_of(source, size=8):

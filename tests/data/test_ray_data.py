@@ -63,12 +63,22 @@ def test_a_ray_dataset_is_written_once_in_its_own_order_and_read_as_a_table(tmp_
         built.append(fail)
         return ray.data.range(40, override_num_blocks=4).map_batches(expand, batch_size=None)
 
+    def lines(path: Path):
+        return ray.data.from_items([{"id": int(path.read_text())}])
+
+    def table_from(text):
+        (tmp_path / "input").write_text(text) if text else (tmp_path / "input").unlink()
+        config = config_for(tmp_path, {"use": lines, "path": str(tmp_path / "input")})
+        data.prepare(config, cache_of(config), write_dataset)
+        return column(epoch_of(data.open_train(config, cache_of(config))))
+
     ray.init(num_cpus=2, include_dashboard=False, object_store_memory=100_000_000)
     try:
         config = config_for(tmp_path, {"use": rows}, shuffle=False)
         with pytest.raises(InputError, match="needs Ray"):
             data.prepare(config, cache_of(config))
         data.prepare(config, cache_of(config), write_dataset)
+        assert [table_from(text) for text in ("1", "2", "1", None)] == [[1], [2], [1], [1]]
         with pytest.raises(RunFailed, match="ZeroDivisionError"):
             data.prepare(config_for(tmp_path, {"use": rows, "fail": True}), cache_of(config), write_dataset)
     finally:
