@@ -35,6 +35,8 @@ def _verdict(found: Comparison, size: int, is_set: bool) -> str | None:
     if is_set:
         return None
     repeat = f"micro_batch_size: {size} repeats this run on any number of workers"
+    if found.statistics:
+        repeat += ", apart from what its buffers keep of worker 0's micro-batches"
     if found.obstacle:
         return f"it could not be told whether the loss depends on how a step is split, as {found.obstacle}; {repeat}"
     varying = [*found.noise, *found.statistics]
