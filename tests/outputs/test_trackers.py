@@ -71,6 +71,7 @@ def test_a_killed_run_continues_each_trackers_run_with_every_point_once(tmp_path
         data={"train": noisy | {"rows": 36}, "valid": {"near": noisy, "far": noisy | {"rows": 5}}},
         log={"every": 1, "to": ["tensorboard", "wandb", "mlflow"], "project": "walruses"},
         checkpoint={"every": 100},
+        optimizer={"use": "torch.optim:AdamW", "lr": 0.02},  # a curve would change with the length
     )
     process = project.start()
     try:

@@ -54,6 +54,8 @@ def test_edited_files_are_named_and_recorded_whether_or_not_the_run_goes_on(tmp_
     said(project := pulled(tmp_path))
     for name, source in {"parts/power.py": "POWER = 4.0\n", "target.py": "VALUE = -50\n", "unused.py": "a = 1"}.items():
         (tmp_path / name).write_text(source)
+    scoring = launch(project, words=["eval", str(project.dir), "--data", str(tmp_path / "t.parquet")])
+    assert scoring.wait() == [0] and "parts/power.py, target.py" in scoring.output
     for overrides in ([], [], ["steps=3"]):
         assert "parts/power.py, target.py" in said(project, *overrides)
     assert "edited code" not in said(project, "steps=4")

@@ -65,6 +65,12 @@ def test_a_secret_may_change_on_resume_and_only_the_private_config_holds_it(tmp_
     assert "made-up" not in str(caught.value) and "mysql://***@other/rows" in str(caught.value)
 
 
+def test_trackers_get_the_config_without_its_secrets(tmp_path):
+    (project := client(tmp_path)).train("log.to=[tensorboard]")
+    assert "mysql://***@db/rows" in (project.dir / "trackers/tensorboard.json").read_text()
+    assert holders(project.dir) == {"config.yaml": 0o600}
+
+
 def test_a_key_that_changes_after_the_end_is_stored_for_later_use(tmp_path):
     (project := client(tmp_path)).train()
     assert project.train(f"task.api_key={NEW}").task().api_key == NEW
