@@ -164,7 +164,7 @@ def test_a_run_with_no_finite_loss_is_reported_on_an_object_store(tmp_path, s3, 
 
 
 def test_the_command_reports_a_run_that_failed_before_its_first_step(tmp_path):
-    project = fragile(tmp_path, {"at": [0]}, micro_batch_size=12)  # unsplit, so that no probe uses up its one error
+    project = fragile(tmp_path, {"at": [0]}, micro_batch_size=12, accumulate=1)  # no probe uses up its one error
     with pytest.raises(KeyError):
         project.train()
     assert succeeded(cli("report", "out", cwd=tmp_path)).stdout == "wrote out/report.html and 0 plots\n"
