@@ -17,7 +17,7 @@ from typing import Any
 
 import numpy as np
 
-from distrain.data.leaves import leaves
+from distrain.data.leaves import is_process_id, leaves
 
 _WHOLE, _SAMPLED = 10_000, 2_000  # a Dataset of up to the first has all its rows read, and a larger one the second
 _LARGEST_GROUP = 256
@@ -47,8 +47,9 @@ def _groups(rows: int) -> Iterator[list[int]]:
 def sketch(rows: int, read: Callable[[int], Any], out_of_time: Callable[[], bool]) -> dict[str, Any]:
     """Plain values. `scales` has, for each sum, how far rounding may move one of its floats."""
     groups, squares, counts = list[Any](), np.zeros(_SUMS), np.zeros(_SUMS)
+    ignored: set[str] = set()
     for ids in _groups(rows):
-        group = _Group()
+        group = _Group(ignored)
         for index in itertools.takewhile(lambda _: not (groups and out_of_time()), ids):
             group.add(index, read)
         if group.rows < len(ids):
@@ -60,8 +61,10 @@ def sketch(rows: int, read: Callable[[int], Any], out_of_time: Callable[[], bool
 
 
 class _Group:
-    def __init__(self) -> None:
-        self._digest = hashlib.sha256()
+    """`ignored` are names of fields. The Dataset's first row adds to them."""
+
+    def __init__(self, ignored: set[str]) -> None:
+        self._digest, self._ignored = hashlib.sha256(), ignored
         self.rows = self._failed = self._absent = 0
         self._sums, self.squares, self.counts = [0.0] * _SUMS, [0.0] * _SUMS, [0] * _SUMS
 
@@ -73,7 +76,11 @@ class _Group:
             self._failed += 1
             return
         self._absent += any(leaf is None for _, leaf in found)
+        if not index:
+            self._ignored.update(name for name, leaf in found if is_process_id(leaf))
         for name, leaf in found:
+            if name in self._ignored:
+                continue
             if isinstance(leaf, np.ndarray):
                 self._add_array(index, name, leaf)
             else:

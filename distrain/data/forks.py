@@ -71,7 +71,12 @@ def in_fork(work: Callable[[], T]) -> T | None:
     receiving, sending = os.pipe()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # Python 3.12 warns of threads; a deadlock ends with the alarm
-        child = os.fork()
+        try:
+            child = os.fork()
+        except OSError:  # no memory or process to spare
+            os.close(receiving)
+            os.close(sending)
+            return None
     if not child:
         _answer(work, sending)
     os.close(sending)

@@ -12,6 +12,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any, TypeVar
 
 import numpy.random.bit_generator as numpy_entropy
+from torch import nn
 
 from distrain.data.variables import (
     ATOMS,
@@ -58,7 +59,7 @@ class Generators:
             stack.enter_context(generators.held())
 
     def refresh(self, again: bool = False) -> bool:
-        """Take in what has appeared, and say whether that may have been seeding.
+        """Take in what has appeared, and say whether making it may have had a bearing on the numbers drawn.
 
         What changes `again`, when the same work is repeated, is made anew for each call, and is left to the user.
         """
@@ -72,7 +73,8 @@ class Generators:
             return False
         found = [*fresh, *(inner for each in fresh for inner in variables(each.value, each.name, self._seen))]
         has_flag = any(type(each.value) in (bool, int) for each in fresh)  # as in `if not self.seeded`
-        return self._note(found) or has_flag
+        has_model = any(issubclass(type(each.value), nn.Module) for each in found)  # making one draws numbers
+        return self._note(found) or has_flag or has_model
 
     def _gained(self, name: str, owner: Any, size: int) -> list[Variable]:
         added = list(namespace(owner))[size:]

@@ -5,6 +5,7 @@ with different pasts, and only the results are compared.
 """
 
 import contextlib
+import copy
 import io
 import os
 import time
@@ -19,15 +20,16 @@ import torch
 from distrain.data.dropped import Rows
 from distrain.data.fetching import Fetcher
 from distrain.data.forks import in_fork
-from distrain.data.leaves import Leaf, leaves
+from distrain.data.leaves import Leaf, is_process_id, leaves
 from distrain.data.source import ShortBatch
 from distrain.data.variables import ATOMS, Identity, Variable, name_of, variables
 from distrain.errors import InputError
 from distrain.plan import MicroBatch
 
-Result = list[tuple[str, Leaf]] | None  # None if it raised
+Result = list[tuple[str, Leaf, bool]] | None  # each field, and whether it is the process's id; None if it raised
 
 _SECONDS = 0.2  # for the first reading of the samples; one is always read
+_SLOW = 0.6  # seconds beyond that
 _FAR = 720_720 * 1000  # a multiple of every period up to 16, and of round ones
 _HASHED = 1 << 20
 
@@ -67,20 +69,23 @@ def _compare(key: str, fetcher: Fetcher, samples: list[Sample], before: int, epo
         raise _refusal(key, fetcher, samples[0], past.counted[0], "", past.counted[1:])
 
 
-def _after_a_past(fetcher: Fetcher, samples: list[Sample], before: int, epoch: int) -> _Past:
+def _after_a_past(fetcher: Fetcher, samples: list[Sample], before: int, epoch: int) -> _Past | None:
+    """None for rows that are too slow to read again with no sign of any state."""
     fetcher.advance(before)
     at_first, deadline, count = _snapshot(fetcher), time.monotonic() + _SECONDS, 0
     while count < len(samples) and (not count or time.monotonic() < deadline):
         _read(fetcher, samples, count, before)
         count += 1
-    quick = time.monotonic() < deadline + _SECONDS
+    quick = time.monotonic() < deadline + _SLOW
     once = _snapshot(fetcher)
+    iterators = [variable.name for variable, _ in once.values() if _is_iterator(variable.value)]
+    if time.monotonic() > deadline + _SLOW and not iterators and not _changed(at_first, once):
+        return None
     fetcher.advance(epoch)
     between = _snapshot(fetcher)
     readings = [_read(fetcher, samples, number, epoch) for number in range(count)]
     twice = _snapshot(fetcher)
     changed = _changed(between, twice) or _changed(at_first, once)  # by the second time, a cache is full
-    iterators = [variable.name for variable, _ in twice.values() if _is_iterator(variable.value)]
     counters = [now[0] for identity, now in twice.items() if _has_grown(between.get(identity), now)]
     counted = _when_high(fetcher, samples, epoch, counters, readings[0]) if counters and quick else []
     return _Past(readings, [*changed, *iterators], counted)
@@ -115,22 +120,18 @@ def _read(fetcher: Fetcher, samples: list[Sample], number: int, epoch: int) -> _
 
 
 def _result(item: Any) -> Result:
-    """A field that only tells which process read the row is left out."""
-    found = [(name, leaf.copy() if isinstance(leaf, np.ndarray) else leaf) for name, leaf in leaves(item)]
-    return [(name, None if _is_pid(leaf) else leaf) for name, leaf in found]
-
-
-def _is_pid(leaf: Leaf) -> bool:
-    return isinstance(leaf, np.ndarray) and bool(leaf.size) and bool((leaf == os.getpid()).all())
+    return [(name, copy.copy(leaf), is_process_id(leaf)) for name, leaf in leaves(item)]
 
 
 def _difference(one: Result, other: Result) -> str | None:
     """The first field that differs by more than rounding."""
     if one is None or other is None:
         return None
-    if [name for name, _ in one] != [name for name, _ in other]:
+    if [field[0] for field in one] != [field[0] for field in other]:
         return ""
-    for (name, first), (_, second) in zip(one, other, strict=True):
+    for (name, first, first_is_id), (_, second, second_is_id) in zip(one, other, strict=True):
+        if first_is_id and second_is_id:
+            continue
         if isinstance(first, np.ndarray) and isinstance(second, np.ndarray):
             if first.shape != second.shape or not _is_close(first, second):
                 return name

@@ -78,7 +78,7 @@ class Photos:
         return len(self.files)
 
     def __getitem__(self, index):
-        return {"path": str(self.files[index]), "noise": torch.randn(3) + self.rng.random()}
+        return {"path": str(self.files[index]), "noise": torch.randn(3) + self.rng.random(), "by": os.getpid()}
 
 
 def test_noise_and_a_move_are_no_change_but_other_content_behind_a_path_is(tmp_path):

@@ -84,6 +84,12 @@ def late_and_nested(self, index):
     return torch.rand((), generator=self.noise.rng, dtype=torch.float64).item()
 
 
+def after_a_lazy_model(self, index):
+    if self.model is None:
+        self.model = torch.nn.Linear(2, 2)
+    return torch.rand((), dtype=torch.float64).item()
+
+
 class Slotted:
     __slots__ = ("rng",)
     shared = random.Random(1)
@@ -115,6 +121,7 @@ RANDOM = {
     "lazy": lambda: Rows(lazily),
     "for each process": lambda: Rows(for_each_process, rngs={}),
     "late": lambda: Rows(late_and_nested, noise=SimpleNamespace(rng=None)),
+    "lazy model": lambda: Rows(after_a_lazy_model, model=None),
     "unseeded": lambda: Rows(lambda *_: np.random.default_rng().random() + random.Random().random()),
     "from the loader's seed": lambda: Rows(lambda _, index: random.Random(get_worker_info().seed + index).random()),
 }
