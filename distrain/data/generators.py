@@ -108,7 +108,7 @@ class Generators:
 
     def _watch(self, variable: Variable) -> None:
         value = variable.value
-        kind: type = type(value)
+        kind: Any = type(value)
         if variable.is_named and (value is None or value is False):
             self._watched[variable.identity] = variable
         if issubclass(kind, dict | list):

@@ -93,7 +93,7 @@ def variables(root: Any, name: str, seen: dict[int, Any] | None = None) -> Itera
 
 
 def held_by(item: Any, name: str) -> Iterator[Variable]:
-    kind: type = type(item)
+    kind: Any = type(item)
     if issubclass(kind, (types.ModuleType, *_OF_THE_PROCESS)):
         return
     if issubclass(kind, type):
@@ -138,7 +138,7 @@ def _holds_code(item: Any) -> bool:
 
 def _is_code(item: Any) -> bool:
     """A generator, a transform or a Dataset."""
-    kind: type = type(item)
+    kind: Any = type(item)
     if kind in ATOMS or issubclass(kind, _DATA):
         return False
     is_dataset = hasattr(kind, "__getitem__") and (is_users_class(kind) or issubclass(kind, Dataset))
