@@ -1,5 +1,6 @@
 """The first step's probe refuses a loss that the split would change, lets all else train, and leaves no trace."""
 
+import os
 import random
 
 import numpy as np
@@ -8,7 +9,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from forks import finish, launch
-from habitkit import Base, contrast, project
+from habitkit import Base, X, Y, contrast, project
 from hypothesis import given
 from hypothesis import strategies as st
 from kit import assert_same_run
@@ -279,3 +280,13 @@ def test_in_bf16_a_small_error_of_weights_is_told_from_rounding(tmp_path, seed):
     project(tmp_path / "a", Language, "weighted", seed=seed, **SPLIT).train()
     with pytest.raises(distrain.InputError, match="mean over tokens"):
         project(tmp_path / "b", Language, seed=seed, **SPLIT).train()
+
+
+def own_share():
+    rows = [{"x": x, "y": y} for x, y in zip(X, Y, strict=True)]
+    return rows[int(os.environ["RANK"]) :: 2]
+
+
+def test_workers_that_make_other_rows_of_the_same_indices_are_refused(tmp_path):
+    started = launch(project(tmp_path, Base), "data.train=test_probe:own_share", ranks=2)
+    assert started.wait() == [2, 2] and "picks its own share by rank" in started.output

@@ -3,6 +3,7 @@
 from distrain.data.source import Source
 from distrain.engine.learner import Learner
 from distrain.engine.probe.comparison import Comparison, compare
+from distrain.engine.probe.same_rows import require_same_rows
 from distrain.engine.team import Team
 from distrain.errors import InputError
 from distrain.runs.attempt import Attempt
@@ -13,6 +14,7 @@ MAX_ROWS = 8
 def probe_first_step(attempt: Attempt, team: Team, learner: Learner, source: Source) -> str | None:
     """A collective. Refuses a task whose objective the cluster would decide. Returns what there is to say, if any."""
     plan, size = attempt.plan, attempt.micro_batch_size
+    require_same_rows(attempt.config.data, team, source, min(size, plan.epoch_rows, MAX_ROWS))
     largest_step = min(plan.batch_size * max([1, *plan.accumulate.values()]), plan.epoch_rows)
     if size >= largest_step:
         return None
