@@ -14,7 +14,7 @@ RATE_STEPS = 32
 RATE_RISE = 2.0
 LARGE_SHARE = 0.25
 SEVERE_TIMES = 9.0
-NORM_TIMES = 2.0
+NORM_TIMES = 5.0
 # A model that is sure and wrong, as of a class that it has never met, has a cross-entropy of up to about 30, however
 # low fine-tuning began. A loss on a far smaller scale than that keeps a bound on its own scale.
 WRONG_AND_SURE = 30.0

@@ -195,11 +195,12 @@ def test_the_healthy_curve_loses_no_step_and_draws_no_warning():
     assert {verdict.action for verdict in curve("gpt2_llmc").values()} <= {"warn", "clip"}
 
 
-def test_spikes_in_the_norm_that_leave_the_loss_unharmed_are_clipped_and_lose_no_step():
+def test_spikes_in_the_norm_that_leave_the_loss_unharmed_lose_no_step_and_the_worst_is_clipped():
     found = curve("gpt2_gradspikes")
     assert all(verdict.applies for verdict in found.values())
     spikes = [found[step] for step in (10822, 10868, 10959)]
-    assert [(spike.action, spike.alarm.signal) for spike in spikes] == [("clip", "grad_norm")] * 3
+    assert [spike.alarm.signal for spike in spikes] == ["grad_norm"] * 3
+    assert [step for step, verdict in found.items() if verdict.action == "clip"] == [10822]
 
 
 def test_bumps_that_heal_themselves_cost_no_step_and_draw_no_probe_or_warning():
