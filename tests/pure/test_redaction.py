@@ -49,6 +49,13 @@ def test_a_secret_is_known_by_its_name_at_any_depth(name):
         {"credentials": {"value": SECRET}},
         {"acme_key": SECRET, "acme_token": SECRET, "key": SECRET},
         {"password": 7180425963},
+        {"api_key_backup": SECRET, "password_db": SECRET, "token_hf": SECRET, "github_pat": SECRET, "pg_pass": SECRET},
+        {"keys": [SECRET], "tokens": {"hf": SECRET, "acme": SECRET}, "api_keys": {"judge": "7180425963"}},
+        {"headers": [["Authorization", SECRET]], "more": [f"X-Api-Key: {SECRET}"]},
+        {"env": [{"name": "API_KEY", "value": SECRET}]},
+        {"options": ["-v", "--api-key", SECRET], "command": f"fetch --token {SECRET} --all"},
+        {"account": f'{{"user": "me", "password": "{SECRET}"}}'},
+        {"url": f"https://api.telegram.org/bot12:{SECRET}/sendMessage"},
         {"login": "hf_" + "7180425963" * 3},
     ],
     ids=str,
@@ -63,12 +70,26 @@ ORDINARY |= {"secret_dim": 32, "author": "someone", "forward_pass": "twice", "pa
 ORDINARY |= {"url": "http://host:8080/a@b?page=2", "db": "postgresql://me@db/rows", "password_file": "/run/pw"}
 ORDINARY |= {"rule": "***", "cache_key": "0123456789abcdef", "use_auth_token": True, "yes_token": "Yes"}
 ORDINARY |= {"session_key": "session_id", "client_key": "hospital"}
+ORDINARY |= {"positive_token": "positive", "pool_token": "last_non_pad", "num_secrets": 5000, "secret": 42}
+ORDINARY |= {"layer_key": "resnet50layer4", "s3_key": "rows/day20240101.parquet", "columns": ["password", "label"]}
+ORDINARY |= {"api_key_env": "ACME_KEY_2", "token_model": "gpt2-medium", "flags": ["--use-auth", "--fast"]}
 
 
 @pytest.mark.parametrize(("name", "value"), ORDINARY.items())
 def test_an_ordinary_argument_is_shown_and_so_is_its_change(name, value):
     assert redacted(task(**{name: value})) == task(**{name: value})
     assert redacted_differences(task(**{name: value}), task(**{name: 0.5})) == [(f"task.{name}", value, 0.5)]
+
+
+@pytest.mark.parametrize("value", ["cls", ["a", "b"], {"kind": "learned", "dim": 32}], ids=str)
+def test_a_token_of_the_model_is_no_secret(value):
+    assert redacted(task(token=value)) == task(token=value)
+
+
+@pytest.mark.parametrize(("name", "values"), {"retries": (3, 5), "host": ("a", "b"), "port": (8000, 8001)}.items())
+def test_a_setting_beside_a_password_is_not_free_to_change(name, values):
+    old, new = (task(auth={"password": SECRET, name: value}) for value in values)
+    assert redacted_differences(old, new) == [(f"task.auth.{name}", *values)]
 
 
 def test_a_name_that_labels_a_set_or_a_curve_is_no_secret():
