@@ -7,22 +7,30 @@ from distrain.config.formulas import Formula, with_derived
 from distrain.redaction import words_of
 
 _LOWER = re.compile(
-    r"\b(\w*loss(es)?|err|errors?|perplexity|ppl|nll|xent|b?ce|cross ?entropy|kld?|divergence|bp[bcd]|bits per \w+"
-    r"|[wcep]er|r?msl?e|nr?mse|ma[es]|mase|[sw]?mape|brier( score)?|ece|crps|fid( score)?|lpips"
-    r"|neg(ative)? log ?likelihood)\b"
+    r"\b((?!gloss)\w*loss(es)?|err|errors?|perplexity|ppl|nll|xent|b?ce|cross ?entropy|kld?|divergence|bp[bcd]"
+    r"|bits per (byte|char|character|dim|pixel|token|word)|[wce]er|per$|r?msl?e|nr?mse|rmsd|mae|mase|[sw]?mape"
+    r"|brier( score)?|ece|crps|fid( score)?|lpips|neg(ative)? log ?likelihood)\b"
 )
-# Beside one of those, each of these may turn it round, or make it another thing.
-_DOUBT = re.compile(
-    r"\b(neg\w*|minus|inv|inverse|reciprocal|not?|non|free|without|under|below|within|acc\w*|score|reward|gain"
-    r"|improve\w*|reduc\w*|drop|decrease|delta|diff\w*|gap|margin|ratio|scale|correct\w*|detect\w*|precision|recall"
-    r"|f|au[cr]\w*|ap|map|m?iou|dice|bleu|psnr|ssim|corr\w*|success|win)\b"
+# Beside one of those, each of these may turn it round.
+_NEGATION = re.compile(
+    r"\b(neg|negative|negated|minus|inv|inverse|reciprocal|not?|non|zero|free|without|under|below|within|at)\b"
 )
+# Each of these may make it another thing: `mae_top1` is a masked autoencoder's accuracy.
+_SCORE = re.compile(
+    r"\b(acc\w*|score|reward|gain|improve\w*|reduc\w*|drop|decrease|delta|diff|difference|gap|ratio|scale|correct\w*"
+    r"|detect\w*|precision|recall|f|r|au[cr]\w*|ap|map|m?iou|dice|bleu|rouge|psnr|ssim|corr\w*|success|win|mrr|ndcg"
+    r"|knn|probe|likelihood|coverage|explained)\b|\btop$"
+)
+# A loss is often named after the score that it serves, as in `dice_loss` and `loss_iou`.
+_NAMED_LOSS = re.compile(r".*\b(loss|err|error)|(.* )?loss (m?iou|dice|ssim)")
 
 
 def _is_named_lower(name: str) -> bool:
-    rest, count = _LOWER.subn("", " ".join(words_of(name)))
-    is_subtracted = re.match(r"\s*1?\s*-", name)
-    return bool(count) and not _DOUBT.search(rest) and not is_subtracted
+    phrase = " ".join(words_of(name))
+    rest, count = _LOWER.subn("", phrase)
+    is_negated = _NEGATION.search(rest) or re.match(r"\s*1?\s*-", name)
+    may_be_score = _SCORE.search(rest) and not _NAMED_LOSS.fullmatch(phrase)
+    return bool(count) and not is_negated and not may_be_score
 
 
 def lower_is_better(metric: str, derived: Mapping[str, Formula]) -> bool:

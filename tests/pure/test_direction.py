@@ -7,7 +7,9 @@ from distrain.config.loading import load_config
 
 CONFIG = {"task": "a.py:A", "data": {"train": "t", "valid": "v"}, "steps": 1, "batch_size": 1, "optimizer": "a:B"}
 LOWER = "loss val_loss loss/box valLoss top5_error error_rate perplexity ppl wer mse RMSE logloss neg_log_likelihood"
+LOWER += " dice_loss loss_iou margin_loss reward_loss diffusion_loss loss_per_token bits_per_byte val_per top5_ce"
 UNCLEAR = "accuracy auroc neg_loss loss_accuracy error_free_rate 1-error inv_mse answer power glossary loss_reduction"
+UNCLEAR += " tokens_per_second return_per_episode ndcg_per_user gloss_em mae_top1 mse_r2 recall_at_1pct_error"
 
 
 def mode(metric, *overrides, derived=(), **validate):
