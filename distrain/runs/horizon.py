@@ -51,6 +51,8 @@ def check_scheduler(scheduler: Scheduler, plan: Plan, old_length: int) -> None:
         return plan.length - first_step(end) > 1  # a schedule may well reach its end with the very last step
 
     rates, has_failed = _rates(scheduler, advances)
+    if has_failed and first_step(len(rates)) < old_length:  # it is the stand-in that does not suit it
+        rates, has_failed = [], False
     last_above_zero = max((index for index, rate in enumerate(rates) if rate > 0), default=advances)
     ends = [value for name in _ENDS if type(value := arguments.get(name)) is int]
     if has_failed or any(first_step(end) >= old_length - 1 and is_outlasted(end) for end in ends):
@@ -82,6 +84,6 @@ def _rates(scheduler: Scheduler, advances: int) -> tuple[list[float], bool]:
             for _ in range(advances):
                 rates.append(float(optimizer.param_groups[0]["lr"]))
                 built.step()
-        except ValueError:
+        except Exception:  # torch's raise ValueError, and a table of the user's IndexError
             return rates, True
     return rates, False

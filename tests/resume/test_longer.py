@@ -92,6 +92,23 @@ def test_a_scheduler_that_lasts_is_no_obstacle(tmp_path, scheduler):
     assert project.train("epochs=4").step == 16
 
 
+def tabled(optimizer):
+    return SCHEDULERS.LambdaLR(optimizer, lambda step: ([1.0] * 9)[step])
+
+
+def of_betas(optimizer):
+    return SCHEDULERS.LambdaLR(optimizer, lambda step: optimizer.defaults["betas"][0] if step else 1.0)
+
+
+def test_a_scheduler_of_the_users_is_refused_only_if_it_would_fail_in_the_longer_run(tmp_path):
+    (project := level(tmp_path / "a", lr_scheduler="test_longer:tabled")).train()
+    with pytest.raises(distrain.InputError, match="past the end of its schedule"):
+        project.train("epochs=4")
+    project = level(tmp_path / "b", lr_scheduler="test_longer:of_betas", optimizer="torch.optim:Adam")
+    project.train()
+    assert project.train("epochs=4").step == 16
+
+
 def test_a_run_that_minimised_a_score_goes_on_reranked(tmp_path, capsys):
     validate = {"metric": "score", "mode": "min", "every": 1, "patience": 1}
     project = level(tmp_path, task="test_longer:Scheduled", params={"gain": {"linear": [0, 7]}}, validate=validate)
