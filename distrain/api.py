@@ -75,7 +75,11 @@ def evaluate(dir: Dir, overrides: Overrides = (), *, which: Which = None, data: 
 
     opened = open(dir)
     run = opened if isinstance(opened, Run) else opened.best_run()
-    changes = ({} if data is None else {"data.valid": data}) | parse_overrides(overrides)
+    changes = parse_overrides(overrides)
+    if data is not None:
+        if "data.valid" in changes:
+            raise InputError("data.valid: it names what to evaluate on, and so does --data; leave one of them out")
+        changes = {"data.valid": data} | changes
     return evaluation.evaluate(run, changes, which, _on_ray)
 
 

@@ -14,6 +14,7 @@ import safetensors.torch
 import torch
 
 from distrain.errors import InputError, suggest
+from distrain.runs import layout
 from distrain.runs.packing import is_late_buffer
 from distrain.storage import Location
 
@@ -44,6 +45,8 @@ def write_safetensors(weights: Mapping[str, Any], out: Location, step: int) -> N
     except (safetensors.SafetensorError, KeyError, ValueError) as error:
         raise InputError(f"safetensors cannot hold these weights: {error}; in Python, use `run.weights()`") from None
     try:
+        if _is_of_a_run(out):
+            raise InputError(f"{out} is a name that the run in that folder needs; give another")
         if not _may_replace(out):
             raise InputError(f"{out} exists, and is not an export of distrain's; give another name, or delete it first")
         out.remove_drafts()
@@ -71,6 +74,11 @@ def _metadata(file: Location) -> dict[str, str]:
             return dict(json.loads(stream.read(size))["__metadata__"]) if size <= _LARGEST_HEADER else {}
         except (ValueError, KeyError, TypeError):
             return {}
+
+
+def _is_of_a_run(out: Location) -> bool:
+    """Such a file may be empty, or not there yet."""
+    return out.name in layout.WRITTEN and Location(str(out).removesuffix(out.name) + layout.FACTS).exists()
 
 
 def _may_replace(out: Location) -> bool:
@@ -148,11 +156,11 @@ def _decode(description: Any, tensors: dict[str, torch.Tensor]) -> Any:
             return torch.device(name)
         case {"complex": pairs}:
             return torch.view_as_complex(_decode(pairs, tensors))
-        case {"sparse": content, "as": layout}:
+        case {"sparse": content, "as": kind}:
             tensor = _decode(content, tensors)
             if isinstance(tensor, list):
                 tensor = torch.sparse_coo_tensor(*tensor, check_invariants=True).coalesce()
-            return tensor.to_sparse(layout=_SPARSE[layout]) if layout in _SPARSE else tensor
+            return tensor.to_sparse(layout=_SPARSE[kind]) if kind in _SPARSE else tensor
         case {"quantized": values, "as": how}:
             grid = _decode(how, tensors)
             quantize: Any = torch.quantize_per_channel if torch.is_tensor(grid[0]) else torch.quantize_per_tensor

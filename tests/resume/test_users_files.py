@@ -39,6 +39,9 @@ def test_export_replaces_only_an_earlier_export(tmp_path):
         with pytest.raises(distrain.InputError, match="is not an export of distrain's"):
             run.export(file)
         assert file.read_bytes() == before
+    for name in ("events.jsonl", "error.txt"):  # one is empty, and one is not there
+        with pytest.raises(distrain.InputError, match="the run in that folder needs"):
+            run.export(project.dir / name)
     run.export(out := project.dir / "checkpoints/step-2/kept.safetensors")
     (longer := project.train("steps=3", "checkpoint.keep=1")).export(out)
     project.train("steps=5", "checkpoint.keep=1")
