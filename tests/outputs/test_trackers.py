@@ -1,6 +1,7 @@
 """The real clients, offline or on local files and servers."""
 
 import os
+import shutil
 import socket
 import sys
 import threading
@@ -103,7 +104,8 @@ def test_a_killed_run_continues_each_trackers_run_with_every_point_once(tmp_path
     assert_holds(from_mlflow(store, only), wanted)
 
 
-def test_wandb_online_is_sent_only_what_its_server_lacks(tmp_path, monkeypatch):
+@pytest.mark.parametrize("resumed_from", [3, 6])
+def test_wandb_online_is_sent_only_what_its_server_lacks(tmp_path, monkeypatch, resumed_from):
     with WandbServer() as server:
         monkeypatch.setenv("WANDB_MODE", "online")
         monkeypatch.setenv("WANDB_BASE_URL", server.url)
@@ -111,7 +113,9 @@ def test_wandb_online_is_sent_only_what_its_server_lacks(tmp_path, monkeypatch):
         project = fragile(tmp_path, {"at": ["v5"]}, log={"every": 1, "to": ["wandb"]}, checkpoint={"every": 100})
         with pytest.raises(KeyError, match="walrus"):
             project.train()
-        assert (project.open().latest.step, server.rows[-1]["step"]) == (3, 6)
+        if resumed_from == 3:  # as if a kill had come before the save
+            shutil.rmtree(project.open().latest.path)
+        assert (project.open().latest.step, server.rows[-1]["step"]) == (resumed_from, 6)
         assert not any("valid/loss" in row for row in server.rows if row["step"] == 6)  # cut inside a step
         run = project.train()
         server.shutdown()
