@@ -77,7 +77,7 @@ class Luggage:
         return [file for file in dict.fromkeys([*self.keys, *others]) if file not in sent]
 
     def _add_code(self) -> None:
-        walks = (_walk(folder, {os.path.realpath(PACKAGE)}) for folder in self.folders)
+        walks = (_walk(folder, (os.path.realpath(PACKAGE),)) for folder in self.folders)
         listings = list({listing.folder: listing for walk in walks for listing in walk}.values())
         self.code = sorted(file for listing in listings for file in listing.code)
         if (size := _size(self.code)) > CODE_BYTES:
@@ -178,11 +178,10 @@ class _Listing(NamedTuple):
     barren: tuple[str, ...]
 
 
-def _walk(folder: str, visited: set[str], barren: tuple[str, ...] = ()) -> Iterator[_Listing]:
-    """A folder of code and those below it."""
-    if (real := os.path.realpath(folder)) in visited:
+def _walk(folder: str, barred: tuple[str, ...], barren: tuple[str, ...] = ()) -> Iterator[_Listing]:
+    """A folder of code and those below it, under every name that links give them. `barred` are real paths."""
+    if (real := os.path.realpath(folder)) in barred:
         return
-    visited.add(real)
     files, folders = _entries(folder, _ENTRIES)
     code = [file for file in files if file.endswith(".py")]
     barren = () if code else (*barren, folder)
@@ -190,7 +189,7 @@ def _walk(folder: str, visited: set[str], barren: tuple[str, ...] = ()) -> Itera
     if code or (len(barren) <= 3 and len(folders) <= _SUBFOLDERS):
         for inner in folders:
             if not _is_foreign(inner):
-                yield from _walk(inner, visited, barren)
+                yield from _walk(inner, (*barred, real), barren)
 
 
 def _assets(folders: list[str], listings: list[_Listing]) -> list[str]:

@@ -53,7 +53,7 @@ class Parcel:
         folders = [] if _is_here(self.code) else self.folders
         copy = os.path.join(shelf, self.name)
         if (inputs or folders) and not os.path.exists(copy):
-            self._unpack(copy)
+            self._unpack(copy, inputs)
         return Arrival(copy, folders, inputs)
 
     def explained(self, ending: Ending) -> Ending:
@@ -62,13 +62,16 @@ class Parcel:
         advice = "" if "cluster.include" in ending.message else remedy(ending.message, lacking)
         return replace(ending, message=f"{ending.message.rstrip()}\n{advice}") if advice else ending
 
-    def _unpack(self, copy: str) -> None:
+    def _unpack(self, copy: str, inputs: list[str]) -> None:
         os.makedirs(os.path.dirname(copy), exist_ok=True)
         draft = tempfile.mkdtemp(dir=os.path.dirname(copy))
         with zipfile.ZipFile(io.BytesIO(ray.get(self.content))) as archive:
             archive.extractall(draft)
-        # A shared folder whose code has been edited since the start still has what was too large to send.
-        for folder in self.folders:
+        # A shared folder whose code has been edited since the start still has what was not sent. But a host's stale
+        # files must not join an input.
+        below = {path.removeprefix(draft) for folder in self.folders for path, _, _ in os.walk(draft + folder)}
+        of_inputs = {str(folder) for path in inputs for file in self.inputs[path] for folder in Path(file).parents}
+        for folder in {*self.folders, *below - of_inputs}:
             with contextlib.suppress(OSError):
                 for name in set(os.listdir(folder)) - set(os.listdir(draft + folder)):
                     os.symlink(os.path.join(folder, name), os.path.join(draft + folder, name))

@@ -17,6 +17,7 @@ from distrain.config.loading import load_config
 from distrain.launch import preflight
 from distrain.ray import luggage, parcel
 from distrain.ray.jobs.bundle import bundle
+from distrain.ray.key_files import is_key_file
 from distrain.ray.preflight import check_inputs
 from distrain.runs.ending import Ending
 from distrain.storage import Location
@@ -111,6 +112,42 @@ def test_a_tracked_link_sends_its_target_only_if_that_is_tracked_too(tmp_path):
     git(project, "init", "-q")
     git(project, "add", ".")
     assert gathered(project) == {"short.txt", "prompts/long.txt"}
+
+
+def test_a_folder_of_code_travels_under_its_own_name_and_under_a_links(tmp_path):
+    write(tmp_path, dict.fromkeys(["a.py", "v2/model.py", "v2/vocab.txt"], "1"))
+    for name, target in {"latest": "v2", "v2/again": "../latest", "v2/up": ".."}.items():
+        (tmp_path / name).symlink_to(target)
+    git(tmp_path, "init", "-q")
+    git(tmp_path, "add", ".")
+    inner = {f"{folder}/{name}" for folder in ("latest", "v2") for name in ("model.py", "vocab.txt")}
+    assert sent(luggage.Luggage.gather([str(tmp_path)], []), tmp_path) == {"a.py", *inner}
+
+
+def test_a_subfolder_of_a_repository_sends_what_is_tracked_in_it(tmp_path):
+    write(tmp_path, dict.fromkeys(["top.txt", "p/a.py", "p/vocab é.txt", "p/gone.txt", "q/other.txt"], "1"))
+    git(tmp_path, "init", "-q")
+    git(tmp_path, "add", ".")
+    write(tmp_path, {"p/top.txt": "untracked", "way/in": ""})
+    (tmp_path / "p/gone.txt").unlink()
+    (tmp_path / "way/p").symlink_to("../p")
+    assert gathered(tmp_path / "p") == gathered(tmp_path / "way/p") == {"vocab é.txt"}
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "is_key"),
+    [
+        ("stored_tokens", "[laptop]\nhf_token = made-up", True),
+        ("server.key", "Bag Attributes\n-----BEGIN PRIVATE KEY-----", True),
+        ("both.crt", "-----BEGIN CERTIFICATE-----\n-----BEGIN RSA PRIVATE KEY-----", True),
+        ("both.pem", "-----BEGIN CERTIFICATE-----\n-----BEGIN RSA PRIVATE KEY-----", True),
+        ("authority.pem", "# Issuer: none\n-----BEGIN CERTIFICATE-----", False),
+        ("questions.txt", "What is this?\n-----BEGIN PRIVATE KEY-----", False),
+    ],
+)
+def test_a_key_is_told_from_a_certificate_and_from_text_that_quotes_one(tmp_path, name, content, is_key):
+    write(tmp_path, {name: content})
+    assert is_key_file(str(tmp_path / name)) == is_key
 
 
 PRIVATE = {"id_rsa": "1", "kaggle.json": "1", "renamed.json": '{"private_key": "-----BEGIN PRIVATE KEY-----"}'}
@@ -261,6 +298,13 @@ def test_a_secret_override_reaches_the_job_but_not_its_command(tmp_path):
     assert (project.open().step, project.open().config.task.args) == (1, {"api_key": secret})
 
 
+def test_keys_in_a_submitted_folders_url_are_not_in_the_jobs_command():
+    url = "s3://made-up-id:made-up-key-4711@bucket/run"
+    work = bundle(url, [])
+    assert "made-up-key" not in work.command
+    assert url in zipfile.ZipFile(io.BytesIO(work.archive)).read("overrides.json").decode()
+
+
 @pytest.mark.parametrize("override", ["cluster.address=head:6379", "cluster.include=[vocab.txt]"])
 def test_an_override_that_a_job_would_ignore_is_refused(override):
     with pytest.raises(distrain.InputError, match=override.partition("=")[0]):
@@ -291,6 +335,29 @@ def test_a_worker_with_other_code_at_that_path_gets_the_drivers(post, tmp_path):
     code = type(tmp_path)(arrived.task.use.rpartition(":")[0])
     assert code.read_text() == original and (code.parent / "images" / "1.png").read_text() == "not sent"
     assert (arrived.data, arrived.dir) == (config.data, config.dir)
+
+
+def test_after_an_edit_a_worker_still_finds_its_hosts_files_in_folders_that_were_sent_in_part(post, tmp_path):
+    project = Project(tmp_path / "p", **LEVEL).table(v=[1.0])
+    write(project.folder, {"images/README.md": "", "lib/a.py": ""})
+    git(project.folder, "init", "-q")
+    git(project.folder, "add", ".")
+    write(project.folder, {"images/1.png": "not sent", "lib/vocab.txt": "not sent"})
+    packed = post.parcel(load_config(project.config))
+    (project.folder / "samples.py").write_text("edited since the start")
+    copy = type(tmp_path)(packed.open(str(tmp_path / "shelf")).folder(str(project.folder)))
+    assert copy != project.folder
+    assert (copy / "images/1.png").read_text() == (copy / "lib/vocab.txt").read_text() == "not sent"
+
+
+def test_a_hosts_own_files_do_not_join_an_input_that_was_sent(post, tmp_path):
+    project = with_path_argument(tmp_path / "p", "texts")
+    write(project.folder, {"texts/en/new.txt": "1"})
+    config = preflight.check_code(load_config(project.config))
+    packed = post.parcel(config)
+    (project.folder / "texts/en/new.txt").rename(project.folder / "texts/en/stale.txt")
+    arrived = packed.open(str(tmp_path / "shelf")).config(config).task.args["notes"]
+    assert os.listdir(os.path.join(arrived, "en")) == ["new.txt"]
 
 
 def test_a_worker_finds_what_the_driver_prepared_from_a_table_that_was_sent(post, tmp_path):

@@ -56,10 +56,11 @@ def bundle(target: str, overrides: Sequence[str]) -> Bundle:
 def _distrain(verb: str, target: str, overrides: list[str]) -> tuple[str, dict[str, bytes]]:
     """The command, and the files that it needs. Ray logs a job's command and shows it, so that must hold no secret."""
     # With no shell in between, the job's exit status is distrain's. -P keeps the user's files from hiding a library.
-    if any(secrets_in(parse_overrides(word), arguments=True) or redact(word) != word for word in overrides):
-        command = f"exec python -P -m distrain.cli.job {shlex.join([verb, target])}"
-        return command, {OVERRIDES: json.dumps(overrides).encode()}
-    return f"exec python -P -m distrain {shlex.join([verb, target, *overrides])}", {}
+    words = [target, *overrides]
+    names_secret = any(secrets_in(parse_overrides(word), arguments=True) for word in overrides)
+    if names_secret or any(redact(word) != word for word in words):
+        return f"exec python -P -m distrain.cli.job {verb}", {OVERRIDES: json.dumps(words).encode()}
+    return f"exec python -P -m distrain {shlex.join([verb, *words])}", {}
 
 
 def _of_config(file: str, config: Any, overrides: Sequence[str]) -> Bundle:
