@@ -1,10 +1,11 @@
 """A sweep's trials as a table."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+from distrain.config.changes import Change
 from distrain.outputs import words
-from distrain.runs.sweep import Sweep
+from distrain.runs.sweep import Sweep, named
 
 MOST_SHOWN = 40
 
@@ -21,6 +22,13 @@ def table(head: Sequence[str], rows: Sequence[Sequence[str]]) -> list[str]:
 
 def score(value: float | None) -> str:
     return "-" if value is None else words.number(value)
+
+
+def change(record: Mapping[str, Any]) -> str:
+    """One of a sweep's `changes`."""
+    if record["key"] == "code":
+        return f"the code in {record['file']}"
+    return str(Change(record["key"], record["old"], record["new"]))
 
 
 def outcome(sweep: Sweep) -> list[str]:
@@ -41,8 +49,7 @@ def outcome(sweep: Sweep) -> list[str]:
     status = sweep.status + (f" ({sweep.reason})" if sweep.reason else "")
     count = words.counted(len(trials), "trial")
     lines += ["", f"{words.short_path(sweep.dir)}: {status}, {count} in {words.duration(sweep.seconds)}"]
-    for change in sweep.changes[-10:]:
-        lines.append(f"  after {words.counted(len(change['trials']), 'trial')}, {words.change(change)}")
+    lines += [f"  changed {change(each)}, after {named(each['trials'])} began" for each in sweep.changes[-10:]]
     lines += [f"  failed  trial {trial.name}: {trial.reason}" for trial in trials if trial.status == "failed"][:10]
     if sweep.best and sweep.best.run and (best := sweep.best.run.best):
         lines.append(f"  best    {words.short_path(best.path)}  ({sweep.metric} {score(best.value)})")

@@ -147,6 +147,11 @@ class Sweep:
         }
 
 
+def named(trials: list[str]) -> str:
+    more = f" and {len(trials) - 8} more" if len(trials) > 8 else ""
+    return f"trial{'s' * (len(trials) > 1)} {', '.join(trials[:8])}{more}"
+
+
 def _column(values: list[Any]) -> pa.Array:
     """Values of mixed or nested kinds become JSON text."""
     kinds = {type(value) for value in values if value is not None}

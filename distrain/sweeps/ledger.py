@@ -10,13 +10,15 @@ from typing import Any, Literal
 from distrain.config.changes import Change
 from distrain.config.loading import storable
 from distrain.config.settings import Config
+from distrain.config.tune import LISTS, Axis
 from distrain.data.fingerprint import change_in
 from distrain.errors import InputError
-from distrain.redaction import redact, redacted
+from distrain.redaction import redact, redacted, secrets_in
 from distrain.runs import adoption, checkpoints, identity, layout, lease
 from distrain.runs.checkpoints import Checkpoint
 from distrain.runs.ending import DIVERGED, SCHEDULER, Ending
 from distrain.runs.stored import store_config
+from distrain.runs.sweep import named
 from distrain.storage import Location
 
 State = Literal["open", "finished", "stopped", "failed", "diverged"]
@@ -43,6 +45,16 @@ class Entry:
     @classmethod
     def read(cls, stored: dict[str, Any]) -> "Entry":
         return cls(**{each.name: stored[each.name] for each in fields(cls) if each.name in stored})
+
+    def mask(self, space: dict[str, Axis]) -> None:
+        """An older sweep.json has searched secrets in full, where a point now has the secret's place in its list."""
+        for key, axis in space.items():
+            value = self.point.get(key)
+            is_in_full = value == self.params.get(key) and value in axis.values
+            if is_in_full and axis.kind in LISTS and secrets_in({key: axis.values}, arguments=True):
+                self.point[key] = axis.values.index(value)
+        self.params, self.error = _shown(self.params), self.error and redact(self.error)
+        self.earlier = [[until, _shown(params)] for until, params in self.earlier]
 
     def params_at(self, step: int) -> dict[str, Any]:
         return next((params for until, params in self.earlier if step <= until), self.params)
@@ -115,14 +127,14 @@ class Ledger:
             self._changes.append({**change._asdict(), "trials": [entry.name for entry in self.entries]})
         stopped = [entry.name for entry in self.entries if entry.state == "stopped"]
         if stopped and any(change.key in (*LIMITS, "tune.scheduler") for change in self._new_changes):
-            self._say(f"what the scheduler has stopped stays so: {_trials(stopped)}")
+            self._say(f"what the scheduler has stopped stays so: {named(stopped)}")
         self._new_changes = []
         self.store()
         store_config(self.folder, self.config)
 
     def note_edit(self, file: str, old: str, new: str, names: list[str]) -> None:
         """These trials are over, and ran a file whose digest was `old`."""
-        self._say(f"{file} has been edited since {_trials(names)} ran; to score all on one version, give another dir")
+        self._say(f"{file} has been edited since {named(names)} ran; to score all on one version, give another dir")
         record = {"key": "code", "file": file, "old": old, "new": new, "trials": names}
         if record not in self._changes:
             self._changes.append(record)
@@ -223,6 +235,8 @@ class Ledger:
         if refused:
             raise identity.refusal(self.folder, "sweep", refused)
         self._new_changes = changes
+        for entry in self.entries:
+            entry.mask(stored.tune.space if stored.tune else {})
         if any(change.key in LIMITS for change in changes):
             for entry in self.entries:
                 entry.state = "open" if entry.state == "finished" else entry.state
@@ -230,11 +244,6 @@ class Ledger:
 
 def _shown(params: dict[str, Any]) -> Any:
     return redacted(storable(params), arguments=True)
-
-
-def _trials(names: list[str]) -> str:
-    more = f" and {len(names) - 8} more" if len(names) > 8 else ""
-    return f"trial{'s' * (len(names) > 1)} {', '.join(names[:8])}{more}"
 
 
 def _only_stops(config: Config) -> bool:

@@ -13,6 +13,7 @@ import distrain
 from distrain.config.loading import load_config
 from distrain.launch import training
 from distrain.outputs.report import gallery, write_report
+from distrain.outputs.trials import outcome
 from distrain.ray import chatter
 from distrain.ray.jobs.bundle import bundle
 from distrain.ray.tune.searching import Search
@@ -26,7 +27,7 @@ TASK = """
 from samples import Level
 
 class Served(Level):
-    def __init__(self, api_key: str = "", url: str = ""):
+    def __init__(self, api_key: str = "", url: str = "", password: int = 0):
         super().__init__()
         self.api_key = api_key
 """
@@ -64,6 +65,36 @@ def test_a_sweeps_secrets_are_only_in_files_of_its_owners_and_may_be_rotated(tmp
     public = b"".join(file.read_bytes() for file in files if file.stat().st_mode & (stat.S_IRGRP | stat.S_IROTH))
     assert b"a worker printed" in public
     assert not [secret for secret in (OLD, NEW, SEARCHED) if secret in shown or secret.encode() in public]
+
+
+@pytest.mark.parametrize(
+    ("key", "values"),
+    [("url", [f"postgres://me:{SEARCHED}@{host}/db" for host in "ab"]), ("password", [90817263, 90817264])],
+)
+def test_secrets_that_sweep_json_holds_in_full_leave_it_at_the_next_start(tmp_path, key, values):
+    project = trained(tmp_path, {f"task.{key}": {"grid": values}})
+    facts = json.loads((project.dir / "sweep.json").read_text())
+    for entry, value in zip(facts["trials"], values, strict=True):
+        plain = {f"task.{key}": value}
+        entry |= {"params": plain, "point": plain, "earlier": [[0, plain]]}
+    (project.dir / "sweep.json").write_text(json.dumps(facts))
+    for _ in range(2):
+        sweep = distrain.resume(project.dir)
+        stored = (project.dir / "sweep.json").read_text()
+        assert SEARCHED not in stored and "9081726" not in stored
+        assert [entry["point"] for entry in json.loads(stored)["trials"]] == [{f"task.{key}": at} for at in (0, 1)]
+        assert [trial.run.config.task.args[key] for trial in sweep.ranking()] == values
+
+
+def test_show_says_what_changed_and_which_trials_came_before(tmp_path):
+    project = trained(tmp_path, {"seed": {"grid": [1, 2]}})
+    distrain.resume(project.dir, ["tune.grace=0.5"])
+    (tmp_path / "served.py").write_text(f"{TASK}        self.mended = True\n")
+    assert [line for line in outcome(distrain.tune(project.config)) if line.startswith("  changed")] == [
+        "  changed tune.grace: unset -> 0.5, after trials 000, 001 began",
+        "  changed tune.grace: 0.5 -> unset, after trials 000, 001 began",
+        "  changed the code in served.py, after trials 000, 001 began",
+    ]
 
 
 def test_trials_that_ran_other_code_are_named_at_each_start_and_recorded_once(tmp_path, capsys):

@@ -10,8 +10,9 @@ from distrain.outputs.report.gallery import Gallery, grid
 from distrain.outputs.report.markup import Markup, section, table, tag, tile
 from distrain.outputs.report.run_page import settings
 from distrain.outputs.series import EPOCH, TRAIN, History, is_engines
+from distrain.outputs.trials import change
 from distrain.outputs.words import counted, duration, number
-from distrain.runs.sweep import Sweep, Trial
+from distrain.runs.sweep import Sweep, Trial, named
 from distrain.storage import Location
 
 PLACES = 100
@@ -32,7 +33,7 @@ def sweep_page(sweep: Sweep, gallery: Gallery) -> str:
         section("Validation", grid(validation, large=True)),
         section("Score against each parameter", grid(_scores(sweep, colours, gallery))),
         section("Training", grid(training)),
-        section("Changes", table(["earlier trials", "what changed"], _changes(sweep), [0])),
+        section("Changes", table(["what changed", "begun before it"], _changes(sweep))),
         section("Failures", *_failures(trials)),
         section("Settings", settings(folder)),
     )
@@ -127,7 +128,7 @@ def _scores(sweep: Sweep, colours: dict[str, str], gallery: Gallery) -> list[Mar
 
 
 def _changes(sweep: Sweep) -> list[tuple[str, str]]:
-    return [(f"{len(each['trials']):,}", words.change(each)) for each in sweep.changes]
+    return [(change(each), named(each["trials"])) for each in sweep.changes]
 
 
 def _failures(trials: list[Trial]) -> list[Markup]:
