@@ -17,7 +17,8 @@ from typing import Any
 
 import numpy as np
 
-from distrain.data.leaves import is_process_id, leaves
+from distrain.data.leaves import leaves
+from distrain.data.stamps import is_stamp
 
 _WHOLE, _SAMPLED = 10_000, 2_000  # a Dataset of up to the first has all its rows read, and a larger one the second
 _LARGEST_GROUP = 256
@@ -57,11 +58,11 @@ def sketch(rows: int, read: Callable[[int], Any], out_of_time: Callable[[], bool
         groups.append(group.summary())
         squares, counts = squares + group.squares, counts + group.counts
     scales = {str(at): float(f"{math.sqrt(squares[at] / counts[at]):.3g}") for at in np.flatnonzero(counts)}
-    return {"count": rows, "scales": scales, "groups": groups}
+    return {"count": rows, "stamps": sorted(ignored), "scales": scales, "groups": groups}
 
 
 class _Group:
-    """`ignored` are names of fields. The Dataset's first row adds to them."""
+    """`ignored` are the names of the fields that are stamps in the Dataset's first row."""
 
     def __init__(self, ignored: set[str]) -> None:
         self._digest, self._ignored = hashlib.sha256(), ignored
@@ -77,7 +78,7 @@ class _Group:
             return
         self._absent += any(leaf is None for _, leaf in found)
         if not index:
-            self._ignored.update(name for name, leaf in found if is_process_id(leaf))
+            self._ignored.update(name for name, leaf in found if is_stamp(name, leaf))
         for name, leaf in found:
             if name in self._ignored:
                 continue
@@ -137,6 +138,8 @@ def _unmoved(text: str) -> bytes:
 def changed_rows(old: dict[str, Any] | None, new: dict[str, Any] | None) -> str | None:
     """Words for the first rows that differ between two sketches of one length."""
     if not old or not new:
+        return None
+    if old["stamps"] != new["stamps"]:  # a value once happened to look like one, so they cover different fields
         return None
     for ids, before, now in zip(_groups(old["count"]), old["groups"], new["groups"], strict=False):
         if _differs(before, now, old["scales"]):

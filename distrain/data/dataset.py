@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import threading
 from collections.abc import Generator, Iterable, Iterator, Mapping
 from functools import cached_property, partial
 from typing import Any, NamedTuple
@@ -15,7 +16,7 @@ from distrain.config.references import Use
 from distrain.data.content import spread
 from distrain.data.dropped import RowList
 from distrain.data.fetching import Fetcher, FetcherByEpoch, Steps
-from distrain.data.forks import connections, holds_any
+from distrain.data.forks import connections, holds_any, holds_threads
 from distrain.data.functions import bind, build
 from distrain.data.loaders import load
 from distrain.data.orders import Order, Recipe
@@ -103,12 +104,13 @@ def _is_exact(kind: pa.DataType) -> bool:
 
 
 class Built:
-    """A Dataset that is built on first use. One that holds a socket or a pipe is built again in a forked process."""
+    """A Dataset that is built on first use. One that holds a socket, a pipe or threads is built again in a fork."""
 
     def __init__(self, key: str, use: Use, seed: int, known: Outline | None = None) -> None:
         self.key, self.use, self._seed, self._known = key, use, seed, known
         self._dataset: Any = None
         self._only_in: int | None = None
+        self.has_threads = False
 
     @cached_property
     def outline(self) -> Outline:
@@ -126,9 +128,11 @@ class Built:
 
     def build(self) -> Any:
         """Whatever it gives, unchecked."""
-        before = connections()
+        before, threads = connections(), set(threading.enumerate())
         self._dataset = build(self.use, self._seed, self.key)
-        self._only_in = os.getpid() if holds_any(self._dataset, connections() - before) else None
+        self.has_threads = not threads.issuperset(threading.enumerate()) and holds_threads(self._dataset)
+        is_bound = self.has_threads or holds_any(self._dataset, connections() - before)
+        self._only_in = os.getpid() if is_bound else None
         return self._dataset
 
     def forget(self) -> None:

@@ -105,7 +105,7 @@ class BatchMaker:
         name = self._last
         if not present:
             self._require_some_row(others)
-        if not present or self._drops_all(rows, present, others):
+        if not present or self._drops_all(rows, present, outcome, others):
             return ShortBatch(None, 0)
         if isinstance(outcome, Exception):
             raise outcome
@@ -169,21 +169,33 @@ class BatchMaker:
             (lost if self._shapes(rows, [place]) is None else kept).append(place)
             if len(kept) > most:
                 return None
-        if not kept or self._shapes(rows, lost * -(-_PLENTY // len(lost))) is not None:
+        if not kept or self._shapes(rows, _plenty(lost)) is not None:
             return None
         return len(kept) if _alike(self._shapes(rows, kept), shapes, len(kept)) else None
 
-    def _drops_all(self, rows: Rows, present: list[int], others: Others) -> bool:
-        """Whether they add nothing to rows that do give a batch. If not, the function has a bug."""
+    def _drops_all(self, rows: Rows, present: list[int], outcome: Any, others: Others) -> bool:
+        """Whether they are too few to fill a block, or add nothing to rows that do give a batch. If not, it is a bug.
+
+        The answer must not depend on which those other rows are, as that differs between workers.
+        """
+        has_raised = isinstance(outcome, Exception)
+        if not has_raised and self._shapes(rows, _plenty(present)) is not None:
+            return True
         if self._sound is None:
             giving = (each for each in _for_a_while(others) if self._shapes(each, each.present()) is not None)
             self._sound = next(giving, None)
         if self._sound is None:
             return False
+        if outcome is not None and not has_raised:  # an empty batch
+            return True
         both, sound = self._sound.followed_by(rows), self._sound.present()
-        together = self._shapes(both, [*sound, *(len(self._sound) + place for place in present)])
+        together = self._shapes(both, [*sound, *(len(self._sound) + place for place in _plenty(present))])
         alone = self._shapes(both, sound)
         return alone is not None and _alike(together, alone, len(sound))
+
+
+def _plenty(places: list[int]) -> list[int]:
+    return places * max(2, -(-_PLENTY // len(places)))
 
 
 def _for_a_while(others: Others) -> Iterator[Rows]:

@@ -2,7 +2,7 @@
 
 import bisect
 from collections.abc import Callable, Generator, Iterable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from functools import partial
 from itertools import groupby
 from types import SimpleNamespace
@@ -13,9 +13,9 @@ from torch.utils.data._utils import worker as torch_worker
 
 from distrain.data.dropped import BatchMaker, Others, Rows
 from distrain.data.epochs import Epochs
-from distrain.data.generators import Generators, seed_all, settled
+from distrain.data.generators import Generators, seed_all, seeded_entropy, settled
 from distrain.plan import MicroBatch
-from distrain.seeding import Purpose, derive
+from distrain.seeding import Purpose, derive, seed_globals
 
 Steps = list[tuple[str, Callable[[Any], Any]]]
 
@@ -46,7 +46,7 @@ class Fetcher:
     def rows(self, epoch: int, ids: list[int]) -> list[Any]:
         if self._plain:
             return list(self.dataset.__getitems__(ids))
-        reached = [self._generators_of(_part_with(self.dataset, index)) for index in ids]
+        reached = [self._warmed_up(_part_with(self.dataset, index)) for index in ids]
 
         def read() -> list[Any]:
             rows = []
@@ -69,6 +69,18 @@ class Fetcher:
         with _as_only_loader(self.dataset) as loader:
             loader.seed = seed >> 1
             return settled(make, [generators])
+
+    def _warmed_up(self, dataset: Any) -> Generators:
+        """What it draws once from its own generator, on first use, must not follow whichever row comes first."""
+        is_new = id(dataset) not in self._generators
+        generators = self._generators_of(dataset)
+        if is_new and generators and not self.epochs:  # set_epoch may ask for a new draw, which this would repeat
+            seed = derive(self._seed, Purpose.BUILD)
+            seed_globals(seed)
+            with suppress(Exception), seeded_entropy(seed), _as_only_loader(self.dataset):  # training reports errors
+                settled(lambda: dataset[0], [generators], repeat=False)
+            generators.refresh()
+        return generators
 
     def _generators_of(self, root: Any) -> Generators:
         if id(root) not in self._generators:

@@ -2,13 +2,16 @@
 
 import contextlib
 import fcntl
+import multiprocessing.pool
 import os
 import pickle
 import signal
 import socket
 import stat
+import threading
 import warnings
 from collections.abc import Callable, Iterator
+from concurrent.futures import Executor
 from typing import NoReturn, TypeVar
 
 import torch
@@ -46,6 +49,12 @@ def holds_any(root: object, inodes: set[int]) -> bool:
                 if os.fstat(variable.value.fileno()).st_ino in inodes:
                     return True
     return False
+
+
+def holds_threads(root: object) -> bool:
+    """Whether it holds a pool or a thread. In a fork it would wait for them for ever."""
+    kinds = (Executor, multiprocessing.pool.Pool, threading.Thread)
+    return any(issubclass(type(variable.value), kinds) for variable in variables(root, ""))
 
 
 def reopen_files() -> None:

@@ -50,6 +50,9 @@ class Generators:
         name = name_of(root)
         self._note([Variable(name, None, None, root), *variables(root, name, self._seen)])
 
+    def __bool__(self) -> bool:
+        return bool(self._streams)
+
     def seed(self, seed: int) -> None:
         for stream, generators in self._streams.items():
             generators.seed(seed ^ stream)
@@ -192,3 +195,4 @@ def _seed(self: random.Random, a: Any = None, version: int = 2) -> None:
 # Neither NumPy 2.4 nor Python 3.11 has a hook for this. Outside loading code, both do as before.
 vars(numpy_entropy)["randbits"] = _bits
 random.Random.seed = _seed  # type: ignore[method-assign]
+random.seed = random.seed.__self__.seed  # type: ignore[attr-defined]  # it was bound when `random` was imported

@@ -67,8 +67,9 @@ def _inspect_dataset(item: RowSet, built: Built) -> str:
     is_hugging_face = comes_from("datasets", dataset)
     if is_hugging_face:
         require_columns(data.columns or (), dataset.column_names, item.key)
-    build = partial(fetcher_of, built, data, item.config.seed, item.training)
-    require_repeatable(item.key, build, _samples(len(dataset)), item.training)
+    if not built.has_threads:  # the copies that are compared would have none
+        build = partial(fetcher_of, built, data, item.config.seed, item.training)
+        require_repeatable(item.key, build, _samples(len(dataset)), item.training)
     return "Hugging Face" if is_hugging_face else "dataset"
 
 

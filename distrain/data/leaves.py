@@ -37,11 +37,6 @@ def leaves(item: Any, name: str = "", depth: int = 0) -> Iterator[tuple[str, Lea
             yield from leaves(field, name + label, depth + 1)
 
 
-def is_process_id(leaf: Leaf) -> bool:
-    """A field may tell which process read the row, and that is no part of the data."""
-    return isinstance(leaf, np.ndarray) and bool(leaf.size) and bool((leaf == os.getpid()).all())
-
-
 def fields(item: Any) -> list[tuple[str, Any]]:
     """What a container or a record holds, with how each is reached from it."""
     if not isinstance(item, Mapping) and callable(getattr(type(item), "to_dict", None)):  # as a graph has

@@ -20,13 +20,14 @@ import torch
 from distrain.data.dropped import Rows
 from distrain.data.fetching import Fetcher
 from distrain.data.forks import in_fork
-from distrain.data.leaves import Leaf, is_process_id, leaves
+from distrain.data.leaves import Leaf, leaves
 from distrain.data.source import ShortBatch
+from distrain.data.stamps import is_stamp
 from distrain.data.variables import ATOMS, Identity, Variable, name_of, variables
 from distrain.errors import InputError
 from distrain.plan import MicroBatch
 
-Result = list[tuple[str, Leaf, bool]] | None  # each field, and whether it is the process's id; None if it raised
+Result = list[tuple[str, Leaf, bool]] | None  # each field, and whether it is a stamp; None if it raised
 
 _SECONDS = 0.2  # for the first reading of the samples; one is always read
 _SLOW = 0.6  # seconds beyond that
@@ -120,7 +121,7 @@ def _read(fetcher: Fetcher, samples: list[Sample], number: int, epoch: int) -> _
 
 
 def _result(item: Any) -> Result:
-    return [(name, copy.copy(leaf), is_process_id(leaf)) for name, leaf in leaves(item)]
+    return [(name, copy.copy(leaf), is_stamp(name, leaf)) for name, leaf in leaves(item)]
 
 
 def _difference(one: Result, other: Result) -> str | None:
@@ -129,8 +130,8 @@ def _difference(one: Result, other: Result) -> str | None:
         return None
     if [field[0] for field in one] != [field[0] for field in other]:
         return ""
-    for (name, first, first_is_id), (_, second, second_is_id) in zip(one, other, strict=True):
-        if first_is_id and second_is_id:
+    for (name, first, first_is_stamp), (_, second, second_is_stamp) in zip(one, other, strict=True):
+        if first_is_stamp and second_is_stamp:
             continue
         if isinstance(first, np.ndarray) and isinstance(second, np.ndarray):
             if first.shape != second.shape or not _is_close(first, second):
@@ -201,9 +202,9 @@ def _refusal(key: str, fetcher: Fetcher, sample: Sample, kind: str, field: str, 
     if changed:
         cause = f"It depends on what was read before, through {' or '.join(changed[:3])}"
     else:
-        cause = "It depends on what was read before, or on something like the clock, the process or `random.seed()`"
+        cause = "It depends on what was read before, or on something like the clock, the process or `os.urandom`"
     return InputError(
         f"{key}: {what} came out differently when it was read again. {cause}, so it would differ between workers, "
-        f"loaders and restarts. {remedy}; draw random numbers from any generator, as distrain seeds them; and change "
-        "stored data only in a copy"
+        f"loaders and restarts. {remedy}; draw random numbers from any generator, as distrain seeds them; change "
+        "stored data only in a copy; and leave out a field that only describes the reading"
     )

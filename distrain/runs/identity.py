@@ -49,8 +49,11 @@ def refusal(folder: Location, kind: str, problems: Iterable[object]) -> InputErr
     if "validate.mode: min -> max" in lines:
         lines += "\nIt has taken the lowest score for the best, which cannot be undone; validate.mode=min goes on so."
     command = "train" if kind == "run" else "tune"
+    remedy = f"undo that or run `distrain resume {folder}`"
+    if ": the data is not what " in lines:  # the stored config would read the same changed data
+        remedy = "restore the data, and the code that loads it"
     return InputError(
         f"{folder} holds a {kind} that this config would make into another:{lines}\n"
-        f"To go on with it, undo that or run `distrain resume {folder}`. "
+        f"To go on with it, {remedy}. "
         f"For a new {kind}, run `distrain {command} CONFIG dir=NEW_FOLDER`{weights}"
     )

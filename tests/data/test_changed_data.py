@@ -168,8 +168,9 @@ def test_a_run_refuses_changed_rows_and_goes_on_with_them_once_for_each_revision
         return run.weights("latest")["w"].item()
 
     assert train("1 3", 1) == 2
-    with pytest.raises(InputError, match=r"data\.train: .*row 1 has changed.* add data\.revision=1"):
+    with pytest.raises(InputError, match=r"data\.train: .*row 1 has changed.* add data\.revision=1") as refused:
         train("1 5", 2)
+    assert "restore the data" in str(refused.value) and "distrain resume" not in str(refused.value)
     assert train("1 5", 2, revision=1) == 3 == train("1 5", 3)
     with pytest.raises(InputError, match=r"add data\.revision=2"):
         train("1 7", 4, revision=1)

@@ -1,3 +1,4 @@
+import datetime
 import functools
 import itertools
 import multiprocessing
@@ -6,7 +7,9 @@ import random
 import subprocess
 import tarfile
 import time
+import uuid
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import numpy as np
@@ -123,6 +126,7 @@ RANDOM = {
     "late": lambda: Rows(late_and_nested, noise=SimpleNamespace(rng=None)),
     "lazy model": lambda: Rows(after_a_lazy_model, model=None),
     "unseeded": lambda: Rows(lambda *_: np.random.default_rng().random() + random.Random().random()),
+    "seeded anew": lambda: Rows(lambda *_: random.seed() or np.random.seed() or random.random() + np.random.rand()),
     "from the loader's seed": lambda: Rows(lambda _, index: random.Random(get_worker_info().seed + index).random()),
 }
 
@@ -132,6 +136,58 @@ def test_a_rows_own_noise_is_new_in_each_epoch_and_the_same_for_any_workers_load
     whole, resumed = in_two_ways(tmp_path, build)
     assert len(set(whole.values())) == 2 * ROWS
     assert resumed == {key: value for key, value in whole.items() if key[0] == 1}
+
+
+class DrawnOnce(Rows):
+    @functools.cached_property
+    def table(self):
+        return self.rng.random(ROWS)
+
+
+def test_what_a_dataset_draws_once_on_first_use_follows_its_own_seed(tmp_path):
+    found = in_two_ways(tmp_path, lambda: DrawnOnce(lambda self, i: self.table[i], rng=np.random.default_rng(4)))
+    expected = np.random.default_rng(4).random(ROWS)
+    assert all(value == expected[row] for each in found for (_, row), value in each.items())
+
+
+def test_seeding_anew_is_random_again_once_rows_have_been_read(tmp_path):
+    def draws():
+        epoch_of(opened(tmp_path, RANDOM["seeded anew"]))
+        random.seed()
+        return {random.random(), random.Random().random(), np.random.default_rng().random()}
+
+    assert len(draws() | draws()) == 6
+
+
+def stamped(self, index):
+    began = time.perf_counter()
+    stamps = {"at": time.time(), "ns": time.time_ns(), "tick": began, "date": datetime.datetime.now().isoformat()}
+    return stamps | {"load_time": time.perf_counter() - began, "trace": str(uuid.uuid4()), "x": self.x}
+
+
+def test_stamps_of_the_reading_are_neither_state_nor_changed_data(tmp_path):
+    def fingerprint(x):
+        config = prepared(tmp_path, lambda: Rows(stamped, x=x))
+        return data.fingerprints(config, cache_of(config))["data.train"]
+
+    before = fingerprint(1)
+    assert data.change_in(before, fingerprint(1)) is None and data.change_in(before, fingerprint(2))
+
+
+def test_a_dataset_with_a_pool_of_threads_is_read_in_loaders_and_has_a_fingerprint(tmp_path):
+    def pooled(factor):
+        def build():
+            pool = ThreadPoolExecutor(1)
+            return Rows(
+                lambda self, i: self.pool.submit(int, i * factor).result(), pool.submit(int, ROWS).result(), pool=pool
+            )
+
+        return prepared(tmp_path, build, loaders=1, shuffle=False)
+
+    one, other = (data.fingerprints(config, cache_of(config))["data.train"] for config in (pooled(1), pooled(2)))
+    assert data.change_in(one, other)
+    config = pooled(1)
+    assert column(epoch_of(data.open_train(config, cache_of(config))), "v") == list(range(ROWS))
 
 
 class Jitter:

@@ -143,6 +143,18 @@ def test_a_collates_own_test_and_its_refilling_are_told_in_any_layout(layout):
         assert counted(lambda rows: LAYOUTS[layout]([each or row(2) for each in rows]), rows) == 3
 
 
+@pytest.mark.parametrize("nothing", ["an empty batch", "None"])
+def test_rows_too_short_to_fill_a_packed_block_count_for_nothing_whatever_came_before(tmp_path, nothing):
+    def pack(rows):
+        joined = torch.cat(rows)
+        blocks = joined[: len(joined) // 16 * 16].view(-1, 16)
+        return blocks if len(blocks) or nothing != "None" else None
+
+    lengths = [2, 2, 8, 8, 3, 3, 15, 15, 3, 3, 9, 9]
+    source = opened(tmp_path, lambda: [torch.arange(each) for each in lengths], shuffle=False, collate=pack)
+    assert counts(epoch_of(source, 2), 2) == [0, 2, 0, 2, 0, 2]
+
+
 def returns_only_if_it_padded(rows):
     if len({len(each["tokens"]) for each in rows}) > 1:
         return pad_sequence([each["tokens"] for each in rows], batch_first=True)
