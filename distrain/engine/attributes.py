@@ -1,8 +1,9 @@
 """State that a task's modules keep in plain attributes, which `state_dict` leaves out and a restart would lose."""
 
 import numbers
-from collections import deque
-from collections.abc import Iterable
+from collections import OrderedDict, deque
+from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,11 +12,12 @@ import torch.distributed as dist
 from torch import nn
 
 from distrain.engine.team import Team
-from distrain.engine.trees import map_tensors
+from distrain.engine.trees import has_plain_storage, map_tensors
 from distrain.runs.packing import has_state_dict, pack, unpack, unpack_into
 
 MAX_BYTES = 16 << 20  # a larger value is taken for a cache
-_OF_EVERY_MODULE = frozenset(vars(nn.Module()))
+_OF_EVERY_MODULE = frozenset([*vars(nn.Module()), "_kept_in_eval_mode"])
+_DICTS = (dict, OrderedDict)
 _ABSENT = object()
 
 
@@ -26,16 +28,17 @@ class Attributes:
     """
 
     def __init__(self, task: nn.Module, device: torch.device) -> None:
-        self._device = device
+        self._task, self._device = task, device
         self._modules = {
             path: each for path, each in task.named_modules() if not type(each).__module__.startswith("torchmetrics")
         }
         self._as_built = {path: _attributes(module) for path, module in self._modules.items()}
+        weights = self._storages_of_weights()
         self._built_values = {
             (path, name): _copied(value)
             for path, attributes in self._as_built.items()
             for name, value in attributes.items()
-            if _is_numeric(value) and _bytes(value) <= MAX_BYTES
+            if _is_numeric(value, weights) and _bytes(value) <= MAX_BYTES
         }
         self._with_extra_state = {
             path: module
@@ -52,6 +55,16 @@ class Attributes:
         self._small_objects = {
             name: each for name, each in self._objects.items() if _bytes(pack(each, f"the task's {name}")) <= MAX_BYTES
         }
+
+    def _storages_of_weights(self) -> set[int]:
+        buffers = [
+            buffer
+            for module in self._modules.values()
+            for name, buffer in module.named_buffers(recurse=False)
+            if name not in module._non_persistent_buffers_set
+        ]
+        dense = [each for each in (*self._task.parameters(), *buffers) if has_plain_storage(each) and each.numel()]
+        return {each.untyped_storage().data_ptr() for each in dense}
 
     def objects_state(self) -> dict[str, Any]:
         return {name: pack(each, f"the task's {name}") for name, each in self._objects.items()}
@@ -81,43 +94,46 @@ class Attributes:
 
     def changed(self) -> dict[str, dict[str, Any]]:
         """By module. Values that are as they were built are left out, so that an edit to `__init__` takes effect."""
-        found = {path: self._changed_in(path) for path in self._modules}
+        weights = self._storages_of_weights()
+        found = {path: self._changed_in(path, weights) for path in self._modules}
         return {path: values for path, values in found.items() if values}
 
     def names(self) -> list[str]:
         """Of those that have changed."""
         return [f"{path}.{name}".lstrip(".") for path, values in self.changed().items() for name in values]
 
-    def _changed_in(self, path: str) -> dict[str, Any]:
+    def _changed_in(self, path: str, weights: set[int]) -> dict[str, Any]:
         values = {}
         for name, value in _attributes(self._modules[path]).items():
             is_new = value is not self._as_built[path].get(name, _ABSENT)
-            if _is_numeric(value):
-                if _bytes(value) > MAX_BYTES and is_new:
-                    return {}
-                before = self._built_values.get((path, name), _ABSENT)
-                if (is_new or before is not _ABSENT) and not _equal(packed := pack(value, name), before):
-                    values[name] = {"value": packed, "on_device": _is_on_device(packed)}
-            elif is_new and not isinstance(value, bool | str | torch.Tensor):
-                return {}  # the numbers may describe this object, which cannot be saved with them
+            if is_new and not (_is_data(value) and (_bytes(value) <= MAX_BYTES or not _is_numeric(value, weights))):
+                return {}  # the numbers may describe this object or cache, which cannot be saved with them
+            before = self._built_values.get((path, name), _ABSENT)
+            may_have_changed = (is_new or before is not _ABSENT) and _is_numeric(value, weights)
+            if may_have_changed and not _equal(packed := pack(value, name), before):
+                values[name] = {"value": packed, "on_device": _is_on_device(packed), "in_place": not is_new}
         return values
 
     def load_changed(self, changed: dict[str, dict[str, Any]]) -> None:
         for path in self._modules.keys() & changed.keys():
             for name, stored in changed[path].items():
-                device = self._device if stored["on_device"] else "cpu"
-                self._set(path, name, map_tensors(stored["value"], lambda each, to=device: each.to(to, copy=True)))  # type: ignore[misc]
+                copy_to = partial(torch.Tensor.to, device=self._device if stored["on_device"] else "cpu", copy=True)
+                self._set(path, name, map_tensors(stored["value"], copy_to), stored["in_place"])
 
     def reset(self, paths: Iterable[str]) -> None:
         """Back to the values that they were built with."""
-        for path in self._modules.keys() & set(paths):
-            for name in self._changed_in(path):
+        changed = self.changed()
+        for path in changed.keys() & set(paths):
+            for name in changed[path]:
                 if (path, name) in self._built_values:
-                    self._set(path, name, map_tensors(self._built_values[path, name], torch.clone))
+                    self._set(path, name, map_tensors(self._built_values[path, name], torch.clone), in_place=False)
 
-    def _set(self, path: str, name: str, packed: Any) -> None:
-        module = self._modules[path]
-        (module._buffers if name in module._buffers else vars(module))[name] = unpack(packed)
+    def _set(self, path: str, name: str, packed: Any, in_place: bool) -> None:
+        """`in_place` is for a value that was changed so, since something else may hold it too."""
+        module, value = self._modules[path], unpack(packed)
+        holder: Any = module._buffers if name in module._buffers else vars(module)
+        if not (in_place and _overwrite(holder.get(name), value)):
+            holder[name] = value
 
     def gather(self, team: Team) -> list[dict[str, Any]]:
         """A collective. Worker 0 gets each worker's own, by rank, since each has seen other rows."""
@@ -142,17 +158,46 @@ def _attributes(module: nn.Module) -> dict[str, Any]:
     return plain | {name: module._buffers.get(name) for name in module._non_persistent_buffers_set}
 
 
-def _is_numeric(value: Any) -> bool:
-    """A tensor that is part of a graph is a result, kept for a look at it, and no state."""
-    if type(value) is torch.Tensor:
-        return not value.requires_grad and value.layout == torch.strided and not value.is_meta
-    if isinstance(value, np.ndarray | np.generic):
-        return value.dtype.kind in "iufc"
-    if type(value) is dict:
-        return all(type(key) in (str, int) and _is_numeric(item) for key, item in value.items())
+def _items(value: Any) -> Iterator[Any]:
+    """What is left once the plain containers are opened."""
     if type(value) in (list, tuple, deque):
-        return all(map(_is_numeric, value))
-    return value is None or type(value) in (int, float)
+        for item in value:
+            yield from _items(item)
+    elif type(value) in _DICTS and all(type(key) in (str, int) for key in value):
+        yield from _items(list(value.values()))
+    else:
+        yield value
+
+
+def _is_data(value: Any) -> bool:
+    kinds = numbers.Number | str | torch.Tensor | np.ndarray | np.generic | Mapping | None
+    return all(isinstance(item, kinds) for item in _items(value))
+
+
+def _is_numeric(value: Any, weights: set[int]) -> bool:
+    """A tensor in a graph is a result, and one in the storage of the `weights` is only another way to them."""
+
+    def is_number(item: Any) -> bool:
+        if type(item) is torch.Tensor and has_plain_storage(item):
+            return not item.requires_grad and item.untyped_storage().data_ptr() not in weights
+        if isinstance(item, np.ndarray | np.generic):
+            return item.dtype.kind in "iufc"
+        return item is None or type(item) in (int, float)
+
+    return all(map(is_number, _items(value)))
+
+
+def _overwrite(live: Any, value: Any) -> bool:
+    if type(live) is not type(value):
+        return False
+    if isinstance(live, torch.Tensor | np.ndarray) and (live.shape, live.dtype) == (value.shape, value.dtype):
+        live[...] = value
+    elif isinstance(live, dict | list | deque):
+        live.clear()
+        (live.update if isinstance(live, dict) else live.extend)(value)
+    else:
+        return False
+    return True
 
 
 def _bytes(value: Any) -> int:

@@ -1,5 +1,6 @@
 """Calls the user's callbacks, and saves their state."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -35,7 +36,8 @@ class Callbacks:
         self, attempt: Attempt, team: Team, learner: Learner, position: Position, pulse: Pulse, errors: DeferredErrors
     ) -> None:
         self._attempt, self._team, self._learner, self._position, self._pulse = attempt, team, learner, position, pulse
-        self._errors = errors
+        self._errors, self._modules = errors, list(learner.task.modules())
+        self._saved_states: dict[int, Any] = {}
         self.last_call: Call | None = None
         self.unfinished: Call | None = None
         self._waiting_states: dict[int, Any] = {}
@@ -72,9 +74,18 @@ class Callbacks:
         with self._errors.caught():
             for number in self._overriding[hook]:
                 if number >= call.done:
-                    getattr(self._all[number], hook)(state, *details)
+                    self._call_one(getattr(self._all[number], hook), state, details)
                     call.done = number + 1
             self._check_frozen(hook)
+
+    def _call_one(self, method: Callable[..., None], state: State, details: tuple[Any, ...]) -> None:
+        modes = [module.training for module in self._modules]
+        try:
+            method(state, *details)
+        except BaseException:  # it may not have got as far as undoing an `eval`
+            for module, training in zip(self._modules, modes, strict=True):
+                module.training = training
+            raise
 
     def _done_before(self, hook: str) -> int:
         earlier = self.unfinished
@@ -91,7 +102,15 @@ class Callbacks:
             )
 
     def state(self) -> list[Any]:
-        return [pack(each.state_dict(), f"{type(each).__name__}.state_dict()") for each in self._all]
+        """One that can no longer give its state fails the run, but is first saved with the last that it gave."""
+        for number, callback in enumerate(self._all):
+            try:
+                self._saved_states[number] = pack(callback.state_dict(), f"{type(callback).__name__}.state_dict()")
+            except Exception as error:
+                if number not in self._saved_states:
+                    raise
+                self._errors.hold(error)
+        return list(self._saved_states.values())
 
     def restore(self, states: list[Any]) -> None:
         for number, (callback, state) in enumerate(zip(self._all, states, strict=True)):

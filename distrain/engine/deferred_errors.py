@@ -2,8 +2,8 @@
 
 import contextlib
 import socket
-import sys
-import threading
+import time
+import uuid
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,58 +13,86 @@ import torch.distributed as dist
 from distrain.engine.team import Team, is_lost_peer
 from distrain.runs.ending import Ending
 
-SILENT_SECONDS = 60.0
+PATIENCE_SECONDS = 30.0
 
 
 class WorkerFailed(Exception):
     """Raised on every worker at the same point, once one of them holds an error."""
 
 
+class Stranded(Exception):
+    """This worker holds an error, and the others are stuck in a collective of the user's, which it never reached."""
+
+
 class DeferredErrors:
+    """Each worker posts how far it has come through the user's code, in the group's store, and does not wait.
+
+    A worker that has failed joins no collective until all the others are through, since theirs may be another one.
+    """
+
     def __init__(self, team: Team) -> None:
         self._team = team
         self._error: BaseException | None = None
-        self._reminder: threading.Timer | None = None
+        self._sections = self._ticks = 0
+        self._store: Any = None
+        if team.size > 1:
+            group: Any = dist.group.WORLD
+            self._store = dist.PrefixStore(f"passed-{team.share(uuid.uuid4().hex)}", group.get_group_store())
+            self.show_progress()
 
     @property
     def holds_one(self) -> bool:
         return self._error is not None
 
+    def hold(self, error: BaseException) -> None:
+        self._error = self._error or error
+
     @contextlib.contextmanager
     def caught(self) -> Iterator[None]:
+        """Around a section of the user's code that every worker runs."""
         try:
             yield
         except (Exception, SystemExit) as error:
             if is_lost_peer(error) or isinstance(error, torch.AcceleratorError):
                 raise  # nothing can be saved now
-            if self._error is None:
-                self._error = error
-                self._remind_later(type(error).__name__)
+            self.hold(error)
+        self._sections += 1
+        self.show_progress()
+        if self._error and self._store:
+            self._wait_for_the_others()
 
-    def _remind_later(self, kind: str) -> None:
-        """The others may be validating for a long time yet, or be stuck in a collective of the user's own."""
-        text = f"worker {self._team.rank} raised {kind}, and is waiting for the others so that training can be saved"
-        self._reminder = threading.Timer(SILENT_SECONDS, print, [text], {"file": sys.stderr, "flush": True})
-        self._reminder.daemon = True
-        self._reminder.start()
+    def show_progress(self) -> None:
+        if self._store:
+            self._ticks += 1
+            self._store.set(str(self._team.rank), f"{self._sections} {self._ticks}")
+
+    def _wait_for_the_others(self) -> None:
+        ranks, seen, moved_at = [str(rank) for rank in range(self._team.size)], None, time.monotonic()
+        while time.monotonic() - moved_at < PATIENCE_SECONDS:
+            posted = self._store.multi_get(ranks)
+            if all(int(each.split()[0]) >= self._sections for each in posted):
+                return
+            if posted != seen:
+                seen, moved_at = posted, time.monotonic()
+            time.sleep(0.05)
+        raise Stranded
 
     def stop_if_any(self) -> None:
         """A collective."""
         if self._team.any(self.holds_one):
             raise WorkerFailed
 
+    def own_ending(self) -> Ending | None:
+        return Ending.crash(self._error, f"worker {self._team.rank} on {socket.gethostname()}") if self._error else None
+
     def ending(self) -> Ending:
         """A collective: the error of the lowest worker that has one."""
-        if self._reminder:
-            self._reminder.cancel()
-        where = f"worker {self._team.rank} on {socket.gethostname()}"
-        endings: list[Any] = [self._error and Ending.crash(self._error, where)] * self._team.size
+        endings: list[Any] = [self.own_ending()] * self._team.size
         if self._team.size > 1:
             dist.all_gather_object(endings, endings[0])
         first: Ending = next(filter(None, endings))
         return first
 
-    def raise_if_alone(self) -> None:
-        """The user's program, or a debugger, gets the exception as it was."""
-        if self._error and self._team.size == 1:
+    def raise_own(self) -> None:
+        if self._error:
             raise self._error

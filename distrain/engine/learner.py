@@ -70,6 +70,7 @@ class Learner:
         config = attempt.config
         self.task = build_task(config, team.device, attempt.checkpoint is not None)
         self._put_in_eval_mode = modes.start_training(self.task)
+        self._idle_parts: dict[str, list[nn.Parameter]] = {}
         replicas.align(self.task, team)
         self.gauges = Gauges(self.task, team)
         self.forward = Forward(self.task, config, team.device)
@@ -105,7 +106,20 @@ class Learner:
         if not found or all(each.grad is None for each in own):
             return False
         modes.keep_in_eval_mode(self.task, found)
+        self._find_idle_parts()
         return True
+
+    def _find_idle_parts(self) -> None:
+        kept = {path: self.task.get_submodule(path).parameters() for path in self.task._kept_in_eval_mode}
+        trainable = {path: [each for each in parameters if each.requires_grad] for path, parameters in kept.items()}
+        self._idle_parts = {path: parameters for path, parameters in trainable.items() if parameters}
+
+    def release_parts_that_learn(self) -> None:
+        """One that got no gradient at first may begin to later, as a pretrained encoder does after a warm-up."""
+        for path, parameters in list(self._idle_parts.items()):
+            if any(each.grad is not None for each in parameters):
+                modes.release(self.task, path)
+                del self._idle_parts[path]
 
     @contextlib.contextmanager
     def final_weights(self) -> Iterator[None]:
@@ -174,6 +188,7 @@ class Learner:
         self._load_weights(weights, training, source)
         if "modes" in training:
             modes.switch_off(self.task, training["modes"])
+            self._find_idle_parts()
         for turn in self.turns:
             state = training["turns"][turn.name]
             turn.stepper.restore(state["stepper"], self._replays_scheduler)

@@ -9,7 +9,7 @@ from typing import Any
 from distrain import data
 from distrain.engine import replicas
 from distrain.engine.callbacks import Call, Callbacks
-from distrain.engine.deferred_errors import DeferredErrors, WorkerFailed
+from distrain.engine.deferred_errors import DeferredErrors, Stranded, WorkerFailed
 from distrain.engine.forward import validation_context
 from distrain.engine.incidents import Occasion
 from distrain.engine.learner import Learner
@@ -63,12 +63,18 @@ class Loop:
 
     def run(self) -> Ending:
         with contextlib.closing(self._steps), contextlib.closing(self._saver), contextlib.closing(self._profile):
+            ending: Ending | None = None
             try:
                 ending = self._evaluate(self._attempt.evaluating) if self._attempt.evaluating else self._train()
             except WorkerFailed:
-                ending = self._save_after_error()
-        self._errors.raise_if_alone()
-        return self._saver.failure or ending
+                ending = self._errors.ending()
+                self._save_after_error(ending)
+            except Stranded:
+                self._save_after_error(self._errors.own_ending(), alone=True)
+        if ending is None or self._team.size == 1:
+            self._errors.raise_own()  # as it was, for the user's program or a debugger; the launcher ends the others
+        assert ending
+        return self._saver.failure or (ending if ending.status == "failed" else self._errors.own_ending() or ending)
 
     def _train(self) -> Ending:
         position = self._link.pulse.position = self._position
@@ -239,26 +245,27 @@ class Loop:
         self._write_checkpoint(ending, {})
         return ending
 
-    def _save_after_error(self) -> Ending:
-        ending = self._errors.ending()
-        if self._has_work_to_save:
-            if not self._learner.task.training:  # a callback did not get as far as undoing its `eval`
-                self._learner.task.train()
+    def _save_after_error(self, ending: Ending | None, alone: bool = False) -> None:
+        """If `alone`, no other worker can take part, and only worker 0 can save."""
+        if not self._has_work_to_save or (alone and not self._team.leads):
+            return
+        if not alone:
             self._settle_alarms("stop")
-            call = self._callbacks.unfinished or self._callbacks.last_call
-            self._write_checkpoint(ending, {"unfinished": call and asdict(call), "early_stop": self._early_stop})
-        return ending
+        call = self._callbacks.unfinished or self._callbacks.last_call
+        self._write_checkpoint(ending, {"unfinished": call and asdict(call), "early_stop": self._early_stop}, alone)
+        if alone:
+            self._saver.wait_for_commit()
 
-    def _write_checkpoint(self, ending: Ending | None, more: dict[str, Any]) -> None:
+    def _write_checkpoint(self, ending: Ending | None, more: dict[str, Any], alone: bool = False) -> None:
         self._position.seconds = perf_counter() - self._began
-        mark = self._mark(saves=True, ending=ending)
+        mark = self._mark(saves=True, ending=ending, alone=alone)
         sound = not any(turn.guard.streak for turn in self._learner.turns)
         if ending and ending.status in ("finished", "stopped_early") and sound:
             mark.good = None  # nothing will roll back now
         report = self._steps.reporter.report(mark)
         self._link.send(report)
         self._steps.recovery.note_checkpoint(self._position.step)
-        attributes = self._learner.attributes.gather(self._team)
+        attributes = self._learner.attributes.gather(Team(self._team.device) if alone else self._team)
         if self._team.leads:
             self._link.pulse.doing = "saving"
             self._saver.save(report.index, self._position.step, self._files(attributes=attributes, **more))

@@ -30,6 +30,11 @@ def keep_in_eval_mode(task: Task, paths: Iterable[str]) -> None:
     task.train()
 
 
+def release(task: Task, path: str) -> None:
+    task._kept_in_eval_mode = tuple(kept for kept in task._kept_in_eval_mode if kept != path)
+    task.get_submodule(path).train()
+
+
 def switched_off(task: Task) -> dict[str, Any]:
     """For a checkpoint. A callback may have put more parts in eval mode, or frozen them, at some earlier epoch."""
     return {

@@ -5,6 +5,7 @@ import torch.distributed as dist
 from torch import nn
 
 from distrain.engine.team import Team
+from distrain.engine.trees import has_plain_storage
 from distrain.errors import InputError, RunFailed
 from distrain.runs.weights import plain_name
 
@@ -53,18 +54,13 @@ def _first_difference(task: nn.Module, team: Team) -> str | None:
 
 
 def _with_other_checksums(tensors: dict[str, torch.Tensor], team: Team) -> list[str]:
-    names = [name for name, each in tensors.items() if _is_ordinary(each)]
+    names = [name for name, each in tensors.items() if has_plain_storage(each)]
     if team.size == 1 or not names:
         return []
     own = torch.stack([_checksum(tensors[name]).to(team.device) for name in names])
     extremes = torch.stack([own, ~own])
     dist.all_reduce(extremes, dist.ReduceOp.MAX)
     return [name for name, differs in zip(names, (extremes[0] != ~extremes[1]).tolist(), strict=True) if differs]
-
-
-def _is_ordinary(tensor: torch.Tensor) -> bool:
-    """A quantised or otherwise wrapped tensor has no bits of its own to look at."""
-    return type(tensor) in (torch.Tensor, nn.Parameter) and tensor.layout == torch.strided and not tensor.is_quantized
 
 
 def _checksum(tensor: torch.Tensor) -> torch.Tensor:

@@ -98,6 +98,7 @@ class Steps:
             self.reporter.log(f"{turn.prefix}lr", rate)
             outcomes.append(self._conclude(turn, step, reduced))
         learner.gauges.reset()
+        learner.release_parts_that_learn()
         applied = any(outcome.applied for outcome in outcomes)
         if applied and learner.average:
             learner.average.update()

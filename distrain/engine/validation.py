@@ -9,8 +9,10 @@ from torch import nn
 from distrain.data.source import Source
 from distrain.engine.deferred_errors import DeferredErrors
 from distrain.engine.learner import Learner
+from distrain.engine.probe.snapshot import SMALL_BYTES
 from distrain.engine.results import Results
 from distrain.engine.team import Team
+from distrain.engine.trees import has_plain_storage
 from distrain.hub.messages import WAITING, Pulse
 from distrain.metrics.totals import Totals
 from distrain.plan import deal, whole_set
@@ -33,14 +35,28 @@ def evaluating(learner: Learner) -> Iterator[None]:
 
 @contextlib.contextmanager
 def leaving_no_trace(learner: Learner, afterwards: contextlib.ExitStack) -> Iterator[None]:
-    """Undoes what validation does to the task's state. Buffers wait until `afterwards`, for callbacks to read."""
-    embeddings = (each for each in learner.task.modules() if isinstance(each, nn.Embedding | nn.EmbeddingBag))
-    renormed = [(each.weight, each.weight.clone()) for each in embeddings if each.max_norm is not None]
+    """Undoes what validation does to the task's state, but only `afterwards`, so that callbacks can read it first."""
+    unwatched = [(tensor, tensor.clone()) for tensor in _written_in_place(learner.task)]
     learner.buffers.remember()
     yield
     afterwards.callback(learner.buffers.undoing())
-    for weight, before in renormed:
-        weight.copy_(before)
+    for tensor, before in unwatched:
+        if not torch.equal(tensor, before):
+            afterwards.callback(tensor.copy_, before)
+
+
+def _written_in_place(task: nn.Module) -> list[torch.Tensor]:
+    """Where else than in persistent buffers a forward pass may keep statistics. All weights would be too much."""
+    found: list[torch.Tensor] = []
+    for module in task.modules():
+        if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None:
+            found.append(module.weight)
+        others = [each for each in module.parameters(recurse=False) if not each.requires_grad]
+        unsaved = [
+            each for name, each in module.named_buffers(recurse=False) if name in module._non_persistent_buffers_set
+        ]
+        found += [each for each in (*others, *unsaved) if has_plain_storage(each) and each.nbytes <= SMALL_BYTES]
+    return found
 
 
 def measure(
@@ -53,6 +69,7 @@ def measure(
     with errors.caught(), contextlib.closing(source.read(share)) as batches:
         for where, batch in zip(share, batches, strict=True):
             pulse.ticks += 1
+            errors.show_progress()
             learner.forward(batch, where, ctx, results)
     totals, pulse.doing = results.drain(), WAITING
     with errors.caught():

@@ -48,7 +48,7 @@ class Hub:
     def receive(self, report: Report) -> None:
         """Reports may come in any order. They are merged in order, once every worker's is here."""
         self._arrived.setdefault(report.index, {})[report.rank] = report
-        while len(self._arrived.get(self._next, ())) == self._attempt.workers:
+        while self._is_complete(self._arrived.get(self._next, {})):
             reports = [report for _, report in sorted(self._arrived.pop(self._next).items())]
             if not self._broken:
                 with self._writing():
@@ -56,6 +56,9 @@ class Hub:
             if reports[0].valid is not None:
                 self.decisions.setdefault(self._next, Decision({}, None, halt=True))
             self._next += 1
+
+    def _is_complete(self, reports: dict[int, Report]) -> bool:
+        return len(reports) == self._attempt.workers or (0 in reports and reports[0].is_alone)
 
     def saved(self, saved: Saved) -> None:
         self._written[saved.index] = saved

@@ -14,6 +14,7 @@ class Mark:
     """What every worker knows at a report, so only worker 0 sends it.
 
     `good` is the step of the newest checkpoint whose weights went on to take a step with no alarm.
+    A report that is `alone` is the last, and no other worker's will come.
     """
 
     position: Position
@@ -22,6 +23,7 @@ class Mark:
     saves: bool = False
     ending: Ending | None = None
     good: int | None = None
+    alone: bool = False
     events: list[dict[str, Any]] = field(default_factory=list)
     skips: list[dict[str, Any]] = field(default_factory=list)
 
@@ -37,6 +39,10 @@ class Report:
     gpu_memory: float = 0.0
     valid: dict[str | None, Totals] | None = None
     mark: Mark | None = None
+
+    @property
+    def is_alone(self) -> bool:
+        return self.mark is not None and self.mark.alone
 
 
 @dataclass(frozen=True)

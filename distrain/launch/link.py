@@ -80,7 +80,7 @@ class HostLink:
 
     def _merge(self, own: Report) -> Decision | None:
         self._hub.receive(own)
-        for rank in range(1, self._workers):
+        for rank in range(1, 1 if own.is_alone else self._workers):
             if report := self._collect(own.index, rank):
                 self._hub.receive(report)
         decision = self._hub.decisions.pop(own.index, None)

@@ -106,20 +106,49 @@ class _Inquiry:
             conditions = replace(conditions, level=0.01)
             whole, parts = self._measure_splits(conditions)
         if _is_telling(whole) and self._agree(whole, parts, conditions):
-            return ""
+            return self._difference_under_uneven_masks(conditions) if whole.steady.mask else ""
         if self._data_is_random(whole, conditions):
             return self._find_difference(conditions)
         if not _is_telling(whole) and not whole.noise:
             raise Obstacle("the first rows give no finite loss")
-        if self._may_be_harmless(whole, conditions):
-            # In eval mode most noise is off, and most statistics stand still once they have begun.
-            conditions = replace(conditions, training=False, earlier_parts=1)
+        if not self._may_be_harmless(whole, conditions):
+            return self._describe(whole, parts)
+        return self._difference_in_eval_mode(replace(conditions, earlier_parts=1))
+
+    def _difference_under_uneven_masks(self, conditions: Conditions) -> str:
+        """Constants mask as many tokens in every row, which hides a plain mean over the masked ones."""
+        conditions = replace(conditions, uneven_masks=True)
+        whole, parts = self._measure_splits(conditions)
+        is_comparable = all(map(_is_telling, (whole, *parts)))
+        if is_comparable and _only_weights_differ(whole, parts) and not self._agree(whole, parts, conditions):
+            return self._describe(whole, parts)
+        return ""
+
+    def _difference_in_eval_mode(self, conditions: Conditions) -> str:
+        """There most noise is off, and most statistics stand still once they have begun.
+
+        The task itself goes into it last, since it may then compute another loss, whose agreement proves nothing.
+        """
+        for in_eval_mode in ("parts", "all"):
+            conditions = replace(conditions, in_eval_mode=in_eval_mode)
             whole, parts = self._measure_splits(conditions)
-            if _is_telling(whole) and self._agree(whole, parts, conditions):
-                return ""
-            if not _is_telling(whole) or whole.steady.batch_norm or self._is_unsteady(whole, conditions):
-                raise Obstacle("its random numbers or its statistics cannot be held still")
-        return self._describe(whole, parts)
+            if not _is_telling(whole):
+                continue
+            if self._agree(whole, parts, conditions):
+                if in_eval_mode == "parts":
+                    return ""
+                break
+            is_final = in_eval_mode == "all" and not (whole.steady.batch_norm or self._is_unsteady(whole, conditions))
+            if is_final or not self._may_be_harmless(whole, conditions) or self._dwarfs_noise(whole, parts, conditions):
+                return self._describe(whole, parts)
+        raise Obstacle("its random numbers or its statistics cannot be held still")
+
+    def _dwarfs_noise(self, whole: Measured, parts: list[Measured], conditions: Conditions) -> bool:
+        gap = _gap(whole, parts).loss
+        if not whole.unheld_noise or whole.moved_buffers or whole.steady.batch_norm or not 0.2 < gap < math.inf:
+            return False
+        spread = [_gap(whole, [self._whole(replace(conditions, seed=seed))]).loss for seed in range(1, 6)]
+        return 0 < 10 * max(spread) < gap
 
     def _read(self, spans: list[tuple[int, int]], draw: int = 0) -> list[Piece]:
         """`draw` decides the random numbers in the making of a batch."""
@@ -130,7 +159,7 @@ class _Inquiry:
         batches = list(self._source.read([MicroBatch(draw, number, 0, *span) for number, span in enumerate(read)]))
         if self._cuts_batches:
             batches = [rows_of(batches[0], slice(*span), rows) for span in spans]
-        return [Piece(batch, stop - start) for batch, (start, stop) in zip(batches, spans, strict=True)]
+        return [Piece(batch, start, stop - start) for batch, (start, stop) in zip(batches, spans, strict=True)]
 
     def _measure(self, spans: list[tuple[int, int]], conditions: Conditions, draw: int = 0) -> list[Measured]:
         return [
@@ -178,7 +207,7 @@ class _Inquiry:
 
     def _may_be_harmless(self, whole: Measured, conditions: Conditions) -> bool:
         has_statistics = whole.steady.batch_norm or whole.moved_buffers or whole.written_parameters
-        if has_statistics or whole.steady.choice or not _is_telling(whole):
+        if has_statistics or whole.steady.choice or whole.unheld_noise or not _is_telling(whole):
             return True
         return self._is_unsteady(whole, conditions)
 
@@ -211,15 +240,19 @@ class _Inquiry:
 _RETURN_MEAN = "Return distrain.Mean(sum=..., count=tokens), such as Mean(out.loss * n, n)."
 
 
-def _cause(whole: Measured, parts: list[Measured]) -> str:
-    """If other weights for the parts would give the whole, only the weights are wrong."""
+def _only_weights_differ(whole: Measured, parts: list[Measured]) -> bool:
+    """Whether other weights for the parts would give the whole."""
 
     def joined(each: Measured) -> torch.Tensor:
         return torch.cat([each.gradient / (whole.gradient.norm() or 1), torch.tensor([each.loss / (whole.loss or 1)])])
 
     columns, target = torch.stack([joined(part) for part in parts], 1), joined(whole)
     residual = target - columns @ (torch.linalg.pinv(columns) @ target)
-    if residual.norm() > _tolerance(whole).gradient * target.norm():
+    return bool(residual.norm() <= _tolerance(whole).gradient * target.norm())
+
+
+def _cause(whole: Measured, parts: list[Measured]) -> str:
+    if not _only_weights_differ(whole, parts):
         return (
             "rows affect one another, as in a contrastive loss or through padding that is not masked, or the loss "
             "adds up means that have different counts. Mask the padding, and weigh the terms in one distrain.Mean."

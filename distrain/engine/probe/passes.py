@@ -31,11 +31,14 @@ WATCHED_VALUES = 1 << 18  # biases and norms show what the large matrices would,
 class Conditions:
     """`seed` decides the random numbers that cannot be held still; `level` and `jitter` are those of `Steady`.
 
+    `in_eval_mode` is "" for nothing, "parts" for the task's submodules, or "all". With `uneven_masks`, random masks
+    cover every third row and none of the others.
     `earlier_parts` is the number of passes that come first, and leave their traces for the one that is measured.
     """
 
     precision: str = "fp32"
-    training: bool = True
+    in_eval_mode: str = ""
+    uneven_masks: bool = False
     level: float = 0.5
     jitter: bool = False
     seed: int = 0
@@ -46,6 +49,7 @@ class Piece(NamedTuple):
     """A micro-batch that has not been used yet: a task may change it in place."""
 
     batch: Any
+    start: int
     rows: int
 
 
@@ -57,10 +61,14 @@ class Measured(NamedTuple):
     count: float  # type: ignore[assignment]
     is_mean: bool
     steady: Steady
-    noise: bool
+    unheld_noise: bool
     moved_buffers: list[str]
     written_parameters: list[str]
     moved_attributes: list[str]
+
+    @property
+    def noise(self) -> bool:
+        return self.steady.noise or self.unheld_noise
 
 
 class Passes:
@@ -81,12 +89,14 @@ class Passes:
 
     def measure(self, piece: Piece, conditions: Conditions, earlier: list[Piece]) -> Measured:
         with self._snapshot.restored():
-            self._set_modes(conditions)
+            with Steady(conditions.level, (), False, self._snapshot.before_write):  # `eval` may merge weights
+                self._set_modes(conditions)
             return [self._measure(each, conditions) for each in (*earlier, piece)][-1]
 
     def _set_modes(self, conditions: Conditions) -> None:
-        if not conditions.training:
+        if conditions.in_eval_mode:
             self._task.eval()
+            self._task.training = conditions.in_eval_mode == "parts"
         for norm in self.batch_norms.values():
             norm.training = False
             if norm.running_mean is None:
@@ -102,19 +112,21 @@ class Passes:
         if key not in self._forwards:
             changes: dict[str, Any] = {"compile": False, "precision": key[0], "seed": key[1]}
             self._forwards[key] = Forward(self._task, replace(self._config, **changes), self._device)
-        steady = Steady(conditions.level, conditions.jitter, self._snapshot.before_write)
+        rows = range(piece.start, piece.start + piece.rows) if conditions.uneven_masks else ()
+        row_levels = [0.999 if row % 3 else 0.001 for row in rows]
+        steady = Steady(conditions.level, row_levels, conditions.jitter, self._snapshot.before_write)
         with _in_plain_operators(self._device), steady:  # the backward pass too, which may compute dropout again
             where, results = MicroBatch(0, 0, 0, 0, piece.rows), Results(self._config.task.name)
             loss = self._forwards[key](piece.batch, where, self._ctx, results)
             if loss.objective is not None and loss.count:
                 gradients = self._gradients_of(loss.objective.float() * loss.weight)
-        noise = steady.noise or self._has_generators or _drew_from_globals(derive(key[1], Purpose.FORWARD, 0, 0, 0))
+        unheld = self._has_generators or _drew_from_globals(derive(key[1], Purpose.FORWARD, 0, 0, 0))
         gradient = torch.cat([_sketch(each).cpu() for each in map(_or_zeros, gradients, self._watched)]).double()
         in_norms = {id(buffer) for norm in self.batch_norms.values() for buffer in norm.buffers()}
         buffers = {name: each for name, each in self._task.named_buffers() if id(each) not in in_norms}
         moved = (self._changed(buffers), self._changed(dict(self._task.named_parameters())), self._attributes.names())
         total = float(loss.value) * loss.weight if loss.count else 0.0
-        return Measured(total, gradient, float(loss.count), loss.weight == 1, steady, noise, *moved)
+        return Measured(total, gradient, float(loss.count), loss.weight == 1, steady, unheld, *moved)
 
     def _gradients_of(self, total: torch.Tensor) -> Sequence[torch.Tensor | None]:
         """Not through `backward` if it can be helped: DDP would count what that reaches as used in the first step."""

@@ -1,6 +1,7 @@
 """Puts Python objects back as they were, so that trying a user's code leaves no trace on it."""
 
 import contextlib
+import functools
 import sys
 import types
 from collections import Counter, OrderedDict, defaultdict, deque
@@ -12,6 +13,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from distrain.engine.trees import has_plain_storage
 from distrain.installed import is_users_file
 from distrain.objects import reachable
 from distrain.runs.packing import has_state_dict
@@ -30,6 +32,7 @@ _PLAIN = (
     types.MethodType,
     partial,
 )
+_Cached = type(functools.cache(print))
 _ABSENT = object()
 
 
@@ -47,6 +50,8 @@ class Snapshot:
         variables = _variables_named_by([*roots, *reachable(*roots, descend=_is_state)])
         for owner, name, value in variables:
             self._undo.append(partial(_rebind, owner, name, value))
+            if isinstance(value, _Cached):
+                self._undo.append(partial(_clear_if_filled, value, value.cache_info().currsize))
         roots = (*roots, *(value for *_, value in variables))
         for item in reachable(*roots, descend=_is_state):
             self._note(item, lazy)
@@ -64,10 +69,17 @@ class Snapshot:
             self._undo.append(partial(np.copyto, item, item.copy()))
         elif kind in (torch.Tensor, nn.Parameter) and has_plain_storage(item):
             self._note_tensor(item, lazy)
+        elif issubclass(kind, torch.jit.ScriptModule):  # its state is in C++
+            self._undo += [partial(setattr, each, "training", each.training) for each in item.modules()]
+            for tensor in filter(has_plain_storage, (*item.parameters(), *item.buffers())):
+                self._note_tensor(tensor, lazy)
 
     def _note_tensor(self, tensor: torch.Tensor, lazy: bool) -> None:
+        if id(tensor) in self._aliases:
+            return
         alias = self._aliases[id(tensor)] = tensor.data
         if tensor.is_leaf:
+            self._undo.append(partial(_drop_new_hooks, tensor, {key for hooks in _hooks(tensor) for key in hooks}))
             self._undo.append(partial(_reset, tensor, alias, tensor.grad, tensor.requires_grad))
         if lazy and (type(tensor) is nn.Parameter or tensor.nbytes > SMALL_BYTES):
             self._uncopied.setdefault(alias.untyped_storage().data_ptr(), []).append(alias)
@@ -100,11 +112,6 @@ class Snapshot:
                 undo()
 
 
-def has_plain_storage(tensor: torch.Tensor) -> bool:
-    is_dense = tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_meta)
-    return type(tensor) in (torch.Tensor, nn.Parameter) and is_dense
-
-
 def _is_users(kind: type) -> bool:
     file = getattr(sys.modules.get(kind.__module__), "__file__", None)
     return kind.__module__ == "__main__" or (isinstance(file, str) and is_users_file(file))
@@ -121,7 +128,7 @@ def _variables_named_by(items: list[Any]) -> list[tuple[Any, str, Any]]:
     kinds = {item if issubclass(type(item), type) else type(item) for item in items}
     classes = {base for kind in kinds for base in kind.__mro__ if _is_users(base)}
     members = [(kind, name, value) for kind in classes for name, value in vars(kind).items()]
-    found = [member for member in members if member[1][:2] != "__" and not hasattr(type(member[2]), "__get__")]
+    found = [member for member in members if member[1][:2] != "__" and not _is_method(member[2])]
     waiting, seen = [*items, *(value for *_, value in members)], set()
     while waiting:
         function = waiting.pop()
@@ -135,6 +142,25 @@ def _variables_named_by(items: list[Any]) -> list[tuple[Any, str, Any]]:
                 found.append((function.__globals__, name, function.__globals__[name]))
                 waiting.append(function.__globals__[name])
     return found
+
+
+def _is_method(member: Any) -> bool:
+    return hasattr(type(member), "__get__") and not isinstance(member, _Cached)
+
+
+def _clear_if_filled(function: Any, size: int) -> None:
+    if function.cache_info().currsize > size:
+        function.cache_clear()
+
+
+def _hooks(tensor: torch.Tensor) -> list[dict[int, Any]]:
+    return [hooks for hooks in (tensor._backward_hooks, tensor._post_accumulate_grad_hooks) if hooks]
+
+
+def _drop_new_hooks(tensor: torch.Tensor, known: set[int]) -> None:
+    for hooks in _hooks(tensor):
+        for key in hooks.keys() - known:
+            del hooks[key]
 
 
 def _rebind(owner: Any, name: str, value: Any) -> None:

@@ -1,6 +1,6 @@
 """A dispatch mode in which torch's random numbers are constants, so that two splits of a batch can be compared."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -20,15 +20,19 @@ class Obstacle(BaseException):
 
 
 class Steady(TorchDispatchMode):
-    """Each uniform number is `level`. With `jitter`, matrix products are disturbed by as much as rounding may.
+    """Each uniform number is `level`, or as `row_levels` has it for its row, if they are given and it has one.
 
-    It notes whether there was `noise`, whether any was a `choice` among rows or places, and the coarsest `epsilon`.
+    With `jitter`, matrix products are disturbed by as much as rounding may. It notes whether there was `noise`, whether
+    any may have been a `choice` among rows or places or a `mask` of each row's own, and the coarsest `epsilon`.
     """
 
-    def __init__(self, level: float, jitter: bool, before_write: Callable[[torch.Tensor], None]) -> None:
+    def __init__(
+        self, level: float, row_levels: Sequence[float], jitter: bool, before_write: Callable[[torch.Tensor], None]
+    ) -> None:
         super().__init__()
-        self._level, self._jitter, self._before_write = level, jitter, before_write
-        self._draws, self.choice, self.batch_norm, self.epsilon = 0, False, False, 0.0
+        self._level, self._row_levels, self._jitter, self._before_write = level, row_levels, jitter, before_write
+        self._draws, self._drew_uniform, self.epsilon = 0, False, 0.0
+        self.choice = self.mask = self.batch_norm = False
 
     @property
     def noise(self) -> bool:
@@ -47,10 +51,12 @@ class Steady(TorchDispatchMode):
         out = func(*args, **kwargs)
         if name in ("native_batch_norm", "cudnn_batch_norm") and args[5] and len(args[0]) > 1:
             self.batch_norm = True  # InstanceNorm comes here too, with its rows folded into one
+        if self._drew_uniform and _makes_indices(name, args, out):
+            self.choice = True
         if not isinstance(out, torch.Tensor):
             return out
         if torch.Tag.nondeterministic_seeded in func.tags:
-            self._hold_still(name, args, out)
+            self._hold_still(name, args, out, in_place=func._schema.is_mutable)
         if out.is_floating_point():
             self.epsilon = max(self.epsilon, torch.finfo(out.dtype).eps)
             if self._jitter and name in _PRODUCTS:
@@ -58,12 +64,18 @@ class Steady(TorchDispatchMode):
                 out.mul_(torch.empty_like(out).uniform_(1 - size, 1 + size))
         return out
 
-    def _hold_still(self, name: str, args: Any, out: torch.Tensor) -> None:
+    def _hold_still(self, name: str, args: Any, out: torch.Tensor, in_place: bool) -> None:
         self._draws += 1
         if self._draws > MAX_DRAWS:
             raise Obstacle("it draws too many random numbers")
-        self.choice |= name not in ("bernoulli", *_NOISE)
-        if name in _UNIFORM:
+        self.choice |= name not in ("bernoulli", *_NOISE, *_UNIFORM)
+        self._drew_uniform |= name in _UNIFORM
+        is_mask = out.dim() > 1 and not in_place and name in ("bernoulli", *_UNIFORM)  # dropout draws in place
+        self.mask |= is_mask
+        if is_mask and len(self._row_levels) == len(out):
+            for row, level in zip(out, self._row_levels, strict=True):
+                row.fill_(level < 0.5 if name == "bernoulli" else level)
+        elif name in _UNIFORM:
             low, high = [*args[1:3], 1][:2] if name == "uniform" and len(args) > 1 else (0, 1)
             out.fill_(low + (high - low) * self._level)
         elif name in _NOISE:
@@ -75,6 +87,12 @@ class Steady(TorchDispatchMode):
             out.fill_(bounds[0] if len(bounds) > 1 else 0)
         elif name == "randperm":
             out.copy_(torch.arange(len(out), device=out.device))
+
+
+def _makes_indices(name: str, args: Any, out: Any) -> bool:
+    if name in ("sort", "topk", "argmax", "argmin"):
+        return bool(args[0].is_floating_point() and not args[0].requires_grad)
+    return name == "_to_copy" and args[0].is_floating_point() and out.dtype in (torch.int32, torch.int64)
 
 
 def _written(func: Any, args: Any, kwargs: dict[str, Any]) -> list[torch.Tensor]:
