@@ -1,4 +1,4 @@
-"""A PyTorch trainer whose results depend on the config and the seed, not on the number of workers or of crashes."""
+"""A PyTorch trainer that gives the whole batch's update on any number of workers, and resumes bit for bit."""
 
 import importlib
 from typing import TYPE_CHECKING, Any

@@ -58,7 +58,7 @@ class Incidents:
         self._reporter.events.append(event)
         return event
 
-    def handle(self, step: Step, turn: Turn, counts: Counts, verdict: Verdict, time_up: bool) -> None:
+    def handle(self, step: Step, turn: Turn, counts: Counts, verdict: Verdict) -> None:
         alarm = verdict.alarm
         assert alarm is not None
         if verdict.action == "drift":

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
-from distrain.data.source import Source
 from distrain.engine.host_copy import bytes_of
 from distrain.engine.learner import Learner
 from distrain.engine.memory import free_bytes
@@ -45,7 +44,7 @@ class Recovery:
     where memory is short.
     """
 
-    def __init__(self, attempt: Attempt, team: Team, learner: Learner, source: Source, saver: Saver) -> None:
+    def __init__(self, attempt: Attempt, team: Team, learner: Learner, saver: Saver) -> None:
         self.attempt, self.team, self.learner, self._saver = attempt, team, learner, saver
         spike = attempt.config.spike
         self.rolls_back, self._every = spike.rolls_back, spike.snapshot_every

@@ -57,7 +57,7 @@ class Steps:
         self._position, self._pulse, self._source = position, pulse, source
         self._waits_for_counts = False
         self.reporter = Reporter(attempt.config, team)
-        self.recovery = Recovery(attempt, team, learner, source, saver)
+        self.recovery = Recovery(attempt, team, learner, saver)
         # Not a method: a cycle would keep the snapshots and the GPU's memory after the run, until a collection.
         self._context = partial(_context, attempt)
         self.incidents = Incidents(attempt.plan, source, self.reporter, self.recovery, self._context)
@@ -198,7 +198,7 @@ class Steps:
         else:
             outcome = self._skip(counts, loss, reduced)
         if verdict is not CALM:
-            self.incidents.handle(step, turn, counts, verdict, reduced.votes.time_up)
+            self.incidents.handle(step, turn, counts, verdict)
         return outcome
 
     def _skip(self, counts: Counts, loss: float, reduced: Reduced) -> Outcome:

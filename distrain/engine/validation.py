@@ -52,9 +52,8 @@ def _written_in_place(task: nn.Module) -> list[torch.Tensor]:
         if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None:
             found.append(module.weight)
         others = [each for each in module.parameters(recurse=False) if not each.requires_grad]
-        unsaved = [
-            each for name, each in module.named_buffers(recurse=False) if name in module._non_persistent_buffers_set
-        ]
+        buffers = module.named_buffers(recurse=False)
+        unsaved = [each for name, each in buffers if name in module._non_persistent_buffers_set]
         found += [each for each in (*others, *unsaved) if has_plain_storage(each) and each.nbytes <= SMALL_BYTES]
     return found
 

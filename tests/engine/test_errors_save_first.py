@@ -10,6 +10,7 @@ from habitkit import Base, project
 from kit import assert_same_run, output
 
 import distrain
+from distrain.engine import deferred_errors
 
 
 def slip(folder, place, rank):
@@ -25,6 +26,7 @@ class Slipping(Base):
         rank = torch.distributed.get_rank() if torch.distributed.is_initialized() else 0
         if not self.training and ctx.step == 5:
             slip(self.how, "validation", rank)
+        assert self.inner.training == self.training
         if self.training and not rank:
             with open(Path(self.how) / "steps", "a") as steps:
                 steps.write(f"{ctx.step}\n")
@@ -47,8 +49,9 @@ class Nudge(distrain.Callback):
         self.act(state, "on_epoch_start")
 
     def on_step(self, state, loss, applied):
-        if self.folder and state.step == 4:
-            slip(self.folder, "mid-epoch", state.rank)
+        if self.folder and state.step == 4 and (Path(self.folder) / f"mid-epoch-{state.rank}").exists():
+            state.task.inner.eval()
+            slip(self.folder, "mid-epoch", state.rank)  # before it could undo that
         self.act(state, "on_step")
         state.task.inner.bias.data += loss / 100
 
@@ -120,6 +123,43 @@ def test_an_early_stop_outlasts_an_error_in_the_hook_that_follows_it(tmp_path):
     marker.unlink()
     assert_same_run(run := calm.train(), hit.train())
     assert (run.status, run.step) == ("stopped_early", 6)
+
+
+class BeforeBarrier(distrain.Callback):
+    def on_step(self, state, loss, applied):
+        if state.step == 4:
+            slip(Path(state.dir).parent, "barrier", state.rank)
+        torch.distributed.barrier()
+
+
+def be_impatient():
+    deferred_errors.PATIENCE_SECONDS = 1
+
+
+def test_an_error_that_leaves_the_others_at_a_barrier_of_the_users_is_saved_and_ends_the_run(tmp_path):
+    calm, hit = (project(tmp_path / name, Base, callbacks=[f"{__name__}:BeforeBarrier"]) for name in "ab")
+    (marker := hit.folder / "barrier-0").touch()
+    started = launch(hit, ranks=2, before=be_impatient)
+    assert started.wait() == [1, 1] and "walrus" in started.output and hit.open().latest.step == 4
+    marker.unlink()
+    torch.testing.assert_close(*(finish(job, ranks=2).weights("latest") for job in (calm, hit)), rtol=0, atol=0)
+
+
+class Unsavable(distrain.Callback):
+    kept = 0
+
+    def on_validation(self, state, metrics):
+        self.kept = object()
+
+    def state_dict(self):
+        return {"kept": self.kept}
+
+
+def test_a_callback_whose_state_turns_unsavable_costs_no_training(tmp_path):
+    job = project(tmp_path, Base, callbacks=[f"{__name__}:Unsavable"])
+    with pytest.raises(distrain.InputError, match=r"Unsavable.state_dict\(\)\['kept'\]"):
+        job.train()
+    assert job.open().latest.step in (3, 4)
 
 
 class Exit(distrain.Callback):

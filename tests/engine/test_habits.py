@@ -66,6 +66,63 @@ def test_a_model_that_arrives_in_eval_mode_trains_with_dropout(tmp_path):
     assert project(tmp_path, Loaded).train().updates == STEPS
 
 
+class Thawing(Loaded):
+    """Its pretrained part learns only from the third step on."""
+
+    def loss(self, batch, ctx):
+        self.learns = ctx.step >= 2
+        assert self.model.training == (self.training and ctx.step > 2) or ctx.step in (0, 2)
+        return super().loss(batch, ctx)
+
+    def hidden(self, h, batch):
+        with torch.set_grad_enabled(self.learns and self.training):
+            change = self.model(h)
+        return h + change
+
+
+def test_a_part_that_begins_to_learn_later_then_trains_with_dropout(tmp_path):
+    job = project(tmp_path, Thawing)
+    job.train("steps=1")
+    assert job.train().updates == STEPS
+
+
+class Momentum(Taught):
+    """A teacher that follows the student through a list of aliases, at a pace that a counter sets."""
+
+    def build(self):
+        super().build()
+        self.calls, self.followers = 0, [self.teacher[3].bias.data]
+
+    def loss(self, batch, ctx):
+        self.last = {"errors": self.errors(batch)}
+        if self.training:
+            self.calls += 1
+            self.followers[0].lerp_(self.outer.bias.data, 1 / (1 + self.calls))
+        return super().loss(batch, ctx)
+
+
+def test_a_counter_and_aliases_of_weights_outlast_several_restarts(tmp_path):
+    job = project(tmp_path, Momentum, "frozen")
+    for steps in (2, 4, STEPS):
+        run = job.train(f"steps={steps}")
+    assert_weights(run, plain_loop(Momentum("frozen")))
+
+
+class Normalising(Base):
+    def build(self):
+        self.register_buffer("unsaved", torch.zeros(7), persistent=False)
+        self.frozen = nn.Parameter(torch.zeros(7), requires_grad=False)
+
+    def hidden(self, h, batch):
+        for centre in (self.unsaved, self.frozen):
+            centre.data.lerp_(h.detach().mean(0), 0.5)
+        return h - self.unsaved - self.frozen
+
+
+def test_validating_leaves_unsaved_buffers_and_frozen_weights_as_they_were(tmp_path):
+    assert_weights(project(tmp_path, Normalising, validate={"every": 1}).train(), plain_loop(Normalising()))
+
+
 class Narrow(distrain.Task):
     """Each weight's gradient is its own constant, summed over many tokens."""
 

@@ -1,5 +1,6 @@
 """The first step's probe refuses a loss that the split would change, lets all else train, and leaves no trace."""
 
+import functools
 import os
 import random
 
@@ -78,7 +79,15 @@ class Varied(Base):
             return (self.inner(batch["x"]) - self.twin(batch["x"].flip(0)).flip(0) * 3 / 3).square().mean()
         if self.kind == "contrastive":
             return contrast(self.hidden(self.inner(batch["x"]), batch), self.twin(batch["x"])) + errors.mean()
+        if self.kind == "contrastive in training":
+            noisy = self.inner(batch["x"] + torch.rand_like(batch["x"]))
+            return errors.mean() + (contrast(noisy, self.twin(batch["x"])) if self.training else 0)
+        if self.kind in ("masked tokens", "weighted masked tokens"):
+            masked = torch.rand(len(n), 30) < 0.5
+            total, count = (errors[:, None] * masked).sum(), masked.sum()
+            return total / count if self.kind == "masked tokens" else distrain.Mean(total, count)
         losses = {
+            "noisy sum": lambda: (errors + torch.tensor(np.random.rand(len(n))).float() / 99).sum(),
             "rows": lambda: errors.mean(),
             "weighted tokens": lambda: distrain.Mean((errors * n).sum(), n.sum()),
             "tokens": lambda: (errors * n).sum() / n.sum(),
@@ -111,6 +120,9 @@ def notes(run):
         ("micro-batches", "`count` is not the number"),
         ("contrastive", "rows affect one another"),
         ("contrastive+BatchNorm+gaussian", "rows affect one another"),
+        ("contrastive in training", "rows affect one another"),
+        ("masked tokens", "mean over tokens"),
+        ("noisy sum", "change the"),
         ("root", "change the"),
         ("padding", "change the"),
     ],
@@ -137,8 +149,8 @@ HARMLESS = {
     "BatchNorm": "norm is a BatchNorm",
     "no statistics": "norm is a BatchNorm",
     "functional BatchNorm": "statistics",
-    "handwritten BatchNorm": "buffer centre",
-    "running centre": "buffer centre",
+    "handwritten BatchNorm": "statistics",
+    "running centre": "statistics",
     "set from the first batch": "buffer first",
 }
 
@@ -214,6 +226,52 @@ def test_whatever_the_forward_pass_changes_is_put_back(tmp_path, monkeypatch):
     assert CALLS == [8, 8, 8]
     monkeypatch.setattr("distrain.engine.loop.probe_first_step", lambda *arguments: None)
     torch.testing.assert_close(probed, train("b"), rtol=0, atol=0)
+
+
+@functools.cache
+def projection():
+    return torch.randn(7, 7, generator=torch.Generator().manual_seed(0))
+
+
+class Merging(nn.Linear):
+    """Adds its adapter to its weight in eval mode, as loralib's layers do."""
+
+    merged = False
+
+    def train(self, mode=True):
+        if self.merged == mode:
+            self.weight.data += -0.5 if mode else 0.5
+            self.merged = not mode
+        return super().train(mode)
+
+
+class Hidden(Base):
+    """Keeps state where a walk through Python's attributes does not find it."""
+
+    def build(self):
+        self.scripted = torch.jit.script(nn.Sequential(nn.Linear(7, 7), nn.BatchNorm1d(7)))
+        self.merging, self.hooked = Merging(7, 7).requires_grad_(False), False
+
+    def hidden(self, h, batch):
+        if not self.hooked:
+            self.inner.weight.register_hook(lambda gradient: gradient / 2)
+            self.hooked = True
+        return self.merging(self.scripted(h)) @ projection()
+
+
+def test_scripted_modules_caches_hooks_and_merged_weights_are_put_back_too(tmp_path, monkeypatch):
+    def train(name):
+        projection.cache_clear()
+        return project(tmp_path / name, Hidden, **SPLIT).train("data.valid=null", "micro_batch_size=8").weights()
+
+    probed = train("a")
+    monkeypatch.setattr("distrain.engine.loop.probe_first_step", lambda *arguments: None)
+    torch.testing.assert_close(probed, train("b"), rtol=0, atol=0)
+
+
+def test_a_random_mask_with_its_true_count_is_only_noise(tmp_path):
+    [note] = notes(project(tmp_path, Varied, "weighted masked tokens", **SPLIT).train())
+    assert note.startswith("the result follows the split of a step, as the task draws random numbers")
 
 
 class Awkward(Base):
