@@ -111,7 +111,7 @@ class Stepper:
         kept = ["fused", "foreach"]  # the device may be another
         if replay:
             with warnings.catch_warnings(action="ignore"):  # torch's, that no update came between the steps
-                for _ in range(state["scheduler"]["last_epoch"]):
+                for _ in range(_advances(state["scheduler"])):
                     self._scheduler.step()
             state, kept = state | {"scheduler": None}, [*kept, "lr", "momentum", "betas"]
         state = unpack_into(self.state(), state, "the optimizer's or scheduler's state")
@@ -182,6 +182,11 @@ def _build(maker: Use, first: Any) -> Any:
         return maker.build(first)
     except (ValueError, TypeError) as error:
         maker.place.fail(f"{maker.name} refuses its arguments: {error}")
+
+
+def _advances(saved: dict[str, Any]) -> int:
+    """How often a scheduler has advanced. A ChainedScheduler leaves the counting to its parts."""
+    return int(saved["last_epoch"]) if "last_epoch" in saved else _advances(saved["_schedulers"][0])
 
 
 def _takes_score(scheduler: Any) -> bool:

@@ -481,3 +481,16 @@ def test_a_callback_writes_text_and_only_below_outputs(tmp_path):
     assert (job.dir / "outputs/a/b.txt").read_bytes() == "données\n".encode()
     with pytest.raises(distrain.InputError, match="no file below outputs/"):
         job.train(f"dir={tmp_path}/other", "callbacks.0.name=../../run.yaml")
+
+
+def chained(optimizer, total_steps: int):
+    schedulers = torch.optim.lr_scheduler
+    parts = [schedulers.ConstantLR(optimizer, 0.5, 2), schedulers.LinearLR(optimizer, 1, 0, total_steps)]
+    return schedulers.ChainedScheduler(parts)
+
+
+def test_a_chained_scheduler_can_be_stretched_with_its_run(tmp_path):
+    job = project(tmp_path, Base, lr_scheduler={"use": "test_habits:chained", "total_steps": 4}, log={"every": 1})
+    job.train("steps=4")
+    rates = [rate for _, rate in series(job.train("steps=8", "lr_scheduler.total_steps=8"), "lr")]
+    assert rates[4:] == pytest.approx([0.05 * (1 - step / 8) for step in range(4, 8)])

@@ -16,7 +16,7 @@ from distrain.engine.attributes import Attributes
 from distrain.engine.forward import Forward
 from distrain.engine.optimizers import trained_parameters
 from distrain.engine.probe.snapshot import Snapshot
-from distrain.engine.probe.steady import Steady
+from distrain.engine.probe.steady import Obstacle, Steady
 from distrain.engine.results import Results
 from distrain.plan import MicroBatch
 from distrain.runs.weights import plain_name
@@ -132,6 +132,8 @@ class Passes:
         """Not through `backward` if it can be helped: DDP would count what that reaches as used in the first step."""
         if not _has_reentrant_checkpoint(total):
             return torch.autograd.grad(total, self._watched, allow_unused=True)
+        if self._config.find_unused_parameters:
+            raise Obstacle("it uses reentrant checkpointing with find_unused_parameters")
         for parameter in self._trained:
             parameter.grad = None
         total.backward()
