@@ -109,6 +109,7 @@ def test_an_elastic_run_follows_hosts_that_die_return_fall_silent_and_drain(host
     unbroken = Paced(tmp_path / "unbroken", tmp_path / "unbroken").hurry()
     expected = unbroken.project.train()
     rows, expected_rows = seen(paced), seen(unbroken)
+    expected_rows[0] = sorted(set(expected_rows[0]))  # the first step is probed too
     assert {step: sorted(set(ids)) for step, ids in rows.items()} == expected_rows
     assert all(rows[step] == expected_rows[step] for step in rows.keys() - before.keys()), "a drain repeats nothing"
     torch.testing.assert_close(run.weights("latest"), expected.weights("latest"), rtol=1e-4, atol=1e-5)
