@@ -59,6 +59,7 @@ def test_the_example_trains_quietly_and_leaves_nothing_behind(tmp_path):
     assert run.best.value >= 0.97 and (run.step, run.skipped, run.attempts[0]["workers"]) == (350, 0, 2)
     assert f"[worker 1] home is {home}" in said and not os.listdir(home)
     own = ("waiting up to", "Training Digits", "epoch ", "[worker ", "runs/digits: finished", "  ")
+    own += ("step 0: the result follows the split",)  # the example draws random numbers
     assert [line for line in said.splitlines() if not line.startswith(own)] == []
     assert "Started training worker group" in (tmp_path / "runs/digits/ray.log").read_text()
     if traced:
