@@ -17,6 +17,7 @@ from distrain.objects import attributes
 Leaf = np.ndarray | bytes | str | None
 
 _DEEPEST = 8
+_RECORD = 8  # a tuple of up to this many is a record, whose fields are judged one by one
 _PRINTED = (datetime.date, datetime.time, datetime.timedelta, decimal.Decimal, enum.Enum)
 
 
@@ -58,7 +59,8 @@ def _array(item: Any) -> np.ndarray | None:
     if isinstance(item, torch.Tensor):
         return _from_tensor(item)
     if isinstance(item, list | tuple):
-        # A tuple is a record, whose integers must not be taken for floats.
+        if isinstance(item, tuple) and len(item) <= _RECORD:
+            return None
         alike = len(set(map(type, item))) == 1 and type(item[0]) in (bool, int, float)
         return np.asarray(item) if alike else None
     if isinstance(item, bool | int | float | complex) or hasattr(type(item), "__array_interface__"):

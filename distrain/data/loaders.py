@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from distrain.data.forks import reopen_files
 from distrain.data.moving import map_leaves
+from distrain.data.stamps import loader_ids
 from distrain.errors import DistrainError
 
 
@@ -69,6 +70,7 @@ def load(work: Callable[[Any], Any], jobs: Iterable[Any], loaders: int, pin: boo
         generator=torch.Generator(),  # or else starting it would draw from the global one
     )
     batches = iter(loader)
+    loader_ids.extend(each.pid for each in batches._workers)  # type: ignore[attr-defined]
     try:
         for batch in batches:
             if isinstance(batch, DistrainError):

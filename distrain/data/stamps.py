@@ -3,8 +3,10 @@
 import datetime
 import os
 import re
+import socket
 import threading
 import time
+from collections import deque
 
 import numpy as np
 
@@ -15,15 +17,21 @@ _TIMING = re.compile(
     r"(?<![a-z])(elapsed|latency|took|(load|loading|read|fetch|decode|io)_(time|ms|s|secs?|seconds))\b"
 )
 _RANDOM_UUID = re.compile(r"[\da-f]{8}-?[\da-f]{4}-?4[\da-f]{3}-?[89ab][\da-f]{3}-?[\da-f]{12}")
+_TEMPORARY_FILE = re.compile(r"/.*/tmp[a-z\d_]{8}(\.\w+)?")
+_LOW_IDS = 100  # a container's first processes have ids that any label might
+
+loader_ids: deque[int] = deque(maxlen=256)  # of the latest loader processes that this one started
 
 
 def is_stamp(name: str, leaf: Leaf) -> bool:
-    """A process's or thread's id, a time since this process began, a random UUID, or a timing that is named as one."""
+    """The reader's host, process or thread, a time since it began, a random name, or a timing named as one."""
     if isinstance(leaf, str):
-        return bool(_RANDOM_UUID.fullmatch(leaf)) or _is_recent_date(leaf)
+        is_random = bool(_RANDOM_UUID.fullmatch(leaf) or _TEMPORARY_FILE.fullmatch(leaf))
+        return is_random or leaf == socket.gethostname() or _is_recent_date(leaf)
     if not isinstance(leaf, np.ndarray) or not leaf.size or leaf.ndim > 1 or leaf.itemsize < 4:
         return False
-    is_id = any((leaf == each).all() for each in (os.getpid(), threading.get_ident()))
+    builder = [os.getppid()] if os.getppid() > _LOW_IDS else []
+    is_id = any((leaf == each).all() for each in (os.getpid(), threading.get_ident(), *builder, *loader_ids))
     is_timing = leaf.dtype.kind == "f" and _TIMING.search(name.lower()) is not None
     return is_id or is_timing or _is_recent(leaf)
 

@@ -31,6 +31,7 @@ from tablekit import (
 from torch.utils.data import ConcatDataset, Subset, get_worker_info
 
 from distrain import data
+from distrain.data import content
 from distrain.errors import InputError
 from distrain.plan import MicroBatch
 from distrain.seeding import Purpose, derive, seed_globals
@@ -172,6 +173,15 @@ def test_stamps_of_the_reading_are_neither_state_nor_changed_data(tmp_path):
 
     before = fingerprint(1)
     assert data.change_in(before, fingerprint(1)) is None and data.change_in(before, fingerprint(2))
+
+
+def test_batches_that_differ_only_in_the_loader_that_read_them_count_as_the_same(tmp_path):
+    def first_batch(x):
+        source = opened(tmp_path, lambda: Rows(lambda *_: (os.getpid(), x)), loaders=1)
+        return content.sketch(1, lambda _: list(source.read([MicroBatch(0, 0, 0, 0, 4)])), lambda: False)
+
+    before = first_batch(1)
+    assert content.changed_rows(before, first_batch(1)) is None and content.changed_rows(before, first_batch(2))
 
 
 def test_a_dataset_with_a_pool_of_threads_is_read_in_loaders_and_has_a_fingerprint(tmp_path):
