@@ -17,6 +17,7 @@ PARTS = {
     "torchrun": [*TORCHRUN, "2", HERE / "under_torchrun.py"],
     "ray": [HERE / "on_ray.py"],
     "start": [HERE / "start.py"],
+    "probe": [HERE / "probe.py"],
     "looking": [HERE / "looking.py"],
     "long": [HERE / "long_run.py"],
     "hub": [HERE / "hub.py"],
