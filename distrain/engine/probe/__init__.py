@@ -21,7 +21,7 @@ def probe_first_step(attempt: Attempt, team: Team, learner: Learner, source: Sou
     found = None
     if team.leads:
         rows = min(largest_step, 2 * size, MAX_ROWS)  # more might not fit where a micro-batch does
-        found = tuple(compare(learner.task, attempt.config, source, team.device, rows, attempt.curve_steps))
+        found = tuple(compare(learner.task, attempt.config, source, team.device, rows, attempt.curve_steps, brief=True))
     return _verdict(Comparison(*team.share(found)), size, attempt.micro_batch_size_is_set)
 
 

@@ -49,14 +49,19 @@ class Gap(NamedTuple):
     weighting: float
 
 
-def compare(task: Task, config: Config, source: Source, device: torch.device, rows: int, length: int = 1) -> Comparison:
-    """On the first `rows` of the first epoch. `length` is the number of steps that the curves span."""
+def compare(
+    task: Task, config: Config, source: Source, device: torch.device, rows: int, length: int = 1, brief: bool = False
+) -> Comparison:
+    """On the first `rows` of the first epoch or, if `brief`, on fewer where those show as much.
+
+    `length` is the number of steps that the curves span.
+    """
     snapshot, found = Snapshot(task, lazy=True), []
     with building(config.seed), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         for turn in config.turns:
             passes = Passes(task, config, device, context(config, length=length, turn=turn), snapshot)
-            found.append(_Inquiry(passes, config, source, rows, turn).conclude())
+            found.append(_Inquiry(passes, config, source, rows, turn, brief).conclude())
     return Comparison(
         next(filter(None, (each.difference for each in found)), ""),
         next(filter(None, (each.obstacle for each in found)), ""),
@@ -75,9 +80,10 @@ def sizes_of_parts(rows: int) -> list[int]:
 class _Inquiry:
     """A difference counts only once rounding, noise and moving buffers have each been ruled out."""
 
-    def __init__(self, passes: Passes, config: Config, source: Source, rows: int, turn: str) -> None:
+    def __init__(self, passes: Passes, config: Config, source: Source, rows: int, turn: str, brief: bool) -> None:
         self._passes, self._config, self._source, self._rows, self._turn = passes, config, source, rows, turn
         self._spans = list(pairwise([0, *accumulate(sizes_of_parts(rows))]))
+        self._may_shorten = brief and len(self._spans) > 2
         self._noise: list[str] = []
         self._statistics = [f"{name} is a BatchNorm" for name in list(passes.batch_norms)[:1]]
         self._cuts_batches = False  # in place of reading each part by itself
@@ -168,8 +174,13 @@ class _Inquiry:
         ]
 
     def _measure_splits(self, conditions: Conditions) -> tuple[Measured, list[Measured]]:
-        whole, *parts = self._measure([(0, self._rows), *self._spans], conditions)
-        return whole, parts
+        parts = self._measure(self._spans[:2], conditions)
+        own_counts = {part.count for part in parts if part.is_mean and part.count}
+        if self._may_shorten and len(own_counts) == 2:  # these two show wrong weights as well as more rows would
+            self._spans, self._rows = self._spans[:2], self._spans[1][1]
+        self._may_shorten = False
+        whole, *rest = self._measure([(0, self._rows), *self._spans[2:]], conditions)
+        return whole, [*parts, *rest]
 
     def _whole(self, conditions: Conditions, draw: int = 0) -> Measured:
         return self._measure([(0, self._rows)], conditions, draw)[0]
