@@ -4,9 +4,6 @@ import math
 from collections import deque
 from typing import Any, Literal
 
-import torch
-import torch.distributed as dist
-
 from distrain.data.source import Source
 from distrain.engine.diagnosis import ContextAt, Diagnosis, Probe
 from distrain.engine.learner import Turn
@@ -100,7 +97,7 @@ class Incidents:
         weighs_alarms = self._turns[0].guard.weighs_alarms
         if occasion == "stop" and not weighs_alarms:
             return  # these alarms may be slight, and the unbroken run may get over them
-        moved = weighs_alarms and self._on_any_worker(self._recovery.movement.is_unusual(position.step))
+        moved = weighs_alarms and self._team.any(self._recovery.movement.is_unusual(position.step))
         for turn in self._turns:
             if self.error or not (moved or turn.guard.has_large_alarm()):
                 continue
@@ -122,13 +119,6 @@ class Incidents:
             or self._recovery.movement.is_unusual(position.step)
         )
         self._recovery.store_way_back(in_doubt, further=probation)
-
-    def _on_any_worker(self, flag: bool) -> bool:
-        if self._team.size == 1:
-            return flag
-        flags = torch.tensor([float(flag)], device=self._team.device)
-        dist.all_reduce(flags)
-        return bool(flags)
 
     def _record_skip(self, step: Step, reason: str) -> None:
         rows = self._source.row_ids(step.epoch, step.start, step.stop)

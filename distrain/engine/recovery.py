@@ -18,6 +18,8 @@ from distrain.errors import InputError
 from distrain.plan import Step
 from distrain.runs import checkpoints
 from distrain.runs.attempt import Attempt
+from distrain.runs.packing import is_late_buffer
+from distrain.runs.weights import plain_name, weights_of
 from distrain.spikes.quantile import WARMUP
 from distrain.spikes.severity import FIRST_STEPS
 
@@ -177,11 +179,17 @@ class Recovery:
         for step in self._ways_back(further):
             if step < earliest:
                 continue
-            if state := self._snapshots.get(step):
-                return step, True, state
-            if state := self._load_checkpoint(step):
-                return step, False, state
+            snapshot = self._snapshots.get(step)
+            if (state := snapshot or self._load_checkpoint(step)) and self._fits_task(state[0]):
+                return step, snapshot is not None, state
         return None
+
+    def _fits_task(self, weights: dict[str, Any]) -> bool:
+        """A callback may have renamed, added or removed parameters since, as `torch.nn.utils.prune` does."""
+        task = self.learner.task
+        buffers = {plain_name(name) for name, _ in task.named_buffers(remove_duplicate=False)}
+        buffers |= {name for name, value in weights.items() if is_late_buffer(value)}
+        return weights.keys() ^ weights_of(task).keys() <= buffers
 
     def _load_checkpoint(self, step: int) -> Any:
         self._saver.wait_for_commit()  # or the way back would depend on how fast the storage is

@@ -9,6 +9,7 @@ import psutil
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.utils import prune
 
 import distrain
 
@@ -131,6 +132,24 @@ class Hurt(distrain.Callback):
     def on_step(self, state, loss, applied):
         if state.step in self.at:
             list(state.task.parameters())[-1].data += self.by
+
+
+class Edit(distrain.Callback):
+    """Sets a Net back on purpose, after step `at`."""
+
+    def __init__(self, at: int, how: str):
+        self.at, self.how = at, how
+
+    def on_step(self, state, loss, applied):
+        head = state.task.out
+        if state.step != self.at:
+            return
+        if self.how == "reset":
+            head.reset_parameters()
+        elif self.how == "prune in place":
+            head.weight.data[:, 2:] = 0
+        else:
+            prune.random_unstructured(head, "weight", 0.9)
 
 
 class Killed(BaseException):

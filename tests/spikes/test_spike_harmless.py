@@ -64,6 +64,11 @@ def test_a_term_that_is_switched_on_costs_at_most_a_step(tmp_path, size, skipped
     assert run.events[-1]["message"].endswith("training goes on")
 
 
+def test_a_snapshot_from_before_a_parameter_was_renamed_is_no_way_back(tmp_path):
+    callbacks = [use("Edit", at=185, how="prune by a mask")]
+    assert_trains_as_under_warn(regression(tmp_path, 64 * 199, batch_size=64, callbacks=callbacks))
+
+
 def test_with_several_optimizers_a_loss_may_rise_at_anothers_cost(tmp_path):
     optimizers = {name: {"use": "torch.optim:SGD", "lr": 1.0, "module": name} for name in ("first", "second")}
     pair = {"task": use("Pair"), "optimizer": None, "optimizers": optimizers}
