@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from distrain.engine.deferred_errors import DeferredErrors
+from distrain.engine.edits import Edits
 from distrain.engine.learner import Learner
 from distrain.engine.team import Team
 from distrain.errors import InputError
@@ -33,10 +34,17 @@ class Callbacks:
     """After an exception, the run is saved with a note of how far the hook got, and a resumed run goes on there."""
 
     def __init__(
-        self, attempt: Attempt, team: Team, learner: Learner, position: Position, pulse: Pulse, errors: DeferredErrors
+        self,
+        attempt: Attempt,
+        team: Team,
+        learner: Learner,
+        position: Position,
+        pulse: Pulse,
+        errors: DeferredErrors,
+        edits: Edits,
     ) -> None:
         self._attempt, self._team, self._learner, self._position, self._pulse = attempt, team, learner, position, pulse
-        self._errors, self._modules = errors, list(learner.task.modules())
+        self._errors, self._edits, self._modules = errors, edits, list(learner.task.modules())
         self._saved_states: dict[int, Any] = {}
         self.last_call: Call | None = None
         self.unfinished: Call | None = None
@@ -71,7 +79,7 @@ class Callbacks:
         seed_globals(derive(attempt.config.seed, Purpose.CALLBACK, position.step, HOOKS.index(hook)), team.device)
         self._pulse.doing = f"in a callback's {hook}"
         call = self.last_call = Call(hook, position.step, list(details), self._done_before(hook))
-        with self._errors.caught():
+        with self._edits.watching(position.step), self._errors.caught():
             for number in self._overriding[hook]:
                 if number >= call.done:
                     self._call_one(getattr(self._all[number], hook), state, details)

@@ -18,7 +18,7 @@ from distrain.runs.attempt import Attempt
 from distrain.spikes.guard import Doubt
 from distrain.task import Context
 
-Cause = Literal["unknown", "data", "objective", "weights", "course"]
+Cause = Literal["unknown", "data", "objective", "weights", "course", "edit"]
 ContextAt = Callable[[Step, Turn], Context]
 
 

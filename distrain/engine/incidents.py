@@ -23,6 +23,7 @@ _FOUND = {
     "data": "the weights still pass: the data is the cause",
     "objective": "the loss itself has changed: this is the new level, and training goes on",
     "course": "earlier weights do no better, so training goes on",
+    "edit": "a callback has changed the model, so training goes on",
     "weights": "a known batch fails too: the weights are damaged",
 }
 _BEFORE = {
@@ -134,6 +135,8 @@ class Incidents:
         doubt = self._completed(doubt, turn)
         diagnosis = self._probe.diagnose(turn, step, doubt)
         cause, grave = diagnosis.cause, not math.isfinite(diagnosis.loss) or diagnosis.loss > doubt.severe
+        if cause == "weights" and not grave and self._recovery.would_undo_an_edit():
+            cause = "edit"
         if cause == "weights":
             rollback = self._roll_back(step, turn, diagnosis, doubt.relapse, grave)
             if rollback.to is not None:

@@ -49,7 +49,8 @@ class Loop:
         self._saver = Saver(attempt.folder, link)
         self._steps = Steps(attempt, team, self._learner, source, self._position, link.pulse, self._saver)
         self._errors = DeferredErrors(team)
-        self._callbacks = Callbacks(attempt, team, self._learner, self._position, link.pulse, self._errors)
+        edits = self._steps.recovery.edits
+        self._callbacks = Callbacks(attempt, team, self._learner, self._position, link.pulse, self._errors, edits)
         self._profile = Profile(self._config.profile, team, attempt.folder)
         self._early_stop = ""  # the reason for one that a validation has decided, until the run has ended on it
         if attempt.checkpoint:

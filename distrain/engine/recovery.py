@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
+from distrain.engine.edits import Edits
 from distrain.engine.host_copy import bytes_of
 from distrain.engine.learner import Learner
 from distrain.engine.memory import free_bytes
@@ -61,6 +62,7 @@ class Recovery:
         self._to_store: int | None = None
         self._said: set[str] = set()
         self.movement = Movement(learner.task)
+        self.edits = Edits(learner.task, team.device)
 
     @property
     def good_checkpoint(self) -> int | None:
@@ -142,6 +144,10 @@ class Recovery:
             self._proven = [each for each in self._proven if each <= step]
         return Rollback(step)
 
+    def would_undo_an_edit(self) -> bool:
+        """Whether a callback has changed the model on purpose since the newest snapshot."""
+        return self.team.any(self.edits.since(max(self._taken, default=0)))
+
     def _copies_that_fit(self) -> int:
         """How many more copies of the state every worker can hold at once."""
         own = (socket.gethostname(), free_bytes())
@@ -214,6 +220,7 @@ class Recovery:
             "snapshots": [[step] for step in self._taken],
             "proven": [[step] for step in self._proven],
             "movement": self.movement.state(),
+            "edited": self.edits.state(),
             "way_back": stored and {"step": self._to_store, "state": stored},
         }
 
@@ -224,5 +231,7 @@ class Recovery:
             self.movement.restore(state["movement"])
         else:
             self.movement.start_from(step)
+        if "edited" in state:
+            self.edits.restore(state["edited"])
         if (stored := state.get("way_back")) and self.team.leads:
             self._snapshots.adopt(stored["step"], stored["state"])

@@ -147,7 +147,7 @@ class Edit(distrain.Callback):
         if self.how == "reset":
             head.reset_parameters()
         elif self.how == "prune in place":
-            head.weight.data[:, 2:] = 0
+            head.weight.data[:, 1:] = 0
         else:
             prune.random_unstructured(head, "weight", 0.9)
 

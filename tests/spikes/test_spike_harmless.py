@@ -5,7 +5,7 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 from kit import ROOT, Project, series
-from spikekit import ADAM, IN_ORDER, alarms, assert_equal, gauge, held_updates, regression, use
+from spikekit import ADAM, IN_ORDER, alarms, assert_equal, gauge, held_updates, regression, through_crashes, use
 
 from distrain.errors import SpikeError
 
@@ -67,6 +67,25 @@ def test_a_term_that_is_switched_on_costs_at_most_a_step(tmp_path, size, skipped
 def test_a_snapshot_from_before_a_parameter_was_renamed_is_no_way_back(tmp_path):
     callbacks = [use("Edit", at=185, how="prune by a mask")]
     assert_trains_as_under_warn(regression(tmp_path, 64 * 199, batch_size=64, callbacks=callbacks))
+
+
+@pytest.mark.parametrize("how, at", [("prune in place", 185), ("reset", 197)])
+def test_what_a_callback_prunes_or_resets_stays_so(tmp_path, how, at):
+    callbacks = [use("Edit", at=at, how=how)]
+    assert_trains_as_under_warn(regression(tmp_path, 64 * 199, batch_size=64, callbacks=callbacks))
+
+
+def test_a_callbacks_edit_is_remembered_through_a_restart(tmp_path):
+    callbacks = [use("Edit", at=185, how="prune in place"), use("Crash", at=[189])]
+    project = regression(tmp_path, 64 * 199, batch_size=64, callbacks=callbacks, checkpoint={"every": 187})
+    run = through_crashes(project)
+    assert run.rollbacks == 0 and "a callback has changed the model" in str(run.events)
+
+
+@pytest.mark.parametrize("reset_at, by", [(40, 2), (180, 1000)], ids=["lesser, long after", "severe, just after"])
+def test_a_callbacks_edit_does_not_shield_other_damage(tmp_path, reset_at, by):
+    callbacks = [use("Edit", at=reset_at, how="reset"), use("Hurt", at=[185], by=by)]
+    assert regression(tmp_path, 64 * 199, batch_size=64, callbacks=callbacks).train().rollbacks == 1
 
 
 def test_with_several_optimizers_a_loss_may_rise_at_anothers_cost(tmp_path):
