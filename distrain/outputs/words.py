@@ -54,6 +54,8 @@ def change(record: Mapping[str, Any]) -> str:
         return f"{record['file']} is edited"
     if record["key"] == "curve_steps":
         return f"the curves span {record['new']:,} steps, not {record['old']:,}"
+    if record["new"] is None:
+        return f"{record['key']} is unset"
     return f"{record['key']} is {'another secret' if record['new'] == MASK else record['new']}"
 
 
