@@ -24,8 +24,8 @@ import torch
 
 from distrain import data
 from distrain.config.loading import load_config
-from distrain.config.settings import Config
-from distrain.plan import Plan, deal
+from distrain.config.sections.run import Config
+from distrain.schedule.plan import Plan, deal
 from distrain.storage import Location
 
 FEATURES, BATCH = 64, 256

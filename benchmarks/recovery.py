@@ -86,8 +86,8 @@ def seconds(trainer, number: int) -> float:
 
 
 def main() -> None:
-    from distrain.config.cluster import Cluster
-    from distrain.ray import connection, embedded
+    from distrain.config.sections.cluster import Cluster
+    from distrain.ray.cluster import connection, embedded
     from distrain.storage import Location
 
     parser = argparse.ArgumentParser(description=__doc__)

@@ -16,7 +16,7 @@ import torch
 from torch import nn
 
 import distrain
-from distrain.runs import checkpoints
+from distrain.checkpoint import store
 from distrain.storage import Location
 
 MEGABYTES, SAVES = 400, 6
@@ -42,7 +42,7 @@ class Stopwatch(distrain.Callback):
     def on_epoch_start(self, state):
         if state.step:
             stalls.append(time.perf_counter() - self.ended)
-            while state.step not in [each.step for each in checkpoints.committed(Location(state.dir))]:
+            while state.step not in [each.step for each in store.committed(Location(state.dir))]:
                 time.sleep(0.05)
             began = time.perf_counter()
             torch.save(state.task.state_dict(), f"{state.dir}/peer.pt")

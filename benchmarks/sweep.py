@@ -79,7 +79,8 @@ def with_recipe(trials: int) -> float:
     import ray.tune
     from ray.tune.integration.ray_train import TuneReportCallback
 
-    from distrain.ray import chatter, embedded, internals
+    from distrain.ray import internals
+    from distrain.ray.cluster import embedded, logs
     from distrain.storage import Location
 
     def trial(config):
@@ -93,7 +94,7 @@ def with_recipe(trials: int) -> float:
     began = time.time()
     with (
         tempfile.TemporaryDirectory() as scratch,
-        chatter.diverted(Location(scratch) / "log") as write,
+        logs.diverted(Location(scratch) / "log") as write,
         embedded.running(3),
     ):
         internals.divert_worker_logs(write)

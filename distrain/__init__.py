@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from distrain.api import check, evaluate, open, resume, train, tune
     from distrain.checking.finding import Finding
-    from distrain.config.settings import Config
+    from distrain.checkpoint.store import Checkpoint
+    from distrain.config.sections.run import Config
     from distrain.errors import DistrainError, InputError, Interrupted, RunFailed, SpikeError
-    from distrain.runs.checkpoints import Checkpoint
-    from distrain.runs.run import Run
-    from distrain.runs.sweep import Sweep, Trial
+    from distrain.results.run import Run
+    from distrain.results.sweep import Sweep, Trial
     from distrain.task import Callback, Context, Mean, State, Task
 
 __all__ = [
@@ -38,8 +38,8 @@ __all__ = [
     "tune",
 ]
 
-# Lightest first, so that `--help` and `show` never import torch.
-_HOMES = ("errors", "api", "runs.sweep", "task", "checking.finding")
+# Imported on first use, lightest first, so that `--help` and `show` never import torch.
+_HOMES = ("errors", "api", "results.sweep", "task", "checking.finding")
 
 
 def __getattr__(name: str) -> Any:

@@ -8,19 +8,19 @@ from typing import TYPE_CHECKING, Any
 from distrain.config.loading import Given, Overrides, load_config, map_uses, parse_overrides
 from distrain.config.overrides import check_placement, check_single_run
 from distrain.config.references import Use
-from distrain.config.settings import Config
+from distrain.config.sections.run import Config
 from distrain.errors import InputError
-from distrain.runs import layout
-from distrain.runs.run import Run, Which, open_run
-from distrain.runs.stored import stored_config
-from distrain.runs.sweep import Sweep
+from distrain.results.run import Run, Which, open_run
+from distrain.results.sweep import Sweep
+from distrain.runs.config_file import stored_config
+from distrain.runs.metadata import SweepMetadata
 from distrain.storage import Location
 
 if TYPE_CHECKING:
     from distrain.checking.finding import Finding
+    from distrain.console.progress import Console
     from distrain.launch.signals import Signals
-    from distrain.outputs.console import Console
-    from distrain.runs.ending import Ending
+    from distrain.runs.outcome import Outcome
     from distrain.runs.owner import OwnedRun
 
 Dir = str | os.PathLike[str]
@@ -47,22 +47,22 @@ def resume(dir: Dir, overrides: Overrides = ()) -> Run | Sweep:
     folder, overrides = Location.given(dir), parse_overrides(overrides)
     if (other := overrides.get("dir")) and Location.given(str(other)) != folder:
         raise InputError(f"dir: a run goes on in its own folder; copy {folder} to {other}, and resume that")
-    if facts := layout.read_facts(folder, layout.SWEEP):
-        return _tune(*stored_config(folder, facts, overrides))
+    if metadata := SweepMetadata.read(folder):
+        return _tune(*stored_config(folder, metadata, overrides))
     check_single_run(overrides)
-    run, facts = open_run(folder), layout.read_facts(folder) or {}
+    run = open_run(folder)
     if run.latest and overrides.get("micro_batch_size", 1) in (None, "auto"):
         raise InputError("micro_batch_size: it is worked out only for a new run; give a number, or leave it out")
-    if not run.latest and not facts.get("micro_batch_size_is_set", True) and run.config.micro_batch_size != "auto":
+    if not run.latest and not run.metadata.micro_batch_size_is_set and run.config.micro_batch_size != "auto":
         overrides = {"micro_batch_size": None} | overrides  # the stored one was worked out, and is not the user's
-    return _train(*stored_config(folder, facts, overrides), overrides)
+    return _train(*stored_config(folder, run.metadata, overrides), overrides)
 
 
 def open(dir: Dir) -> Run | Sweep:
     """Read a run's or a sweep's folder. It works while training goes on, starts nothing, and runs no stored code."""
     folder = Location.given(dir)
-    facts = layout.read_facts(folder, layout.SWEEP)
-    return Sweep(folder, facts) if facts else open_run(folder)
+    metadata = SweepMetadata.read(folder)
+    return Sweep(folder, metadata) if metadata else open_run(folder)
 
 
 def evaluate(dir: Dir, overrides: Overrides = (), *, which: Which = None, data: Any = None) -> dict[str, float]:
@@ -103,7 +103,7 @@ def _train(config: Config, base: str, overrides: dict[str, Any]) -> Run:
     return training.train(config, base, _on_ray)
 
 
-def _on_ray(run: "OwnedRun", console: "Console", signals: "Signals") -> "Ending":
+def _on_ray(run: "OwnedRun", console: "Console", signals: "Signals") -> "Outcome":
     from distrain.ray.training import train_on_ray
 
     return train_on_ray(run, console, signals)

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from distrain.errors import InputError
-from distrain.progress import Counters
+from distrain.schedule.progress import Counters
 from distrain.storage import Location
 
 

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from distrain.curves import Curve
+from distrain.schedule.curves import Curve
 
 DIGITS = Path(__file__).resolve().parents[2] / "examples" / "data"
 VALIDATIONS, STEPS, BATCH = 16, 320, 64

@@ -8,15 +8,15 @@ import time
 import psutil
 import ray
 
-from distrain.config.cluster import Cluster
 from distrain.config.loading import load_config
-from distrain.hub.messages import Mark, Pulse, Report
+from distrain.config.sections.cluster import Cluster
+from distrain.hub.messages import Heartbeat, Mark, Report
 from distrain.metrics.totals import Totals
-from distrain.progress import Counts, Position
-from distrain.ray.connection import connected
-from distrain.ray.hub_actor import start_hub
-from distrain.ray.outbox import Outbox
+from distrain.ray.cluster.connection import connected
+from distrain.ray.workers.hub_actor import start_hub
+from distrain.ray.workers.outbox import Outbox
 from distrain.runs.owner import OwnedRun
+from distrain.schedule.progress import Counts, Position
 from distrain.storage import Location
 
 WORKERS = 1024
@@ -46,7 +46,7 @@ def feed(hub, seconds: int) -> None:
                 sends.append(time.perf_counter() - before)
             if beats[rank] <= tenth / 10:
                 beats[rank] += box.pause
-                box.beat(1, Pulse(ticks=tenth), [])
+                box.beat(1, Heartbeat(ticks=tenth), [])
         for line in (news["line"] for news in ray.get(hub.watch.remote(0)).news if news["kind"] == "line"):
             assert line["metrics"]["loss"] == (WORKERS - 1) / 2 and line["step"] == len(lags) + 1
             lags.append(time.monotonic() - began - len(lags))

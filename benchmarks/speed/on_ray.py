@@ -18,13 +18,13 @@ from cases import ON_CPU, Case
 from ray.util.queue import Queue
 from rounds import beside_bare, interleaved
 
-from distrain.config.cluster import Cluster
 from distrain.config.loading import load_config
+from distrain.config.sections.cluster import Cluster
 from distrain.launch import training
-from distrain.ray.connection import connected
-from distrain.ray.pool import Pool
-from distrain.ray.room import Demand
+from distrain.ray.cluster.connection import connected
+from distrain.ray.cluster.resources import Demand
 from distrain.ray.training import prepare_data
+from distrain.ray.workers.supervisor import Supervisor
 from distrain.storage import Location
 
 CLUSTER = Cluster(workers=2, gpus=0)
@@ -69,7 +69,7 @@ def warm_workers(folder: str) -> Iterator[Callable[[Case], float]]:
     def train(settings: dict[str, Any]) -> Any:
         return training.train(load_config(settings, {"cluster.workers": 2}), folder, on_pool)
 
-    with contextlib.closing(Pool(CLUSTER, Demand.of(CLUSTER))) as pool:
+    with contextlib.closing(Supervisor(CLUSTER, Demand.of(CLUSTER))) as pool:
         yield lambda case: loops.with_distrain(case, next(folders), 2, train)
 
 

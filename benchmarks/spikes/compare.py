@@ -25,7 +25,7 @@ from peers import GUARDS
 from problems import PROBLEMS, UPSETS, write_texts
 
 import distrain
-from distrain.runs.run import Run
+from distrain.results.run import Run
 
 SEEDS = {"regression": 5, "language": 3}
 UNITS = {"regression": ("test error x 1,000", 1000, 2), "language": ("test loss, nats a character", 1, 3)}
@@ -44,7 +44,7 @@ def train(case: Case, folder: Path) -> Run:
     config = PROBLEMS[case.problem](folder, case.upset, case.seed)
     if case.guard != "distrain":  # or the engine would probe and roll back at the run's end
         config["spike"] = {"action": "skip"}
-    with mock.patch("distrain.engine.learner.Guard", GUARDS[case.guard]), contextlib.redirect_stdout(io.StringIO()):
+    with mock.patch("distrain.engine.train_state.Guard", GUARDS[case.guard]), contextlib.redirect_stdout(io.StringIO()):
         return distrain.train(config, case.overrides)
 
 

@@ -4,7 +4,7 @@ from collections import deque
 
 import numpy as np
 
-from distrain.config.spike import Spike
+from distrain.config.sections.spike import Spike
 from distrain.spikes.guard import CALM, Guard, Verdict
 from distrain.spikes.readings import Alarm, Reading
 

@@ -8,35 +8,34 @@ from typing import Any
 
 import torch
 
-from distrain import data
+from distrain import data, layout
 from distrain.checking.finding import Finding
 from distrain.checking.resume import Afresh, check_resume
 from distrain.checking.split import check_split
 from distrain.config.formulas import with_derived
 from distrain.config.references import Use
 from distrain.config.relocation import on_the_side
-from distrain.config.settings import Config, Validate
-from distrain.data.functions import building
+from distrain.config.sections.run import Config, Validate
+from distrain.data.loading.functions import building
 from distrain.engine.forward import Forward, validation_context
-from distrain.engine.gauges import Gauges
-from distrain.engine.learner import build_task
-from distrain.engine.probe.snapshot import Snapshot
-from distrain.engine.results import Results
-from distrain.engine.team import Team
+from distrain.engine.metrics.loss_outputs import LossOutputs
+from distrain.engine.metrics.torchmetrics import TorchMetrics
+from distrain.engine.model.object_snapshot import ObjectSnapshot
+from distrain.engine.parallel.world import World
+from distrain.engine.train_state import build_task
 from distrain.errors import InputError, suggest
 from distrain.launch import preflight
-from distrain.launch.inline import pick_device
-from distrain.plan import MicroBatch
-from distrain.runs import layout
+from distrain.launch.in_process import pick_device
+from distrain.schedule.plan import MicroBatch
 from distrain.storage import Location
 
-MOST_ROWS = 16
+MAX_ROWS = 16
 
 
 def check(config: Config, base: str) -> list[Finding]:
     with tempfile.TemporaryDirectory(prefix="distrain-check-") as scratch, building(config.seed):
-        fitting = config.micro_batch_size if isinstance(config.micro_batch_size, int) else MOST_ROWS
-        rows = max(min(config.batch_size, fitting, MOST_ROWS), 4)
+        fitting = config.micro_batch_size if isinstance(config.micro_batch_size, int) else MAX_ROWS
+        rows = max(min(config.batch_size, fitting, MAX_ROWS), 4)
         config = preflight.check(replace(on_the_side(config, scratch), compile=False))
         if data.needs_ray(config):
             raise InputError("data: `check` runs without Ray; for it, give a sample as data.train=FILE data.valid=FILE")
@@ -62,8 +61,8 @@ def _snapshots_of_given_objects(config: Config) -> Afresh:
 
     makers = [each.maker for each in (*config.turns.values(), config.lr_scheduler) if each]
     loading = [*config.data.sets.values(), config.data.collate, config.data.transform]
-    learning = Snapshot(*objects(config.task, *config.callbacks, *makers))
-    data_objects = Snapshot(*objects(*(each for each in loading if isinstance(each, Use))), lazy=True)
+    learning = ObjectSnapshot(*objects(config.task, *config.callbacks, *makers))
+    data_objects = ObjectSnapshot(*objects(*(each for each in loading if isinstance(each, Use))), lazy=True)
 
     @contextlib.contextmanager
     def afresh() -> Iterator[None]:
@@ -77,10 +76,10 @@ def _try_validation(config: Config, cache: Location, device: torch.device, rows:
     """A mistake here would otherwise show only after an epoch."""
     for source in list(data.open_valid(config, cache).values())[:1]:
         task, where = build_task(config, device).eval(), MicroBatch(-1, 0, -1, 0, min(rows, source.rows))
-        results, [batch] = Results(config.task.name), source.read([where])
+        results, [batch] = LossOutputs(config.task.name), source.read([where])
         with torch.no_grad():
             Forward(task, config, device)(batch, where, validation_context(config), results)
-            Gauges(task, Team(device)).add_to(totals := results.drain(), results.gauges)
+            TorchMetrics(task, World(device)).add_to(totals := results.drain(), results.torchmetrics)
         found, metric = with_derived(totals.means(), config.derived), config.validate.metric
         if metric not in found:
             raise InputError(f"validate.metric: a validation batch gives no {metric}; {suggest(metric, found)}")

@@ -10,17 +10,17 @@ import torch
 from torch import nn
 
 from distrain.checking.finding import Finding
+from distrain.checkpoint.serialization import has_state_dict
 from distrain.config.references import Use
-from distrain.config.settings import Checkpointing, Config
-from distrain.engine.attributes import Attributes
-from distrain.engine.team import Team
-from distrain.launch.inline import lead
+from distrain.config.sections.run import Checkpointing, Config
+from distrain.console.progress import Console
+from distrain.engine.model.attributes import Attributes
+from distrain.engine.parallel.world import World
+from distrain.launch.in_process import lead
 from distrain.launch.signals import Signals
 from distrain.launch.training import meet_data
-from distrain.outputs.console import Console
+from distrain.results.run import Run, open_run
 from distrain.runs.owner import OwnedRun
-from distrain.runs.packing import has_state_dict
-from distrain.runs.run import Run, open_run
 from distrain.storage import Location
 from distrain.task import Callback, State
 
@@ -64,10 +64,10 @@ def check_resume(config: Config, base: str, cache: Location, device: torch.devic
         signals.received = signal.SIGTERM if stop_at_once else None
         with afresh(), OwnedRun(replace(config, dir=f"{config.dir}/{name}"), base, console.warn) as run:
             run.cache = cache
-            ending = meet_data(run, console.warn) or lead(run, run.attempt(1, 1), Team(device), console, signals)
-            run.end(ending)
-        if ending.status == "failed":
-            raise ending.error(ending.message)
+            outcome = meet_data(run, console.warn) or lead(run, run.attempt(1, 1), World(device), console, signals)
+            run.end(outcome)
+        if outcome.status == "failed":
+            raise outcome.error(outcome.message)
         return open_run(run.folder)
 
     whole = attempt("whole")

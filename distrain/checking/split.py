@@ -4,10 +4,10 @@ import torch
 
 from distrain import data
 from distrain.checking.finding import Finding
-from distrain.config.settings import Config
-from distrain.engine import modes
-from distrain.engine.learner import build_task
+from distrain.config.sections.run import Config
+from distrain.engine.model import modes
 from distrain.engine.probe.comparison import compare
+from distrain.engine.train_state import build_task
 from distrain.storage import Location
 
 

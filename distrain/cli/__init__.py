@@ -36,15 +36,15 @@ def _with_statuses(command: Callable[..., None]) -> Callable[..., None]:
         except (typer.Exit, BrokenPipeError):
             raise
         except Exception as error:
-            from distrain.runs.ending import Ending
+            from distrain.runs.outcome import Outcome
 
-            _fail(Ending.crash(error).message, 1)
+            _fail(Outcome.crash(error).message, 1)
 
     return run
 
 
 def _fail(message: str, status: int) -> NoReturn:
-    from distrain.outputs.words import printable
+    from distrain.console.formatting import printable
 
     if "TORCHELASTIC_RUN_ID" in os.environ:
         from distrain.launch import torchrun

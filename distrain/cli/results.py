@@ -11,15 +11,15 @@ from distrain.cli.arguments import AsJson, Folder, Which
 
 def show(folder: Folder, as_json: AsJson = False) -> None:
     """Print status, progress and the best result. It works while training goes on."""
-    from distrain.outputs import summary, trials, words
+    from distrain.console import formatting, summary, trial_table
 
     run = distrain.open(folder)
     if as_json:
         print(json.dumps(run.summary(), indent=2))
     elif isinstance(run, distrain.Sweep):
-        print(words.printable("\n".join(trials.outcome(run)[1:])))
+        print(formatting.printable("\n".join(trial_table.outcome(run)[1:])))
     else:
-        print(words.printable("\n".join([*summary.outcome(run), *summary.details(run)])))
+        print(formatting.printable("\n".join([*summary.outcome(run), *summary.details(run)])))
 
 
 def export(

@@ -4,8 +4,8 @@ from typing import Annotated
 
 import typer
 
+from distrain import extras
 from distrain.cli.arguments import Overrides
-from distrain.outputs import extras
 
 
 def submit(

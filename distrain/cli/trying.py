@@ -11,7 +11,7 @@ from distrain.cli.arguments import AsJson, ConfigFile, Folder, Overrides, Which
 
 def check(config: ConfigFile, overrides: Overrides = None) -> None:
     """Run a few steps here, and say whether the task keeps the Split and Resume promises."""
-    from distrain.outputs.words import printable
+    from distrain.console.formatting import printable
 
     findings = distrain.check(config, overrides or ())
     for finding in findings:
@@ -31,9 +31,9 @@ def evaluate(
 ) -> None:
     """Print a checkpoint's exact metrics. Add cluster.workers=N to spread the work."""
     from distrain.config import text
+    from distrain.console.formatting import printable
     from distrain.launch import torchrun
     from distrain.metrics.totals import finite_or_none
-    from distrain.outputs.words import printable
 
     origin = text.parse(data, "--data") if data and data.startswith("{") else data
     metrics = distrain.evaluate(folder, overrides or (), which=which, data=origin)

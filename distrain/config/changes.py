@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from distrain.config.relocation import carried, is_path
 from distrain.config.schema import is_section, settings_of, split_optional
-from distrain.config.settings import Config
+from distrain.config.sections.run import Config
 from distrain.redaction import MASK, WITHHELD, redacted
 
 

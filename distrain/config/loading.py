@@ -10,7 +10,7 @@ from distrain.config import text
 from distrain.config.direction import lower_is_better
 from distrain.config.references import Use, name_of, stand_in
 from distrain.config.schema import Place, describe, is_section, plain, read_section, settings_of
-from distrain.config.settings import Config
+from distrain.config.sections.run import Config
 from distrain.errors import InputError
 from distrain.redaction import is_secret, register
 

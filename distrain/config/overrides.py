@@ -4,9 +4,9 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from distrain.config.changes import redacted_differences
-from distrain.config.cluster import Cluster
 from distrain.config.loading import storable
-from distrain.config.settings import Config
+from distrain.config.sections.cluster import Cluster
+from distrain.config.sections.run import Config
 from distrain.errors import InputError
 
 _EVALUATED = (

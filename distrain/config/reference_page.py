@@ -11,7 +11,7 @@ from distrain.config import text
 from distrain.config.changes import may_change
 from distrain.config.loading import storable
 from distrain.config.schema import is_required, is_section, settings_of, split_optional
-from distrain.config.settings import Config
+from distrain.config.sections.run import Config
 
 HEADING = "## All settings\n"
 _KINDS = {int: "integer", float: "number", bool: "boolean", str: "text", list: "list", dict: "mapping"}

@@ -6,9 +6,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from distrain.config.log import Log
 from distrain.config.mentions import texts
-from distrain.config.settings import Config
+from distrain.config.sections.log import Log
+from distrain.config.sections.run import Config
 
 
 def is_path(value: Any) -> bool:

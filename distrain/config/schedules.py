@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from distrain.config.schema import Place, describe, is_number, read_float, read_int, read_mapping
-from distrain.curves import ONE_ENDED, TWO_ENDED, Curve
 from distrain.errors import suggest
+from distrain.schedule.curves import ONE_ENDED, TWO_ENDED, Curve
 
 SHAPES = (*TWO_ENDED, *ONE_ENDED)
 

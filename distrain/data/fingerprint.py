@@ -7,7 +7,7 @@ order, and it must never change. The second is JSON that stands for the content.
 import json
 from typing import Any
 
-from distrain.data.content import changed_rows
+from distrain.data.loading.content import changed_rows
 
 
 def join(digest: str, revision: int, content: dict[str, Any]) -> str:

@@ -3,25 +3,25 @@
 from functools import partial
 from typing import TYPE_CHECKING
 
+from distrain import layout
 from distrain.config.references import Use
-from distrain.data.content import spread
-from distrain.data.dataset import Built, comes_from, fetcher_of, measure_dataset
-from distrain.data.dropped import RowList
-from distrain.data.fetching import Fetcher
-from distrain.data.functions import check_function
-from distrain.data.held import HeldSource
-from distrain.data.orders import Order
-from distrain.data.probe import probe
-from distrain.data.repeatable import Sample, require_repeatable
-from distrain.data.schemas import require_columns
-from distrain.data.selection import read_excluded
+from distrain.data.arrow.schemas import require_columns
+from distrain.data.datasets.identification import probe
+from distrain.data.datasets.map_style import Built, comes_from, fetcher_of, measure_dataset
+from distrain.data.loading.content import spread
+from distrain.data.loading.dropped import RowList
+from distrain.data.loading.fetching import Fetcher
+from distrain.data.loading.functions import check_function
+from distrain.data.loading.repeatable import Sample, require_repeatable
+from distrain.data.sampling.orders import Order
+from distrain.data.sampling.selection import read_excluded
 from distrain.data.sets import RowSet, sets_of
+from distrain.data.tables.in_memory import InMemorySource
 from distrain.errors import InputError
-from distrain.runs import layout
 from distrain.storage import Location
 
 if TYPE_CHECKING:
-    from distrain.config.settings import Config
+    from distrain.config.sections.run import Config
 
 _FEW_BYTES, _FEW_BLOCKS = 16 << 20, 256  # up to these, every row of a table is read
 _TRIED = 33  # rows of a Dataset that are read twice
@@ -50,14 +50,14 @@ def _inspect_set(item: RowSet) -> str:
 
 
 def _inspect_table(item: RowSet, path: str) -> None:
-    data, shelf = item.config.data, item.shelf(Location(str(item.config.dir)) / layout.PREPARED)
-    table = shelf.glance(path, item.columns)
+    data, table_cache = item.config.data, item.table_cache(Location(str(item.config.dir)) / layout.PREPARED)
+    table = table_cache.glance(path, item.columns)
     if table is None:
         read_excluded(data.exclude, 2**63)
         return
     recipe = item.table_recipe(table, path)
     if table.sizes.sum() <= min(_FEW_BYTES, max(data.memory, 1 << 20)) and len(table.sizes) <= _FEW_BLOCKS:
-        HeldSource(table, recipe, table.schema.names, shelf.budget, False).check()
+        InMemorySource(table, recipe, table.schema.names, table_cache.budget, False).check()
 
 
 def _inspect_dataset(item: RowSet, built: Built) -> str:

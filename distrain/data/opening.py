@@ -5,25 +5,27 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from distrain.config.references import Use
-from distrain.data import fingerprint, ray_tables
-from distrain.data.dataset import Built, DatasetSource
-from distrain.data.fetching import Fetcher
-from distrain.data.functions import bind
-from distrain.data.held import HeldSource
-from distrain.data.orders import Recipe
-from distrain.data.probe import known_outline, sketch_of, wants_ray
-from distrain.data.repeatable import require_repeatable
-from distrain.data.selection import Selection, Split
+from distrain.data import fingerprint
+from distrain.data.arrow.table import Table
+from distrain.data.datasets.identification import known_outline, sketch_of, wants_ray
+from distrain.data.datasets.map_style import Built, DatasetSource
+from distrain.data.loading.fetching import Fetcher
+from distrain.data.loading.functions import bind
+from distrain.data.loading.repeatable import require_repeatable
+from distrain.data.sampling.orders import Recipe
+from distrain.data.sampling.selection import Selection, Split
 from distrain.data.sets import RowSet, sets_of
-from distrain.data.shelf import Shelf, name_for
 from distrain.data.source import Source
-from distrain.data.streamed import StreamedSource, weigh_blocks
-from distrain.data.table import HeldOutTable, Table
-from distrain.data.transformed import TransformedSource, first_rows
+from distrain.data.tables import ray_tables
+from distrain.data.tables.cache import TableCache, name_for
+from distrain.data.tables.held_out import HeldOutTable
+from distrain.data.tables.in_memory import InMemorySource
+from distrain.data.tables.streamed import StreamedSource, weigh_blocks
+from distrain.data.tables.transformed import TransformedSource, first_rows
 from distrain.storage import Location
 
 if TYPE_CHECKING:
-    from distrain.config.settings import Config
+    from distrain.config.sections.run import Config
 
 _preparing = threading.Lock()  # a sweep's trials may ask at the same time
 
@@ -39,13 +41,13 @@ def prepare(config: "Config", cache: Location, write_dataset: ray_tables.Write |
     """Do in `cache` all the work that is needed only once. Whatever it finds done, it leaves."""
     with _preparing:
         for item in sets_of(config):
-            shelf = item.shelf(cache, writes=True)
+            table_cache = item.table_cache(cache, writes=True)
             if isinstance(item.origin, Use) and not item.held_out:
-                ray_tables.write_once(item.key, item.origin, config.seed, shelf, write_dataset)
-            if (path := _path(item, shelf)) is not None:
-                _open_table(item, path, shelf)
+                ray_tables.write_once(item.key, item.origin, config.seed, table_cache, write_dataset)
+            if (path := _path(item, table_cache)) is not None:
+                _open_table(item, path, table_cache)
                 if item.config.data.transform:
-                    _try_transform(item, shelf.table(path, item.columns))
+                    _try_transform(item, table_cache.table(path, item.columns))
 
 
 def open_train(config: "Config", cache: Location, *, pin: bool = False) -> Source:
@@ -63,30 +65,30 @@ def fingerprints(config: "Config", cache: Location) -> dict[str, str]:
 
 
 def _fingerprint(item: RowSet, cache: Location) -> str:
-    shelf, content = item.shelf(cache, writes=True), dict[str, Any]()
-    if (path := _path(item, shelf)) is not None:
+    table_cache, content = item.table_cache(cache, writes=True), dict[str, Any]()
+    if (path := _path(item, table_cache)) is not None:
         with item.named_in_errors():
-            content["bytes"] = shelf.inner_digest(path)
+            content["bytes"] = table_cache.inner_digest(path)
     else:
         assert isinstance(item.origin, Use)
         content["rows"] = sketch_of(item.key, item.origin, item.config.seed)
     return fingerprint.join(_open(item, cache, False).fingerprint, item.config.data.revision, content)
 
 
-def _path(item: RowSet, shelf: Shelf) -> str | None:
+def _path(item: RowSet, table_cache: TableCache) -> str | None:
     """Where its table is; None for a Dataset."""
-    return ray_tables.written(item.key, item.origin, shelf) if isinstance(item.origin, Use) else item.origin
+    return ray_tables.written(item.key, item.origin, table_cache) if isinstance(item.origin, Use) else item.origin
 
 
 def _open(item: RowSet, cache: Location, pin: bool) -> Source:
-    data, seed, shelf = item.config.data, item.config.seed, item.shelf(cache)
-    if (path := _path(item, shelf)) is None:
+    data, seed, table_cache = item.config.data, item.config.seed, item.table_cache(cache)
+    if (path := _path(item, table_cache)) is None:
         assert isinstance(item.origin, Use)
         built = Built(item.key, item.origin, seed, known_outline(item.origin, seed))
         return DatasetSource(built, item.recipe(built.outline.rows), data, item.training, pin)
     if data.transform is None:
-        return _open_table(item, path, shelf, pin)
-    return TransformedSource(_open_table(item, path, shelf), partial(_transformer, item), data.loaders, pin)
+        return _open_table(item, path, table_cache, pin)
+    return TransformedSource(_open_table(item, path, table_cache), partial(_transformer, item), data.loaders, pin)
 
 
 def _transformer(item: RowSet) -> Fetcher:
@@ -105,10 +107,10 @@ def _shown(item: RowSet, table: Table) -> list[str]:
     return [name for name in table.schema.names if not item.config.data.columns or name not in item.order_columns]
 
 
-def _open_table(item: RowSet, path: str, shelf: Shelf, pin: bool = False) -> Source:
-    data, budget = item.config.data, shelf.budget
+def _open_table(item: RowSet, path: str, table_cache: TableCache, pin: bool = False) -> Source:
+    data, budget = item.config.data, table_cache.budget
     with item.named_in_errors():
-        table = shelf.table(path, item.columns)
+        table = table_cache.table(path, item.columns)
         recipe = item.table_recipe(table, path)
         shown = _shown(item, table)
         split, weights = recipe.selection.split, None
@@ -116,12 +118,12 @@ def _open_table(item: RowSet, path: str, shelf: Shelf, pin: bool = False) -> Sou
             held_out = HeldOutTable(table, split)
             # Spread over a streamed table, these rows would have each validation read all of it.
             name = name_for("valid", held_out.digest, table.schema.names, budget, data.csv)
-            table = held_out if budget.holds(table) else shelf.copy(held_out, name)
+            table = held_out if budget.holds(table) else table_cache.copy(held_out, name)
             recipe = Recipe(Selection(Split(table.rows)), recipe.seed, recipe.batch_size)
         if budget.holds(table):
-            return HeldSource(table, recipe, shown, budget, pin)
+            return InMemorySource(table, recipe, shown, budget, pin)
         if recipe.weights:
             fingerprint = recipe.fingerprint(table.digest, table.starts.tobytes())
             name = name_for("weights", fingerprint, split, recipe.weights)
-            weights = shelf.note(name, lambda: weigh_blocks(table, recipe))
+            weights = table_cache.note(name, lambda: weigh_blocks(table, recipe))
         return StreamedSource(table, recipe, shown, budget, pin, weights)

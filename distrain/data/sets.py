@@ -6,18 +6,18 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from pyarrow import types
 
-from distrain.config.data import Origin
-from distrain.data.budget import Budget
-from distrain.data.orders import Recipe
-from distrain.data.schemas import is_bytes, is_list, require_columns
-from distrain.data.selection import Selection, Split, read_excluded, split_of
-from distrain.data.shelf import Shelf
-from distrain.data.table import Table
+from distrain.config.sections.data import Origin
+from distrain.data.arrow.budget import Budget
+from distrain.data.arrow.schemas import is_bytes, is_list, require_columns
+from distrain.data.arrow.table import Table
+from distrain.data.sampling.orders import Recipe
+from distrain.data.sampling.selection import Selection, Split, read_excluded, split_of
+from distrain.data.tables.cache import TableCache
 from distrain.errors import InputError
 from distrain.storage import Location
 
 if TYPE_CHECKING:
-    from distrain.config.settings import Config
+    from distrain.config.sections.run import Config
 
 
 class RowSet(NamedTuple):
@@ -64,8 +64,8 @@ class RowSet(NamedTuple):
                     raise InputError(f"{key}: column {name} of {path} must hold {needed} in each row")
         return recipe
 
-    def shelf(self, cache: Location, writes: bool = False) -> Shelf:
-        return Shelf(cache, Budget(int(self.config.data.memory)), self.config.data.csv, writes)
+    def table_cache(self, cache: Location, writes: bool = False) -> TableCache:
+        return TableCache(cache, Budget(int(self.config.data.memory)), self.config.data.csv, writes)
 
     @contextmanager
     def named_in_errors(self) -> Iterator[None]:

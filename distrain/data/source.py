@@ -3,7 +3,7 @@
 from collections.abc import Generator, Iterable
 from typing import Any, NamedTuple, Protocol
 
-from distrain.plan import MicroBatch
+from distrain.schedule.plan import MicroBatch
 
 
 class ShortBatch(NamedTuple):

@@ -4,15 +4,15 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from distrain.checkpoint.serialization import NothingToLoadInto, pack, unpack_into
 from distrain.engine.deferred_errors import DeferredErrors
-from distrain.engine.edits import Edits
-from distrain.engine.learner import Learner
-from distrain.engine.team import Team
+from distrain.engine.parallel.world import World
+from distrain.engine.rollback.callback_edits import CallbackEdits
+from distrain.engine.train_state import TrainState
 from distrain.errors import InputError
-from distrain.hub.messages import Pulse
-from distrain.progress import Position, counters
+from distrain.hub.messages import Heartbeat
 from distrain.runs.attempt import Attempt
-from distrain.runs.packing import NothingToLoadInto, pack, unpack_into
+from distrain.schedule.progress import Position, counters
 from distrain.seeding import Purpose, derive, seed_globals
 from distrain.task import Callback, State
 
@@ -36,20 +36,26 @@ class Callbacks:
     def __init__(
         self,
         attempt: Attempt,
-        team: Team,
-        learner: Learner,
+        world: World,
+        train_state: TrainState,
         position: Position,
-        pulse: Pulse,
+        heartbeat: Heartbeat,
         errors: DeferredErrors,
-        edits: Edits,
+        edits: CallbackEdits,
     ) -> None:
-        self._attempt, self._team, self._learner, self._position, self._pulse = attempt, team, learner, position, pulse
-        self._errors, self._edits, self._modules = errors, edits, list(learner.task.modules())
+        self._attempt, self._world, self._train_state, self._position, self._heartbeat = (
+            attempt,
+            world,
+            train_state,
+            position,
+            heartbeat,
+        )
+        self._errors, self._edits, self._modules = errors, edits, list(train_state.task.modules())
         self._saved_states: dict[int, Any] = {}
         self.last_call: Call | None = None
         self.unfinished: Call | None = None
         self._waiting_states: dict[int, Any] = {}
-        self._frozen = {name: each for name, each in learner.task.named_parameters() if not each.requires_grad}
+        self._frozen = {name: each for name, each in train_state.task.named_parameters() if not each.requires_grad}
         self._all: list[Callback] = []
         for use in attempt.config.callbacks:
             self._all.append(use.build())
@@ -72,12 +78,12 @@ class Callbacks:
     def call(self, hook: str, *details: Any, epoch: int | None = None) -> None:
         if not self._overriding[hook]:
             return
-        attempt, team, position = self._attempt, self._team, self._position
-        optimizers = {turn.name or "optimizer": turn.stepper.optimizer for turn in self._learner.turns}
+        attempt, world, position = self._attempt, self._world, self._position
+        optimizers = {turn.name or "optimizer": turn.stepper.optimizer for turn in self._train_state.turns}
         where = (position.step, position.epoch if epoch is None else epoch, counters(attempt.plan, position))
-        state = State(self._learner.task, optimizers, *where, str(attempt.folder), team.rank, team.size)
-        seed_globals(derive(attempt.config.seed, Purpose.CALLBACK, position.step, HOOKS.index(hook)), team.device)
-        self._pulse.doing = f"in a callback's {hook}"
+        state = State(self._train_state.task, optimizers, *where, str(attempt.folder), world.rank, world.size)
+        seed_globals(derive(attempt.config.seed, Purpose.CALLBACK, position.step, HOOKS.index(hook)), world.device)
+        self._heartbeat.doing = f"in a callback's {hook}"
         call = self.last_call = Call(hook, position.step, list(details), self._done_before(hook))
         with self._edits.watching(position.step), self._errors.caught():
             for number in self._overriding[hook]:
@@ -109,7 +115,7 @@ class Callbacks:
                 "unfrozen, in an optimizer group whose lr has a warm-up; or go on in a new run, with init_from"
             )
 
-    def state(self) -> list[Any]:
+    def state_dict(self) -> list[Any]:
         """One that can no longer give its state fails the run, but is first saved with the last that it gave."""
         for number, callback in enumerate(self._all):
             try:
@@ -120,7 +126,7 @@ class Callbacks:
                 self._errors.hold(error)
         return list(self._saved_states.values())
 
-    def restore(self, states: list[Any]) -> None:
+    def load_state_dict(self, states: list[Any]) -> None:
         for number, (callback, state) in enumerate(zip(self._all, states, strict=True)):
             try:
                 self._load(callback, state)

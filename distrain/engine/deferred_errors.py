@@ -10,8 +10,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from distrain.engine.team import Team, is_lost_peer
-from distrain.runs.ending import Ending
+from distrain.engine.parallel.world import World, is_lost_peer
+from distrain.runs.outcome import Outcome
 
 PATIENCE_SECONDS = 30.0
 
@@ -30,14 +30,14 @@ class DeferredErrors:
     A worker that has failed joins no collective until all the others are through, since theirs may be another one.
     """
 
-    def __init__(self, team: Team) -> None:
-        self._team = team
+    def __init__(self, world: World) -> None:
+        self._world = world
         self._error: BaseException | None = None
         self._sections = self._ticks = 0
         self._store: Any = None
-        if team.size > 1:
+        if world.size > 1:
             group: Any = dist.group.WORLD
-            self._store = dist.PrefixStore(f"passed-{team.share(uuid.uuid4().hex)}", group.get_group_store())
+            self._store = dist.PrefixStore(f"passed-{world.share(uuid.uuid4().hex)}", group.get_group_store())
             self.show_progress()
 
     @property
@@ -64,10 +64,10 @@ class DeferredErrors:
     def show_progress(self) -> None:
         if self._store:
             self._ticks += 1
-            self._store.set(str(self._team.rank), f"{self._sections} {self._ticks}")
+            self._store.set(str(self._world.rank), f"{self._sections} {self._ticks}")
 
     def _wait_for_the_others(self) -> None:
-        ranks, seen, moved_at = [str(rank) for rank in range(self._team.size)], None, time.monotonic()
+        ranks, seen, moved_at = [str(rank) for rank in range(self._world.size)], None, time.monotonic()
         while time.monotonic() - moved_at < PATIENCE_SECONDS:
             posted = self._store.multi_get(ranks)
             if all(int(each.split()[0]) >= self._sections for each in posted):
@@ -79,18 +79,20 @@ class DeferredErrors:
 
     def stop_if_any(self) -> None:
         """A collective."""
-        if self._team.any(self.holds_one):
+        if self._world.any(self.holds_one):
             raise WorkerFailed
 
-    def own_ending(self) -> Ending | None:
-        return Ending.crash(self._error, f"worker {self._team.rank} on {socket.gethostname()}") if self._error else None
+    def own_outcome(self) -> Outcome | None:
+        return (
+            Outcome.crash(self._error, f"worker {self._world.rank} on {socket.gethostname()}") if self._error else None
+        )
 
-    def ending(self) -> Ending:
+    def outcome(self) -> Outcome:
         """A collective: the error of the lowest worker that has one."""
-        endings: list[Any] = [self.own_ending()] * self._team.size
-        if self._team.size > 1:
-            dist.all_gather_object(endings, endings[0])
-        first: Ending = next(filter(None, endings))
+        outcomes: list[Any] = [self.own_outcome()] * self._world.size
+        if self._world.size > 1:
+            dist.all_gather_object(outcomes, outcomes[0])
+        first: Outcome = next(filter(None, outcomes))
         return first
 
     def raise_own(self) -> None:

@@ -4,12 +4,12 @@ from typing import Any
 
 import torch
 
-from distrain.config.settings import Config
-from distrain.data.moving import to_device
+from distrain.config.sections.run import Config
+from distrain.data.loading.moving import to_device
 from distrain.data.source import ShortBatch
-from distrain.engine.results import NO_LOSS, Loss, Results
+from distrain.engine.metrics.loss_outputs import NO_LOSS, Loss, LossOutputs
 from distrain.errors import InputError
-from distrain.plan import MicroBatch
+from distrain.schedule.plan import MicroBatch
 from distrain.seeding import OwnGenerators, Purpose, derive, seed_globals
 from distrain.task import Context, Task
 
@@ -33,7 +33,7 @@ class Forward:
         self._seed, self._device, self._dtype = config.seed, device, _AUTOCAST.get(config.precision)
         self._generators = OwnGenerators(task)
 
-    def __call__(self, batch: Any, where: MicroBatch, ctx: Context, results: Results, turn: int = 0) -> Loss:
+    def __call__(self, batch: Any, where: MicroBatch, ctx: Context, results: LossOutputs, turn: int = 0) -> Loss:
         """The micro-batch's loss. It is counted in `results`, with the task's metrics."""
         batch, rows = batch if isinstance(batch, ShortBatch) else (batch, where.rows)
         if not rows:

@@ -7,51 +7,53 @@ from time import perf_counter
 from typing import Any
 
 from distrain import data
-from distrain.engine import replicas
+from distrain.checkpoint import store
+from distrain.checkpoint.store import Checkpoint
+from distrain.checkpoint.writer import CheckpointWriter
 from distrain.engine.callbacks import Call, Callbacks
 from distrain.engine.deferred_errors import DeferredErrors, Stranded, WorkerFailed
 from distrain.engine.forward import validation_context
-from distrain.engine.incidents import Occasion
-from distrain.engine.learner import Learner
+from distrain.engine.micro_batch_sizing import largest_that_fits
+from distrain.engine.parallel import replicas
+from distrain.engine.parallel.ddp import Votes
+from distrain.engine.parallel.world import World
 from distrain.engine.probe import probe_first_step
 from distrain.engine.profiling import Profile
-from distrain.engine.reduction import Votes
-from distrain.engine.saving import Saver
-from distrain.engine.sizing import largest_that_fits
+from distrain.engine.rollback.spike_handler import Occasion
 from distrain.engine.step import Steps, advance_scheduler
-from distrain.engine.team import Team
+from distrain.engine.train_state import TrainState
 from distrain.engine.validation import evaluating, leaving_no_trace, measure
 from distrain.hub.messages import WAITING, Decision, Link, Mark
-from distrain.plan import Step
-from distrain.progress import Counts, Position
-from distrain.runs import checkpoints
 from distrain.runs.attempt import Attempt, Evaluating
-from distrain.runs.checkpoints import Checkpoint
-from distrain.runs.ending import TIME_LIMIT, Ending
+from distrain.runs.result import TIME_LIMIT, Outcome
+from distrain.schedule.plan import Step
+from distrain.schedule.progress import Counts, Position
 
-INTERRUPTED = Ending("interrupted")
+INTERRUPTED = Outcome("interrupted")
 
 
 class Loop:
-    def __init__(self, attempt: Attempt, team: Team, link: Link) -> None:
-        self._attempt, self._config, self._team, self._link = attempt, attempt.config, team, link
+    def __init__(self, attempt: Attempt, world: World, link: Link) -> None:
+        self._attempt, self._config, self._world, self._link = attempt, attempt.config, world, link
         self._length, self._epoch_rows = attempt.plan.length, attempt.plan.epoch_rows
-        pin = team.device.type == "cuda"
+        pin = world.device.type == "cuda"
         source = self._source = data.open_train(self._config, attempt.cache, pin=pin)
         self._sets = data.open_valid(self._config, attempt.cache, pin=pin)
         self._position = Position(turns={name: Counts() for name in self._config.turns})
         if attempt.checkpoint:
-            self._position = Position.restore(attempt.checkpoint.manifest["position"])
+            self._position = attempt.checkpoint.manifest.position.copy()
         if self._config.micro_batch_size == "auto":
-            attempt = self._attempt = replace(attempt, micro_batch_size=largest_that_fits(attempt, team, source))
+            attempt = self._attempt = replace(attempt, micro_batch_size=largest_that_fits(attempt, world, source))
         self._position.micro_batch_size = attempt.micro_batch_size
-        self._learner = Learner(attempt, team)
-        self._saver = Saver(attempt.folder, link)
-        self._steps = Steps(attempt, team, self._learner, source, self._position, link.pulse, self._saver)
-        self._errors = DeferredErrors(team)
+        self._train_state = TrainState(attempt, world)
+        self._writer = CheckpointWriter(attempt.folder, link.heartbeat.tick, link.saved)
+        self._steps = Steps(attempt, world, self._train_state, source, self._position, link.heartbeat, self._writer)
+        self._errors = DeferredErrors(world)
         edits = self._steps.recovery.edits
-        self._callbacks = Callbacks(attempt, team, self._learner, self._position, link.pulse, self._errors, edits)
-        self._profile = Profile(self._config.profile, team, attempt.folder)
+        self._callbacks = Callbacks(
+            attempt, world, self._train_state, self._position, link.heartbeat, self._errors, edits
+        )
+        self._profile = Profile(self._config.profile, world, attempt.folder)
         self._early_stop = ""  # the reason for one that a validation has decided, until the run has ended on it
         if attempt.checkpoint:
             self._restore(attempt.checkpoint)
@@ -62,113 +64,117 @@ class Loop:
         self._saved_at = perf_counter()
         self._began = self._saved_at - self._position.seconds
 
-    def run(self) -> Ending:
-        with contextlib.closing(self._steps), contextlib.closing(self._saver), contextlib.closing(self._profile):
-            ending: Ending | None = None
+    def run(self) -> Outcome:
+        with contextlib.closing(self._steps), contextlib.closing(self._writer), contextlib.closing(self._profile):
+            outcome: Outcome | None = None
             try:
-                ending = self._evaluate(self._attempt.evaluating) if self._attempt.evaluating else self._train()
+                outcome = self._evaluate(self._attempt.evaluating) if self._attempt.evaluating else self._train()
             except WorkerFailed:
-                ending = self._errors.ending()
-                self._save_after_error(ending)
+                outcome = self._errors.outcome()
+                self._save_after_error(outcome)
             except Stranded:
-                self._save_after_error(self._errors.own_ending(), alone=True)
-        if ending is None or self._team.size == 1:
+                self._save_after_error(self._errors.own_outcome(), alone=True)
+        if outcome is None or self._world.size == 1:
             self._errors.raise_own()  # as it was, for the user's program or a debugger; the launcher ends the others
-        assert ending
-        return self._saver.failure or (ending if ending.status == "failed" else self._errors.own_ending() or ending)
+        assert outcome
+        if self._writer.failure:
+            return Outcome.unwritable(self._attempt.folder, *self._writer.failure)
+        return outcome if outcome.status == "failed" else self._errors.own_outcome() or outcome
 
-    def _train(self) -> Ending:
-        position = self._link.pulse.position = self._position
+    def _train(self) -> Outcome:
+        position = self._link.heartbeat.position = self._position
         self._callbacks.start()
         self._stop_if_failed("on_start")
         self._has_work_to_save = position.step > 0
         if position.step:
             self._finish_hook()
-            if ending := self._settle(Votes()):
-                return ending
+            if outcome := self._settle(Votes()):
+                return outcome
         for step in self._attempt.plan.steps_from(position.step):
             if not step.start:
                 self._callbacks.call("on_epoch_start", epoch=step.epoch)
                 self._stop_if_failed("on_epoch_start")
-            if not step.index and (finding := probe_first_step(self._attempt, self._team, self._learner, self._source)):
+            if not step.index and (
+                finding := probe_first_step(self._attempt, self._world, self._train_state, self._source)
+            ):
                 self._note("split", finding)
             votes = self._take(step)
-            if error := self._steps.incidents.error:
-                ending = self._save(Ending.failure(error))
+            if error := self._steps.spike_handler.error:
+                outcome = self._save(Outcome.failure(error))
             elif votes.halt:
-                ending = self._save(INTERRUPTED)  # before any validation, which may outlast the notice
+                outcome = self._save(INTERRUPTED)  # before any validation, which may outlast the notice
             else:
-                ending = self._settle(votes)
-            if ending:
-                return ending
+                outcome = self._settle(votes)
+            if outcome:
+                return outcome
         raise AssertionError("the last step ends the run")
 
     def _take(self, step: Step) -> Votes:
         position = self._position
         self._profile.before_step(step.index + 1)
         # An error in the last on_step is told in this step's all-reduce, so that it costs no collective of its own.
-        outcome = self._steps.take(step, self._vote, failed=self._errors.holds_one)
-        if outcome is None:
+        result = self._steps.take(step, self._vote, failed=self._errors.holds_one)
+        if result is None:
             raise WorkerFailed
         position.seconds, self._has_work_to_save = perf_counter() - self._began, True
         if step.index == self._first_step:
-            replicas.require_one_model(self._learner.task, self._team, position.step, is_first=True)
-            if self._team.leads:  # by now the optimizer has its state
-                self._saver.get_ready(self._files())
-        self._callbacks.call("on_step", outcome.loss, outcome.applied)
+            replicas.require_one_model(self._train_state.task, self._world, position.step, is_first=True)
+            if self._world.is_rank_zero:  # by now the optimizer has its state
+                self._writer.get_ready(self._files())
+        self._callbacks.call("on_step", result.loss, result.applied)
         closes_window = position.step % self._config.log.every == 0
         if closes_window or self._steps.reporter.events:
             self._report(closes_window)
-        if self._team.size == 1:
+        if self._world.size == 1:
             self._stop_if_failed("on_step")
-        return outcome.votes
+        return result.votes
 
     def _vote(self) -> Votes:
         now, every, limit = perf_counter(), self._config.checkpoint.every, self._config.time_limit
         return Votes(
-            halt=self._link.halt or self._saver.failure is not None,
+            halt=self._link.halt or self._writer.failure is not None,
             save=isinstance(every, float) and now - self._saved_at >= every,
             time_up=limit is not None and now - self._began >= limit,
         )
 
-    def _settle(self, votes: Votes) -> Ending | None:
+    def _settle(self, votes: Votes) -> Outcome | None:
         """All that is due after a step: the epoch's summary, a validation, the run's end, a checkpoint."""
-        position, ending = self._position, self._limit_reached(votes)
+        position, outcome = self._position, self._limit_reached(votes)
         ends_epoch = not position.settled and position.row == self._epoch_rows
-        wants_validation = ends_epoch or ending or self._is_due(self._config.validate.every)
+        wants_validation = ends_epoch or outcome or self._is_due(self._config.validate.every)
         validates = bool(wants_validation and self._sets and position.validated < position.step)
         saves = votes.save or validates or self._is_due(self._config.checkpoint.every)
-        if not (ends_epoch or ending or saves):
+        if not (ends_epoch or outcome or saves):
             position.settled = True
             return None
         self._stop_if_failed("on_step")
-        if (ending or validates) and (failure := self._settle_alarms("end" if ending else "validation")):
+        if (outcome or validates) and (failure := self._settle_alarms("end" if outcome else "validation")):
             return self._save(failure)
-        if ends_epoch or ending:
-            self._report(closes_window=bool(ending), closes_epoch=ends_epoch)
+        if ends_epoch or outcome:
+            self._report(closes_window=bool(outcome), closes_epoch=ends_epoch)
         if validates:
             decision = self._validate(self._attempt.curve_steps)
             if decision.value is None:
                 return self._save(INTERRUPTED)
-            if self._early_stop and not ending:
-                ending = Ending("stopped_early", self._early_stop)
+            if self._early_stop and not outcome:
+                outcome = Outcome("stopped_early", self._early_stop)
                 self._report(closes_window=True)
-            elif decision.halt and not ending:
-                ending = INTERRUPTED
+            elif decision.halt and not outcome:
+                outcome = INTERRUPTED
         if ends_epoch:
             self._end_epoch()
         position.settled = True
-        if ending and ending is not INTERRUPTED:
+        if outcome and outcome is not INTERRUPTED:
             self._callbacks.call("on_end")
             self._stop_if_failed("on_end")
-        return self._save(ending) if ending or saves else None
+        return self._save(outcome) if outcome or saves else None
 
-    def _limit_reached(self, votes: Votes) -> Ending | None:
+    def _limit_reached(self, votes: Votes) -> Outcome | None:
         if self._position.step >= self._length:
-            return Ending("finished")
+            return Outcome("finished")
         if votes.time_up:
-            return Ending("finished", TIME_LIMIT)
-        return Ending("stopped_early", self._early_stop) if self._early_stop else None
+            return Outcome("finished", TIME_LIMIT)
+        return Outcome("stopped_early", self._early_stop) if self._early_stop else None
 
     def _is_due(self, every: int | float | None) -> bool:
         return not self._position.settled and isinstance(every, int) and self._position.step % every == 0
@@ -180,18 +186,18 @@ class Loop:
         self._callbacks.call("on_epoch_end")
         self._stop_if_failed("on_epoch_end")
 
-    def _evaluate(self, where: Evaluating) -> Ending:
+    def _evaluate(self, where: Evaluating) -> Outcome:
         self._position.step, self._position.epoch = where.step, where.epoch
-        return Ending("finished", message=json.dumps(self._validate(where.curve_steps).metrics))
+        return Outcome("finished", message=json.dumps(self._validate(where.curve_steps).metrics))
 
     def _validate(self, length: int) -> Decision:
-        position, learner, team = self._position, self._learner, self._team
+        position, train_state, world = self._position, self._train_state, self._world
         ctx = validation_context(self._config, position.step - 1, position.epoch, length)
-        size, pulse = self._attempt.micro_batch_size, self._link.pulse
-        with evaluating(learner), contextlib.ExitStack() as afterwards:
-            with leaving_no_trace(learner, afterwards):
+        size, heartbeat = self._attempt.micro_batch_size, self._link.heartbeat
+        with evaluating(train_state), contextlib.ExitStack() as afterwards:
+            with leaving_no_trace(train_state, afterwards):
                 totals = {
-                    name: measure(learner, team, source, size, ctx, pulse, self._errors)
+                    name: measure(train_state, world, source, size, ctx, heartbeat, self._errors)
                     for name, source in self._sets.items()
                 }
             self._errors.stop_if_any()
@@ -204,20 +210,20 @@ class Loop:
         return decision
 
     def _advance_schedulers(self, occasion: str, score: float | None = None) -> None:
-        for turn in self._learner.turns:
+        for turn in self._train_state.turns:
             if turn.stepper.every == occasion:
                 advance_scheduler(turn, self._position.turns[turn.name], score)
 
     def _stop_if_failed(self, hook: str) -> None:
         if self._callbacks.have(hook):
-            self._link.pulse.doing = WAITING
+            self._link.heartbeat.doing = WAITING
             self._errors.stop_if_any()
 
     def _finish_hook(self) -> None:
         """The one that raised before the restart, if the run's own course would not come back to it."""
         call = self._callbacks.unfinished
         if call and call.step == self._position.step and call.hook in ("on_step", "on_validation"):
-            with evaluating(self._learner) if call.hook == "on_validation" else contextlib.nullcontext():
+            with evaluating(self._train_state) if call.hook == "on_validation" else contextlib.nullcontext():
                 self._callbacks.call(call.hook, *call.details)
             self._stop_if_failed(call.hook)
 
@@ -231,60 +237,60 @@ class Loop:
         mark = self._mark(closes_window=closes_window, closes_epoch=closes_epoch)
         self._link.send(self._steps.reporter.report(mark))
 
-    def _settle_alarms(self, occasion: Occasion) -> Ending | None:
+    def _settle_alarms(self, occasion: Occasion) -> Outcome | None:
         """The guard has its say before weights are scored or stored. Returns the failure, if it ends the run."""
-        incidents = self._steps.incidents
-        incidents.settle(self._position, occasion)
-        return Ending.failure(incidents.error) if incidents.error else None
+        spike_handler = self._steps.spike_handler
+        spike_handler.settle(self._position, occasion)
+        return Outcome.failure(spike_handler.error) if spike_handler.error else None
 
-    def _save(self, ending: Ending | None) -> Ending | None:
-        if ending and ending.status in ("failed", "interrupted"):
+    def _save(self, outcome: Outcome | None) -> Outcome | None:
+        if outcome and outcome.status in ("failed", "interrupted"):
             self._stop_if_failed("on_step")
-        if ending is None or ending is INTERRUPTED:
-            ending = self._settle_alarms("stop" if ending else "checkpoint") or ending
-        replicas.require_one_model(self._learner.task, self._team, self._position.step)
-        self._write_checkpoint(ending, {})
-        return ending
+        if outcome is None or outcome is INTERRUPTED:
+            outcome = self._settle_alarms("stop" if outcome else "checkpoint") or outcome
+        replicas.require_one_model(self._train_state.task, self._world, self._position.step)
+        self._write_checkpoint(outcome, {})
+        return outcome
 
-    def _save_after_error(self, ending: Ending | None, alone: bool = False) -> None:
+    def _save_after_error(self, outcome: Outcome | None, alone: bool = False) -> None:
         """If `alone`, no other worker can take part, and only worker 0 can save."""
-        if not self._has_work_to_save or (alone and not self._team.leads):
+        if not self._has_work_to_save or (alone and not self._world.is_rank_zero):
             return
         if not alone:
             self._settle_alarms("stop")
         call = self._callbacks.unfinished or self._callbacks.last_call
-        self._write_checkpoint(ending, {"unfinished": call and asdict(call), "early_stop": self._early_stop}, alone)
+        self._write_checkpoint(outcome, {"unfinished": call and asdict(call), "early_stop": self._early_stop}, alone)
         if alone:
-            self._saver.wait_for_commit()
+            self._writer.wait_for_commit()
 
-    def _write_checkpoint(self, ending: Ending | None, more: dict[str, Any], alone: bool = False) -> None:
+    def _write_checkpoint(self, outcome: Outcome | None, more: dict[str, Any], alone: bool = False) -> None:
         self._position.seconds = perf_counter() - self._began
-        mark = self._mark(saves=True, ending=ending, alone=alone)
-        sound = not any(turn.guard.streak for turn in self._learner.turns)
-        if ending and ending.status in ("finished", "stopped_early") and sound:
+        mark = self._mark(saves=True, outcome=outcome, alone=alone)
+        sound = not any(turn.guard.streak for turn in self._train_state.turns)
+        if outcome and outcome.status in ("finished", "stopped_early") and sound:
             mark.good = None  # nothing will roll back now
         report = self._steps.reporter.report(mark)
         self._link.send(report)
         self._steps.recovery.note_checkpoint(self._position.step)
-        attributes = self._learner.attributes.gather(Team(self._team.device) if alone else self._team)
-        if self._team.leads:
-            self._link.pulse.doing = "saving"
-            self._saver.save(report.index, self._position.step, self._files(attributes=attributes, **more))
+        attributes = self._train_state.attributes.gather(World(self._world.device) if alone else self._world)
+        if self._world.is_rank_zero:
+            self._link.heartbeat.doing = "saving"
+            self._writer.save(report.index, self._position.step, self._files(attributes=attributes, **more))
         self._saved_at = perf_counter()
 
     def _files(self, **more: Any) -> dict[str, object]:
-        weights, training = self._learner.state()
-        training |= {"callbacks": self._callbacks.state(), "recovery": self._steps.recovery.state(), **more}
-        return {checkpoints.WEIGHTS: weights, checkpoints.TRAINING: training}
+        weights, training = self._train_state.state_dict()
+        training |= {"callbacks": self._callbacks.state_dict(), "recovery": self._steps.recovery.state_dict(), **more}
+        return {store.WEIGHTS: weights, store.TRAINING: training}
 
     def _restore(self, checkpoint: Checkpoint) -> None:
         """The run's owner has just checked the checksums."""
-        weights, training = (checkpoint.load(name, check=False) for name in (checkpoints.WEIGHTS, checkpoints.TRAINING))
-        self._learner.restore(weights, training, checkpoint.path)
+        weights, training = (checkpoint.load(name, check=False) for name in (store.WEIGHTS, store.TRAINING))
+        self._train_state.load_state_dict(weights, training, checkpoint.path)
         if "attributes" in training:
-            self._learner.attributes.scatter(training["attributes"], self._team)
-        self._callbacks.restore(training["callbacks"])
+            self._train_state.attributes.scatter(training["attributes"], self._world)
+        self._callbacks.load_state_dict(training["callbacks"])
         if call := training.get("unfinished"):
             self._callbacks.unfinished = Call(**call)
         self._early_stop = training.get("early_stop", "")
-        self._steps.recovery.restore(training["recovery"], checkpoint.step)
+        self._steps.recovery.load_state_dict(training["recovery"], checkpoint.step)

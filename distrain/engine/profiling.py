@@ -5,16 +5,16 @@ import tempfile
 
 import torch
 
-from distrain.engine.team import Team
+from distrain.engine.parallel.world import World
 from distrain.storage import Location
 
 
 class Profile:
     """`steps` are the first and the last to trace, counted from 1."""
 
-    def __init__(self, steps: list[int] | None, team: Team, run: Location) -> None:
+    def __init__(self, steps: list[int] | None, world: World, run: Location) -> None:
         self._first, self._last = steps or (0, 0)
-        self._team, self._run = team, run
+        self._world, self._run = world, run
         self._profiler: torch.profiler.profile | None = None
 
     def before_step(self, number: int) -> None:
@@ -31,5 +31,5 @@ class Profile:
         profiler.stop()
         with tempfile.TemporaryDirectory() as scratch:
             profiler.export_chrome_trace(trace := os.path.join(scratch, "trace.json"))
-            name = f"steps-{self._first}-{self._last}.worker-{self._team.rank}.json"
+            name = f"steps-{self._first}-{self._last}.worker-{self._world.rank}.json"
             (self._run / "profiles" / name).write(Location(trace).read(), durable=False)

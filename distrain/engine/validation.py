@@ -6,40 +6,40 @@ from collections.abc import Iterator
 import torch
 from torch import nn
 
+from distrain.checkpoint.trees import has_plain_storage
 from distrain.data.source import Source
 from distrain.engine.deferred_errors import DeferredErrors
-from distrain.engine.learner import Learner
-from distrain.engine.probe.snapshot import SMALL_BYTES
-from distrain.engine.results import Results
-from distrain.engine.team import Team
-from distrain.engine.trees import has_plain_storage
-from distrain.hub.messages import WAITING, Pulse
+from distrain.engine.metrics.loss_outputs import LossOutputs
+from distrain.engine.model.object_snapshot import SMALL_BYTES
+from distrain.engine.parallel.world import World
+from distrain.engine.train_state import TrainState
+from distrain.hub.messages import WAITING, Heartbeat
 from distrain.metrics.totals import Totals
-from distrain.plan import deal, whole_set
+from distrain.schedule.plan import deal, whole_set
 from distrain.task import Context
 
 
 @contextlib.contextmanager
-def evaluating(learner: Learner) -> Iterator[None]:
+def evaluating(train_state: TrainState) -> Iterator[None]:
     """The task as it would be exported: in eval mode, and with the weights that the run stands for."""
-    modes = [(module, module.training) for module in learner.task.modules()]
-    learner.task.eval()
+    modes = [(module, module.training) for module in train_state.task.modules()]
+    train_state.task.eval()
     try:
-        with learner.final_weights(), torch.no_grad():
+        with train_state.final_weights(), torch.no_grad():
             yield
     finally:
-        learner.task.train()
+        train_state.task.train()
         for module, training in modes:
             module.training = training
 
 
 @contextlib.contextmanager
-def leaving_no_trace(learner: Learner, afterwards: contextlib.ExitStack) -> Iterator[None]:
+def leaving_no_trace(train_state: TrainState, afterwards: contextlib.ExitStack) -> Iterator[None]:
     """Undoes what validation does to the task's state, but only `afterwards`, so that callbacks can read it first."""
-    unwatched = [(tensor, tensor.clone()) for tensor in _written_in_place(learner.task)]
-    learner.buffers.remember()
+    unwatched = [(tensor, tensor.clone()) for tensor in _written_in_place(train_state.task)]
+    train_state.buffers.remember()
     yield
-    afterwards.callback(learner.buffers.undoing())
+    afterwards.callback(train_state.buffers.undoing())
     for tensor, before in unwatched:
         if not torch.equal(tensor, before):
             afterwards.callback(tensor.copy_, before)
@@ -59,18 +59,24 @@ def _written_in_place(task: nn.Module) -> list[torch.Tensor]:
 
 
 def measure(
-    learner: Learner, team: Team, source: Source, size: int, ctx: Context, pulse: Pulse, errors: DeferredErrors
+    train_state: TrainState,
+    world: World,
+    source: Source,
+    size: int,
+    ctx: Context,
+    heartbeat: Heartbeat,
+    errors: DeferredErrors,
 ) -> Totals:
     """This worker's totals. Shares may be unequal or empty, as the passes involve no collective."""
-    results = Results(type(learner.task).__name__, strict=True)
-    share = deal(whole_set(source.rows), size, team.rank, team.size)
-    pulse.doing = "validating"
+    results = LossOutputs(type(train_state.task).__name__, strict=True)
+    share = deal(whole_set(source.rows), size, world.rank, world.size)
+    heartbeat.doing = "validating"
     with errors.caught(), contextlib.closing(source.read(share)) as batches:
         for where, batch in zip(share, batches, strict=True):
-            pulse.ticks += 1
+            heartbeat.tick()
             errors.show_progress()
-            learner.forward(batch, where, ctx, results)
-    totals, pulse.doing = results.drain(), WAITING
+            train_state.forward(batch, where, ctx, results)
+    totals, heartbeat.doing = results.drain(), WAITING
     with errors.caught():
-        learner.gauges.add_to(totals, results.gauges)
+        train_state.torchmetrics.add_to(totals, results.torchmetrics)
     return totals

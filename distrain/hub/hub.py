@@ -3,44 +3,45 @@
 import contextlib
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import asdict
+from dataclasses import replace
 from typing import Any
 
+from distrain.checkpoint.manifest import HubState, Manifest, Saved
 from distrain.config.formulas import with_derived
 from distrain.errors import InputError, suggest
-from distrain.hub.messages import Decision, Mark, Pulse, Report, Saved
+from distrain.hub.messages import Decision, Heartbeat, Mark, Report
 from distrain.hub.records import Records
-from distrain.hub.windows import Window
+from distrain.hub.windows import MetricWindow
 from distrain.metrics.ranking import Standing, usable
 from distrain.metrics.totals import Totals
-from distrain.progress import Counts, Position
 from distrain.runs.attempt import Attempt
-from distrain.runs.ending import PATIENCE, Ending
+from distrain.runs.outcome import PATIENCE, Outcome
+from distrain.schedule.progress import Counts, Position
 
-News = dict[str, Any]  # for whoever watches; its "kind" is progress, line, event or warning
+HubEvent = dict[str, Any]  # for whoever watches; its "kind" is progress, line, event or warning
 
 
 class Hub:
     """The hub of one attempt. It is not thread-safe, and it never raises: a problem ends up in `failure`."""
 
-    def __init__(self, attempt: Attempt, tell: Callable[[News], None]) -> None:
-        self._attempt, self._tell = attempt, tell
+    def __init__(self, attempt: Attempt, emit: Callable[[HubEvent], None]) -> None:
+        self._attempt, self._emit = attempt, emit
         self._arrived: dict[int, dict[int, Report]] = {}
         self._next = 0
-        self._bodies: dict[int, dict[str, Any]] = {}
+        self._manifests: dict[int, Manifest] = {}
         self._written: dict[int, Saved] = {}
         self._warned: set[str] = set()
         self._score: tuple[int, float | None] = (0, None)
         self._broken = False
         self.decisions: dict[int, Decision] = {}
-        self.failure: Ending | None = None
+        self.failure: Outcome | None = None
         self.position = Position(turns={name: Counts() for name in attempt.config.turns})
-        self._window, self._epoch, self._standing = Window(), Window(), Standing()
+        self._window, self._epoch, self._standing = MetricWindow(), MetricWindow(), Standing()
         if attempt.checkpoint:
-            state = attempt.checkpoint.manifest["hub"]
-            self.position = Position.restore(attempt.checkpoint.manifest["position"])
-            self._window, self._epoch = Window.restore(state["window"]), Window.restore(state["epoch"])
-            self._standing = Standing(**state["standing"])
+            manifest = attempt.checkpoint.manifest
+            self.position, self._standing = manifest.position.copy(), replace(manifest.hub.standing)
+            self._window = MetricWindow.from_state_dict(manifest.hub.window)
+            self._epoch = MetricWindow.from_state_dict(manifest.hub.epoch)
             self._score = (attempt.checkpoint.step, attempt.checkpoint.value)
         with self._writing():
             self._records = Records(attempt, self.position, self._warn)
@@ -66,23 +67,23 @@ class Hub:
             with self._writing():
                 self._commit()
 
-    def beat(self, pulse: Pulse) -> None:
+    def beat(self, heartbeat: Heartbeat) -> None:
         """Takes worker 0's pulse."""
-        if pulse.position is None or self._broken:
+        if heartbeat.position is None or self._broken:
             return
-        if pulse.position.step > self.position.step:
-            self.position = pulse.position.copy()
+        if heartbeat.position.step > self.position.step:
+            self.position = heartbeat.position.copy()
         where = {name: getattr(self.position, name) for name in ("step", "epoch", "rows_seen", "seconds")}
-        self._tell({"kind": "progress", **where, "loss": pulse.loss, "doing": pulse.doing})
+        self._emit({"kind": "progress", **where, "loss": heartbeat.loss, "doing": heartbeat.doing})
         with self._writing():
             self._records.refresh(self.position)
 
-    def close(self, pulse: Pulse | None = None) -> None:
-        """`pulse` is that of a worker that raised an exception."""
+    def close(self, heartbeat: Heartbeat | None = None) -> None:
+        """`heartbeat` is that of a worker that raised an exception."""
         if not self._broken:
             with self._writing():
-                position = pulse.position if pulse and pulse.position else self.position
-                self._records.refresh(position, pulse.underway if pulse else None, force=True)
+                position = heartbeat.position if heartbeat and heartbeat.position else self.position
+                self._records.refresh(position, heartbeat.underway if heartbeat else None, force=True)
                 self._records.close()
 
     @contextlib.contextmanager
@@ -91,10 +92,10 @@ class Hub:
             yield
         except OSError as error:
             self._broken = True
-            self.failure = self.failure or Ending.unwritable(self._attempt.folder, "the run's records", error)
+            self.failure = self.failure or Outcome.unwritable(self._attempt.folder, "the run's records", error)
         except Exception as error:  # workers are waiting for an answer
             self._broken = True
-            self.failure = self.failure or Ending.crash(error, "the hub")
+            self.failure = self.failure or Outcome.crash(error, "the hub")
 
     def _merge(self, index: int, reports: list[Report]) -> None:
         mark = reports[0].mark
@@ -107,20 +108,20 @@ class Hub:
             self._epoch.add(report)
         for event in mark.events:
             self._records.events.append(event)
-            self._tell({"kind": "event", "event": event})
+            self._emit({"kind": "event", "event": event})
         for skip in mark.skips:
             self._records.add_skip(skip)
         if mark.closes_window and self._window.train:
             self._write(self._window.line(position))
-            self._window = Window(position.rows_seen, position.seconds)
+            self._window = MetricWindow(position.rows_seen, position.seconds)
         if mark.closes_epoch and self._epoch.train:
             self._write(self._epoch.line(position) | {"summary": True})
-            self._epoch = Window(position.rows_seen, position.seconds)
+            self._epoch = MetricWindow(position.rows_seen, position.seconds)
         if reports[0].valid is not None:
             self.decisions[index] = self._judge(position, [report.valid or {} for report in reports])
         if mark.saves:
-            self._bodies[index] = self._manifest(mark)
-        self._records.protect(mark.good, prune=not self._bodies)
+            self._manifests[index] = self._manifest(mark)
+        self._records.protect(mark.good, prune=not self._manifests)
         self._commit()
 
     def _judge(self, position: Position, shares: list[dict[str | None, Totals]]) -> Decision:
@@ -138,7 +139,7 @@ class Hub:
             problem = (
                 f"validate.metric: the task reports no {rule.metric} in validation; {suggest(rule.metric, watched)}"
             )
-            self.failure = Ending.failure(InputError(problem))
+            self.failure = Outcome.failure(InputError(problem))
             return Decision({}, None, halt=True)
         value = watched[rule.metric]
         metrics: dict[str, float] = {}
@@ -156,7 +157,7 @@ class Hub:
             self._warn(f"derived.{name} hides the task's own metric of that name; rename one of them")
         line["metrics"] = with_derived(line["metrics"], self._attempt.config.derived)
         self._records.metrics.append(line)
-        self._tell({"kind": "line", "line": line, "best": best})
+        self._emit({"kind": "line", "line": line, "best": best})
         for name, mean in line["metrics"].items():
             if math.isnan(mean) and line["counts"].get(name) == 0:
                 self._warn(f"{name} ({line['phase']}) has no mean: its weights sum to 0, or no value was finite")
@@ -164,25 +165,23 @@ class Hub:
     def _warn(self, message: str) -> None:
         if message not in self._warned:
             self._warned.add(message)
-            self._tell({"kind": "warning", "message": message})
+            self._emit({"kind": "warning", "message": message})
 
-    def _manifest(self, mark: Mark) -> dict[str, Any]:
-        ending, step = mark.ending, mark.position.step
-        return {
-            "step": step,
-            "value": self._score[1] if self._score[0] == step else None,
-            "ending": [ending.status, ending.reason]
-            if ending and ending.status in ("finished", "stopped_early")
-            else None,
-            "workers": self._attempt.workers,
-            "position": mark.position.state(),
-            "lengths": self._records.lengths(),
-            "hub": {"window": self._window.state(), "epoch": self._epoch.state(), "standing": asdict(self._standing)},
-        }
+    def _manifest(self, mark: Mark) -> Manifest:
+        outcome, step = mark.outcome, mark.position.step
+        return Manifest(
+            step=step,
+            value=self._score[1] if self._score[0] == step else None,
+            ended=(outcome.status, outcome.reason) if outcome and outcome.is_complete else None,
+            workers=self._attempt.workers,
+            position=mark.position.copy(),
+            lengths=self._records.lengths(),
+            hub=HubState(self._window.state_dict(), self._epoch.state_dict(), replace(self._standing)),
+        )
 
     def _commit(self) -> None:
         """A checkpoint needs both its files and the merged history up to its step; either may come first."""
-        for index in sorted(self._bodies.keys() & self._written.keys()):
-            body, saved = self._bodies.pop(index), self._written.pop(index)
-            self._records.commit(saved.name, body | {"files": saved.files})
+        for index in sorted(self._manifests.keys() & self._written.keys()):
+            manifest, saved = self._manifests.pop(index), self._written.pop(index)
+            self._records.commit(saved.name, replace(manifest, files=saved.files))
             self._records.refresh(self.position, force=True)

@@ -3,10 +3,11 @@
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+from distrain.checkpoint.manifest import Saved
 from distrain.metrics.totals import Totals
-from distrain.plan import MicroBatch
-from distrain.progress import Position
-from distrain.runs.ending import Ending
+from distrain.runs.outcome import Outcome
+from distrain.schedule.plan import MicroBatch
+from distrain.schedule.progress import Position
 
 
 @dataclass
@@ -21,7 +22,7 @@ class Mark:
     closes_window: bool = False
     closes_epoch: bool = False
     saves: bool = False
-    ending: Ending | None = None
+    outcome: Outcome | None = None
     good: int | None = None
     alone: bool = False
     events: list[dict[str, Any]] = field(default_factory=list)
@@ -46,15 +47,6 @@ class Report:
 
 
 @dataclass(frozen=True)
-class Saved:
-    """Worker 0 has written the files of the checkpoint that report `index` announced."""
-
-    index: int
-    name: str
-    files: dict[str, dict[str, Any]]
-
-
-@dataclass(frozen=True)
 class Decision:
     """The answer to a validation. `value` is None if it could not be scored; `stop` is the reason to stop early."""
 
@@ -65,7 +57,7 @@ class Decision:
 
 
 @dataclass
-class Pulse:
+class Heartbeat:
     """What a worker is doing right now. The loop writes it, and another thread reads it."""
 
     position: Position | None = None
@@ -74,12 +66,16 @@ class Pulse:
     doing: str = "starting"
     ticks: int = 0
 
+    def tick(self) -> None:
+        """Shows the watchdog that this worker is making progress."""
+        self.ticks += 1
+
 
 WAITING = "waiting for the others"
 
 
 class Link(Protocol):
-    pulse: Pulse
+    heartbeat: Heartbeat
 
     @property
     def halt(self) -> bool:

@@ -5,13 +5,16 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from distrain import layout
+from distrain.checkpoint import store
+from distrain.checkpoint.manifest import HistoryLengths, Manifest
 from distrain.errors import InputError
-from distrain.plan import MicroBatch
-from distrain.progress import Position, counters, lost_work, with_lost_work
-from distrain.runs import checkpoints, layout, lease
+from distrain.runs import lease
 from distrain.runs.attempt import Attempt
 from distrain.runs.journal import Journal
-from distrain.runs.status import counts_at
+from distrain.runs.status import RunStatus
+from distrain.schedule.plan import MicroBatch
+from distrain.schedule.progress import Position, counters, lost_work, with_lost_work
 from distrain.storage import Location
 
 
@@ -38,17 +41,17 @@ class Records:
 
     def __init__(self, attempt: Attempt, start: Position, warn: Callable[[str], None]) -> None:
         self._attempt, self._folder = attempt, attempt.folder
-        lengths = attempt.checkpoint.manifest["lengths"] if attempt.checkpoint else {}
-        self.metrics = Journal(self._folder, layout.METRICS, lengths.get("metrics", 0))
-        self.events = Journal(self._folder, layout.EVENTS, lengths.get("events", 0))
-        self._skips = self._read_skips()[: lengths.get("skips", 0)]
-        for name, length in self.lengths().items():
-            if length < lengths.get(name, 0):
-                warn(f"the stored {name} had {lengths[name]} entries at the checkpoint, and only {length} are left")
+        lengths = attempt.checkpoint.manifest.lengths if attempt.checkpoint else HistoryLengths()
+        self.metrics = Journal(self._folder, layout.METRICS, lengths.metrics)
+        self.events = Journal(self._folder, layout.EVENTS, lengths.events)
+        self._skips = self._read_skips()[: lengths.skips]
+        for name, had, left in zip(lengths._fields, lengths, self.lengths(), strict=True):
+            if left < had:
+                warn(f"the stored {name} had {had} entries at the checkpoint, and only {left} are left")
         self._skips_stored = -1
-        self._checkpoints = checkpoints.committed(self._folder)
+        self._checkpoints = store.committed(self._folder)
         self._good: int | None = None
-        reached = layout.read_status(self._folder).get("progress", {})
+        reached = RunStatus.read(self._folder).progress
         self._lost = lost_work(reached, counters(attempt.plan, start))
         self._refreshed = 0.0
         self.refresh(start, force=True)
@@ -59,8 +62,8 @@ class Records:
         except ValueError:
             return []
 
-    def lengths(self) -> dict[str, int]:
-        return {"metrics": self.metrics.lines, "events": self.events.lines, "skips": len(self._skips)}
+    def lengths(self) -> HistoryLengths:
+        return HistoryLengths(self.metrics.lines, self.events.lines, len(self._skips))
 
     def add_skip(self, skip: dict[str, Any]) -> None:
         if not any(known["step"] == skip["step"] for known in self._skips[-2:]):
@@ -86,25 +89,24 @@ class Records:
             self.metrics.store()
             self.events.store()
         plan = self._attempt.plan
-        status = {"status": "running", **counts_at(position, plan)}
-        status["saved"] = self._checkpoints[-1].step if self._checkpoints else None
-        status["progress"] = with_lost_work(counters(plan, position, underway), self._lost)
-        (self._folder / layout.STATUS).write_json(status, durable=False)
+        saved = self._checkpoints[-1].step if self._checkpoints else None
+        progress = with_lost_work(counters(plan, position, underway), self._lost)
+        RunStatus(saved=saved, progress=progress).at(position, plan).write(self._folder)
 
-    def commit(self, name: str, body: dict[str, Any]) -> None:
+    def commit(self, name: str, manifest: Manifest) -> None:
         """The history goes to storage first, and older checkpoints go only afterwards."""
         self._check_lease()
         self.metrics.store()
         self.events.store()
         self._store_skips()
         folder = self._folder / layout.CHECKPOINTS / name
-        self._checkpoints.append(checkpoints.commit(folder, body))
+        self._checkpoints.append(store.commit(folder, manifest))
         self._prune()
         kept = [each.folder for each in self._checkpoints]
-        folders = checkpoints.folders(self._folder)
+        folders = store.folders(self._folder)
         for older in folders[: folders.index(folder)]:
-            if older not in kept and not {checkpoints.MANIFEST, checkpoints.PASSED_OVER} & set(older.names()):
-                checkpoints.remove(older)  # torn
+            if older not in kept and not {store.MANIFEST, store.PASSED_OVER} & set(older.names()):
+                store.remove(older)  # torn
 
     def _check_lease(self) -> None:
         if not lease.holds(self._folder, self._attempt.token):
@@ -119,8 +121,8 @@ class Records:
     def _prune(self) -> None:
         config = self._attempt.config
         keep = config.checkpoint
-        for each in checkpoints.surplus(self._checkpoints, keep.keep, keep.keep_best, config.validate.mode, self._good):
-            checkpoints.remove(each.folder)
+        for each in store.surplus(self._checkpoints, keep.keep, keep.keep_best, config.validate.mode, self._good):
+            store.remove(each.folder)
             self._checkpoints.remove(each)
 
     def close(self) -> None:

@@ -4,10 +4,10 @@ from typing import Any
 
 from distrain.hub.messages import Report
 from distrain.metrics.totals import Totals
-from distrain.progress import Position
+from distrain.schedule.progress import Position
 
 
-class Window:
+class MetricWindow:
     """Open from a position until it is closed into a line of history."""
 
     def __init__(self, rows: int = 0, seconds: float = 0.0) -> None:
@@ -27,13 +27,13 @@ class Window:
         where = {"phase": "train", "step": position.step, "epoch": position.epoch, "rows": position.rows_seen}
         return where | {"metrics": self.train.means(), "counts": self.train.counts(), "time": time}
 
-    def state(self) -> dict[str, Any]:
-        totals = {"train": self.train.state(), "time": self._time.state()}
+    def state_dict(self) -> dict[str, Any]:
+        totals = {"train": self.train.state_dict(), "time": self._time.state_dict()}
         return totals | {"gpu_memory": self._gpu_memory, "rows": self._rows, "seconds": self._seconds}
 
     @classmethod
-    def restore(cls, state: dict[str, Any]) -> "Window":
+    def from_state_dict(cls, state: dict[str, Any]) -> "MetricWindow":
         window = cls(state["rows"], state["seconds"])
-        window.train, window._time = Totals.restore(state["train"]), Totals.restore(state["time"])
+        window.train, window._time = Totals.from_state_dict(state["train"]), Totals.from_state_dict(state["time"])
         window._gpu_memory = state["gpu_memory"]
         return window

@@ -9,24 +9,24 @@ from typing import Any
 
 from distrain.config.overrides import check_evaluation, check_placement
 from distrain.config.relocation import on_the_side
-from distrain.config.settings import Config
+from distrain.config.sections.run import Config
+from distrain.console.progress import Console
 from distrain.errors import InputError
 from distrain.launch import preflight, torchrun, training
-from distrain.outputs.console import Console
-from distrain.runs import code, layout
+from distrain.results.run import Run, Which
+from distrain.runs import code_digests
 from distrain.runs.attempt import Evaluating
+from distrain.runs.config_file import stored_config
 from distrain.runs.horizon import length_at
-from distrain.runs.run import Run, Which
-from distrain.runs.stored import stored_config
 from distrain.storage import Location
 
 
-def evaluate(run: Run, overrides: dict[str, Any], which: Which, on_ray: training.Trainer) -> dict[str, Any]:
+def evaluate(run: Run, overrides: dict[str, Any], which: Which, on_ray: training.Launcher) -> dict[str, Any]:
     """With `init_from` among the overrides, those weights stand in for the checkpoint's."""
     folder = Location.given(run.dir)
-    facts = layout.read_facts(folder) or {}
-    stored, _ = stored_config(folder, facts)
-    config, base = stored_config(folder, facts, _implied(overrides) | overrides)
+    metadata = run.metadata
+    stored, _ = stored_config(folder, metadata)
+    config, base = stored_config(folder, metadata, _implied(overrides) | overrides)
     other_dir = overrides.get("dir") and Location.given(str(overrides["dir"]))
     check_evaluation(stored, replace(config, dir=str(other_dir or folder)))
     check_placement(config, overrides, torchrun.is_active())
@@ -35,21 +35,21 @@ def evaluate(run: Run, overrides: dict[str, Any], which: Which, on_ray: training
         raise InputError("init_from: it names the weights to score, and so does --which; leave one of them out")
     checkpoint = run.checkpoint(which)
     own_fraction = isinstance(config.data.valid, float) and "data.valid" not in overrides
-    held_out = facts["data"].get("data.valid") if own_fraction else None
-    position = checkpoint.manifest["position"]
-    where = Evaluating(checkpoint.step, position["epoch"], length_at(checkpoint.step, facts), held_out)
+    held_out = metadata.data.get("data.valid") if own_fraction else None
+    position = checkpoint.manifest.position
+    where = Evaluating(checkpoint.step, position.epoch, length_at(checkpoint.step, metadata), held_out)
     if config.micro_batch_size == "auto":
-        config = replace(config, micro_batch_size=position["micro_batch_size"])
+        config = replace(config, micro_batch_size=position.micro_batch_size)
     config = _for_validation(config, other_weights or checkpoint.path)
-    edited = code.edited(facts.get("code", {}), code.digests(preflight.check_code(config)))
+    edited = code_digests.edited(metadata.code or {}, code_digests.digests(preflight.check_code(config)))
     if edited and torchrun.is_first():
         Console(quiet=True).warn(f"code has been edited since this run was trained: {', '.join(edited)}")
     try:
-        ending = training.run_to_end(config, base, on_ray, where)
+        outcome = training.run_to_end(config, base, on_ray, where)
     finally:
         if torchrun.is_first():
             Location(str(config.dir)).remove()
-    return dict(json.loads(ending.message))
+    return dict(json.loads(outcome.message))
 
 
 def _implied(overrides: dict[str, Any]) -> dict[str, Any]:

@@ -1,16 +1,16 @@
 """All that can be known to be wrong before anything starts."""
 
-from distrain import data
+from distrain import data, trackers
+from distrain.checkpoint import store
 from distrain.config.loading import map_uses
 from distrain.config.references import Use
-from distrain.config.settings import Config
-from distrain.data.functions import check_function
+from distrain.config.sections.run import Config
+from distrain.data.loading.functions import check_function
 from distrain.errors import InputError
 from distrain.hub.records import check_skips_copy
-from distrain.outputs import trackers
-from distrain.runs import checkpoints, identity
+from distrain.results.init_from import find_weights
+from distrain.runs import identity
 from distrain.runs.owner import OwnedRun
-from distrain.runs.weights import find_weights
 from distrain.storage import Location
 from distrain.task import Callback, Task
 
@@ -46,7 +46,7 @@ def check(config: Config) -> Config:
     data.inspect(config)
     if copy := config.spike.skips_copy:
         check_skips_copy(Location(copy), Location(str(config.dir)))
-    if config.init_from and not checkpoints.folders(Location(str(config.dir))):
+    if config.init_from and not store.folders(Location(str(config.dir))):
         find_weights(Location(config.init_from))
     return config
 
@@ -66,7 +66,7 @@ def compare_data(run: OwnedRun, present: dict[str, str]) -> dict[str, str]:
         )
     if not run.checkpoint or (stored := run.fingerprints) is None:
         return present
-    used = present.keys() if run.checkpoint.manifest["position"]["validated"] else ["data.train"]
+    used = present.keys() if run.checkpoint.manifest.position.validated else ["data.train"]
     changes = {key: data.change_in(stored.get(key, ""), present[key]) for key in used}
     if problems := [f"{key}: the data is not what the run was trained with: {x}" for key, x in changes.items() if x]:
         raise identity.refusal(run.folder, "run", problems)

@@ -13,24 +13,25 @@ from typing import Any
 
 import torch.distributed as dist
 
-from distrain.config.settings import Config
+from distrain import layout
+from distrain.config.sections.run import Config
+from distrain.console.progress import Console
 from distrain.engine.loop import Loop
-from distrain.engine.team import Team, is_lost_peer
+from distrain.engine.parallel.world import World, is_lost_peer
 from distrain.errors import InputError, RunFailed
-from distrain.launch.inline import lead, pick_device
-from distrain.launch.link import GuestLink
+from distrain.launch.hub_thread import GuestLink
+from distrain.launch.in_process import lead, pick_device
 from distrain.launch.signals import Signals
-from distrain.outputs.console import Console
-from distrain.runs import layout, lease
+from distrain.runs import lease
 from distrain.runs.attempt import Attempt
-from distrain.runs.ending import Ending
+from distrain.runs.outcome import Outcome
 from distrain.runs.owner import OwnedRun
 from distrain.storage import Location
 
 PATIENCE = timedelta(hours=6)  # worker 0 may be converting a large table while the others wait
 
 _calls = itertools.count()
-_broken: list[Ending] = []  # after a failure, waiting for the group to wind down might never end
+_broken: list[Outcome] = []  # after a failure, waiting for the group to wind down might never end
 
 
 def is_active() -> bool:
@@ -64,7 +65,7 @@ def _leave() -> None:
         dist.destroy_process_group()
 
 
-class Member:
+class TorchrunWorker:
     """This process's part in one call of `train`."""
 
     def __init__(self, config: Config) -> None:
@@ -76,7 +77,7 @@ class Member:
         if not dist.is_initialized():
             dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
             atexit.register(_leave)
-        self.team = Team(device, dist.get_rank(), dist.get_world_size(), joined=True)
+        self.world = World(device, dist.get_rank(), dist.get_world_size(), joined=True)
         self._name = f"call-{next(_calls)}"
         self._store = _connect(self._name)
         self._folder = Location(str(config.dir))
@@ -91,32 +92,32 @@ class Member:
     def _read(self, key: str) -> Any:
         return pickle.loads(self._store.get(key))
 
-    def lead(self, run: OwnedRun, console: Console, signals: Signals) -> Ending:
-        attempt = run.attempt(self.team.size, self.team.size)
+    def lead(self, run: OwnedRun, console: Console, signals: Signals) -> Outcome:
+        attempt = run.attempt(self.world.size, self.world.size)
         self._post("attempt", attempt.without_code())
         with self._sharing_failures():
-            return lead(run, attempt, self.team, console, signals, _connect(self._name))
+            return lead(run, attempt, self.world, console, signals, _connect(self._name))
 
-    def announce(self, ending: Ending) -> None:
+    def announce(self, outcome: Outcome) -> None:
         """Worker 0 says how the run ended, also to those that still wait for it to begin."""
         self._post("attempt", None)
-        self._post("ending", ending)
+        self._post("ending", outcome)
         if not _broken:  # without torchrun's agent, the store lives in this process
             with contextlib.suppress(dist.DistError):
-                self._store.wait([f"heard/{rank}" for rank in range(1, self.team.size)], timedelta(seconds=30))
+                self._store.wait([f"heard/{rank}" for rank in range(1, self.world.size)], timedelta(seconds=30))
 
-    def follow(self, config: Config, signals: Signals) -> Ending:
+    def follow(self, config: Config, signals: Signals) -> Outcome:
         attempt: Attempt | None = self._read("attempt")
         if attempt:
             with self._sharing_failures():
-                lease.probe(attempt.folder, attempt.token, f"worker {self.team.rank}")
+                lease.probe(attempt.folder, attempt.token, f"worker {self.world.rank}")
                 config = replace(config, micro_batch_size=attempt.config.micro_batch_size)
-                loop = Loop(replace(attempt, config=config), self.team, GuestLink(signals.__bool__, self._store))
+                loop = Loop(replace(attempt, config=config), self.world, GuestLink(signals.__bool__, self._store))
                 with signals.caught(patient=True):
                     loop.run()
-        ending: Ending = self._read("ending")
-        self._store.set(f"heard/{self.team.rank}", "")
-        return ending
+        outcome: Outcome = self._read("ending")
+        self._store.set(f"heard/{self.world.rank}", "")
+        return outcome
 
     @contextlib.contextmanager
     def _sharing_failures(self) -> Iterator[None]:
@@ -124,12 +125,12 @@ class Member:
         try:
             yield
         except Exception as error:
-            own = Ending.crash(error, f"worker {self.team.rank}")
+            own = Outcome.crash(error, f"worker {self.world.rank}")
             if is_lost_peer(error):
-                own = Ending.failure(RunFailed(f"lost contact with a worker; run the command again to go on\n{error}"))
+                own = Outcome.failure(RunFailed(f"lost contact with a worker; run the command again to go on\n{error}"))
             _broken.append(own)
             first = self._post("failure", own)
-            if first == own and not self.team.leads and self._folder.exists():
+            if first == own and not self.world.is_rank_zero and self._folder.exists():
                 with contextlib.suppress(OSError):  # worker 0 may be ended before it learns of this
                     (self._folder / layout.ERROR).write(first.message.encode(errors="replace"))
             raise first.error(first.message) from None

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
 T = TypeVar("T")
 
@@ -24,6 +24,12 @@ def ranked(items: Iterable[T], score: Callable[[T], float | None], mode: str) ->
     return sorted(items, key=lambda item: badness(score(item), mode))
 
 
+def watched(records: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
+    """The validations of the first set, which is the one that ranks a run."""
+    lines = [record for record in records if record["phase"] == "valid"]
+    return [line for line in lines if line.get("set") == lines[0].get("set")]
+
+
 @dataclass
 class Standing:
     """The best validation so far, and how many have followed it."""
@@ -42,3 +48,10 @@ class Standing:
 
     def out_of_patience(self, patience: int | None) -> bool:
         return patience is not None and self.stale > patience
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"value": self.value, "step": self.step, "stale": self.stale}
+
+    @classmethod
+    def from_state_dict(cls, state: dict[str, Any]) -> "Standing":
+        return cls(state["value"], state["step"], state["stale"])

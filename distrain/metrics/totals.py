@@ -60,12 +60,12 @@ class Totals:
     def counts(self) -> dict[str, float]:
         return {name: int(count) if count % 1 == 0 else count for name, (_, _, count, _) in self._parts.items()}
 
-    def state(self) -> dict[str, list[str]]:
+    def state_dict(self) -> dict[str, list[str]]:
         """As text, because JSON has no NaN."""
         return {name: [repr(part) for part in parts] for name, parts in self._parts.items()}
 
     @classmethod
-    def restore(cls, state: dict[str, Any]) -> "Totals":
+    def from_state_dict(cls, state: dict[str, Any]) -> "Totals":
         totals = cls()
         totals._parts = {name: [float(part) for part in parts] for name, parts in state.items()}
         return totals

@@ -11,7 +11,7 @@ from ray.data.block import Block, BlockAccessor
 from ray.exceptions import RayError
 
 from distrain.errors import InputError, RunFailed
-from distrain.ray.parcel import code_by_value
+from distrain.ray.upload.package import code_by_value
 from distrain.storage import Location
 
 _ROW_GROUP = 4 << 20  # bytes: small enough to be streamed as it is, from a `data.memory` of about 200MB up

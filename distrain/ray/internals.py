@@ -12,7 +12,7 @@ from ray.train.v2._internal.callbacks.datasets import DatasetsCallback
 from ray.train.v2._internal.callbacks.placement_group_callback import PlacementGroupCleanerCallback
 from ray.train.v2.torch.torch_trainer import TorchTrainer
 
-from distrain.ray.backend import AskDriver, NoDatasets
+from distrain.ray.workers.backend import AskDriver, NoDatasets
 
 
 class Trainer(TorchTrainer):

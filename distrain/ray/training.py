@@ -2,22 +2,21 @@
 
 import contextlib
 
-from distrain import data
-from distrain.config.settings import Config
+from distrain import data, layout
+from distrain.config.sections.run import Config
+from distrain.console.progress import Console
 from distrain.launch.signals import Signals
 from distrain.launch.training import meet_data
-from distrain.outputs.console import Console
-from distrain.ray.connection import address_of, connected
-from distrain.ray.pool import Pool
-from distrain.ray.room import Demand
-from distrain.ray.scouting import check_hosts
-from distrain.runs import layout
-from distrain.runs.ending import Ending
+from distrain.ray.cluster.connection import address_of, connected
+from distrain.ray.cluster.host_checks import check_hosts
+from distrain.ray.cluster.resources import Demand
+from distrain.ray.workers.supervisor import Supervisor
+from distrain.runs.outcome import Outcome
 from distrain.runs.owner import OwnedRun
 from distrain.storage import Location
 
 
-def train_on_ray(run: OwnedRun, console: Console, signals: Signals) -> Ending:
+def train_on_ray(run: OwnedRun, console: Console, signals: Signals) -> Outcome:
     config = run.config
     with contextlib.ExitStack() as stack:
 
@@ -32,10 +31,10 @@ def train_on_ray(run: OwnedRun, console: Console, signals: Signals) -> Ending:
         # have nothing left to do, and then needs none.
         demand = connect() if data.needs_ray(config) or (address_of(config.cluster) and not run.checkpoint) else None
         prepare_data(config, run.cache)
-        if ending := meet_data(run, console.warn):
-            return ending
+        if outcome := meet_data(run, console.warn):
+            return outcome
         demand = demand or connect()
-        pool = stack.enter_context(contextlib.closing(Pool(config.cluster, demand)))
+        pool = stack.enter_context(contextlib.closing(Supervisor(config.cluster, demand)))
         with signals.caught(patient=True):
             return pool.train(run, console, lambda: bool(signals) or run.lease.lost)
 

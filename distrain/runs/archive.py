@@ -1,7 +1,8 @@
 """Keeps the history of a run that has no checkpoint, and so starts over."""
 
-from distrain.runs import journal, layout
-from distrain.runs.stored import copy_config
+from distrain import layout
+from distrain.runs import journal
+from distrain.runs.config_file import copy_config
 from distrain.storage import Location
 
 
@@ -12,7 +13,7 @@ def keep_history(run: Location) -> Location | None:
     taken = [int(name) for name in (run / layout.EARLIER).names() if name.isdecimal()]
     kept = run / layout.EARLIER / str(max(taken, default=0) + 1)
     copy_config(run, kept)
-    for name in (layout.FACTS, layout.STATUS, layout.ERROR, layout.SKIPS):
+    for name in (layout.METADATA, layout.STATUS, layout.ERROR, layout.SKIPS):
         if (run / name).exists():
             (kept / name).write((run / name).read())
     for name in (layout.METRICS, layout.EVENTS):

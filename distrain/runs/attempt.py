@@ -3,12 +3,12 @@
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from distrain.checkpoint.store import Checkpoint
 from distrain.config.loading import decode, storable
 from distrain.config.schema import Place
-from distrain.config.settings import Config
+from distrain.config.sections.run import Config
 from distrain.errors import InputError
-from distrain.plan import Plan
-from distrain.runs.checkpoints import Checkpoint
+from distrain.schedule.plan import Plan
 from distrain.storage import Location
 
 

@@ -2,13 +2,13 @@
 
 import warnings
 from collections.abc import Iterator
-from typing import Any
 
-from distrain.config.optimizers import Scheduler
-from distrain.config.settings import Config
-from distrain.curves import TWO_ENDED, Curve
+from distrain.config.sections.optimizers import Scheduler
+from distrain.config.sections.run import Config
 from distrain.errors import InputError
-from distrain.plan import Plan
+from distrain.runs.metadata import RunMetadata
+from distrain.schedule.curves import TWO_ENDED, Curve
+from distrain.schedule.plan import Plan
 
 # Schedulers' arguments, as torch, transformers and their like name them. The first say where the whole schedule ends.
 # The others may as well say where a warm-up does.
@@ -28,10 +28,10 @@ def follows_length(config: Config) -> bool:
     return any(curve.shape in TWO_ENDED or 0 < curve.warmup < 1 for curve in _curves(config))
 
 
-def length_at(step: int, facts: dict[str, Any]) -> int:
+def length_at(step: int, metadata: RunMetadata) -> int:
     """The length that a run's curves spanned when it reached this step."""
-    later = (change for change in facts["changes"] if change["key"] == "curve_steps" and change["step"] >= step)
-    return int(next((change["old"] for change in later), facts["curve_steps"]))
+    later = (change for change in metadata.changes if change["key"] == "curve_steps" and change["step"] >= step)
+    return int(next((change["old"] for change in later), metadata.curve_steps or 1))
 
 
 def has_horizon(scheduler: Scheduler | None) -> bool:

@@ -1,21 +1,21 @@
 """Whether a config still describes the run or sweep that a folder holds."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any
 
+from distrain import layout
 from distrain.config.changes import Change, followed, may_change, redacted_differences
 from distrain.config.loading import decode, storable
 from distrain.config.schema import Place
-from distrain.config.settings import Config
+from distrain.config.sections.run import Config
 from distrain.errors import InputError
-from distrain.runs import layout
-from distrain.runs.stored import stored_values
+from distrain.runs.config_file import stored_values
+from distrain.runs.metadata import Metadata
 from distrain.storage import Location
 
 
-def recall(folder: Location, facts: dict[str, Any]) -> tuple[Config, str]:
+def recall(folder: Location, metadata: Metadata) -> tuple[Config, str]:
     """The folder's config, and the folder that its paths started from."""
-    values, base = stored_values(folder, facts)
+    values, base = stored_values(folder, metadata)
     return decode(values, Place(file=str(folder / layout.CONFIG))), base
 
 

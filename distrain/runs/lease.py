@@ -15,8 +15,9 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
+from distrain import layout
 from distrain.errors import HostError, InputError
-from distrain.runs import layout
+from distrain.runs.metadata import read_marker
 from distrain.storage import Location, drafted_name
 
 RENEW_SECONDS = 3.0
@@ -92,8 +93,8 @@ def probe(folder: Location, token: str, who: str) -> None:
 class Lease:
     """`lost` becomes true if another process takes over, as it may after this one was cut off from the storage."""
 
-    def __init__(self, folder: Location, say: Callable[[str], None]) -> None:
-        self._folder, self._say = folder, say
+    def __init__(self, folder: Location, log: Callable[[str], None]) -> None:
+        self._folder, self._log = folder, log
         self.token = uuid.uuid4().hex
         self._holder = {"host": socket.gethostname(), "pid": os.getpid(), "birth": _birth(os.getpid())}
         self._holder |= {"table": _process_table(), "token": self.token}
@@ -142,7 +143,7 @@ class Lease:
         age = time.time() - holder["renewed"]
         wait = 0 if age > 3600 else min(max(EXPIRY_SECONDS - age, 3 * RENEW_SECONDS), EXPIRY_SECONDS)
         if wait:
-            self._say(f"{self._folder} was last held on {holder['host']}; waiting up to {wait:.0f}s for a sign of life")
+            self._log(f"{self._folder} was last held on {holder['host']}; waiting up to {wait:.0f}s for a sign of life")
         deadline = time.monotonic() + wait
         while time.monotonic() < deadline:
             time.sleep(RENEW_SECONDS / 6)
@@ -208,7 +209,7 @@ def _remove_drafts(folder: Location) -> None:
             (folder / (drafted_name(name) or name)).remove_drafts()
 
 
-def claim(folder: Location, marker: str, say: Callable[[str], None], also_written: Iterable[str] = ()) -> Lease:
+def claim(folder: Location, marker: str, log: Callable[[str], None], also_written: Iterable[str] = ()) -> Lease:
     """Take the lease of a folder that `marker` shows to be of the right kind, or that has nothing to lose.
 
     `also_written` are the folders that this config writes into, besides those that any does.
@@ -217,11 +218,14 @@ def claim(folder: Location, marker: str, say: Callable[[str], None], also_writte
         if folder.local and folder.exists() and folder.info().is_file:
             raise InputError(f"dir: {folder} is a file; choose a folder")
         clash = _foreign_names(folder, also_written)  # first: a rival that has just started writes the marker first
-        if not layout.read_facts(folder, marker) and clash:
-            kinds = {layout.FACTS: "a single run; use `distrain train`", layout.SWEEP: "a sweep; use `distrain tune`"}
+        if not read_marker(folder, marker) and clash:
+            kinds = {
+                layout.METADATA: "a single run; use `distrain train`",
+                layout.SWEEP: "a sweep; use `distrain tune`",
+            }
             held = kinds.get(clash[0], f"a {clash[0]} that is not distrain's and would be overwritten; move it")
             raise InputError(f"dir: {folder} holds {held}, or choose another dir")
-        lease = Lease(folder, say)
+        lease = Lease(folder, log)
         lease.acquire()
         _remove_drafts(folder)
     except OSError as error:

@@ -6,24 +6,25 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from datetime import UTC, datetime
 from types import TracebackType
-from typing import Any
 
+from distrain import layout
+from distrain.checkpoint.latest_valid import latest_valid_checkpoint
+from distrain.checkpoint.store import Checkpoint
 from distrain.config.changes import Change
-from distrain.config.settings import Config
+from distrain.config.sections.run import Config
 from distrain.errors import InputError
-from distrain.metrics.ranking import Standing
-from distrain.plan import Plan, ceil_div
-from distrain.runs import archive, code, horizon, identity, layout, reranking, status
+from distrain.runs import archive, code_digests, horizon, identity, reranking, status
 from distrain.runs.attempt import Attempt, Evaluating, plan_of
 from distrain.runs.changelog import Changelog
-from distrain.runs.checkpoints import Checkpoint
-from distrain.runs.ending import PATIENCE, SCHEDULER, TIME_LIMIT, Ending
+from distrain.runs.config_file import exposes_secrets, store_config
 from distrain.runs.lease import claim
-from distrain.runs.salvage import newest_sound
-from distrain.runs.stored import exposes_secrets, store_config
+from distrain.runs.metadata import RunMetadata
+from distrain.runs.outcome import PATIENCE, SCHEDULER, TIME_LIMIT, Outcome
+from distrain.runs.status import RunStatus
+from distrain.schedule.plan import Plan, ceil_div
 from distrain.storage import Location
 
-Say = Callable[[str], None]
+Log = Callable[[str], None]
 
 _LIMITS = {PATIENCE: "validate.patience", TIME_LIMIT: "time_limit"}
 
@@ -34,30 +35,35 @@ class OwnedRun:
     Keys in `free` may differ from the stored config although they are not declared to.
     """
 
-    def __init__(self, config: Config, base: str, say: Say, free: tuple[str, ...] = ()) -> None:
+    def __init__(self, config: Config, base: str, log: Log, free: tuple[str, ...] = ()) -> None:
         assert config.dir
         self.config, self.folder = config, Location(config.dir)
         self.cache = self.folder / layout.PREPARED
         self.evaluating: Evaluating | None = None
-        self._base, self._say, self._free = base, say, free
+        self._base, self._log, self._free = base, log, free
         self._size_is_set = isinstance(config.micro_batch_size, int)
-        self._facts: dict[str, Any] = {}
+        self._metadata = RunMetadata()
         self._plan: Plan | None = None
         self._begun = self._verified = False
         self.checkpoint: Checkpoint | None = None
 
     def __enter__(self) -> "OwnedRun":
         self._is_new = self.folder.local and not self.folder.exists()
-        self.lease = claim(self.folder, layout.FACTS, self._say, _also_written(self.config))
+        self.lease = claim(self.folder, layout.METADATA, self._log, _also_written(self.config))
         try:
-            self._facts = layout.read_facts(self.folder) or {}
-            self.checkpoint, self._verified = newest_sound(self.folder, self._say), True
+            stored = RunMetadata.read(self.folder)
+            self._metadata = stored or RunMetadata()
+            self.checkpoint, self._verified = self._find_checkpoint(), True
+            if self.checkpoint and not stored:
+                raise InputError(
+                    f"{self.folder} has checkpoints but no {layout.METADATA}; restore it or choose another dir"
+                )
             if self.checkpoint:
                 changes = self._compare_configs(self.checkpoint)
             else:
                 changes = []
                 self._start_afresh()
-            self._changelog = Changelog(self._facts, changes, code.digests(self.config), self._say)
+            self._changelog = Changelog(self._metadata, changes, code_digests.digests(self.config), self._log)
             self._rerank()
         except BaseException:
             self.lease.release()
@@ -66,9 +72,9 @@ class OwnedRun:
 
     def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
         if error is not None and self._begun:
-            self.end(_ending_of(error))
+            self.end(_outcome_of(error))
         self.lease.release()
-        if isinstance(error, InputError) and self._is_new and not layout.read_status(self.folder).get("step"):
+        if isinstance(error, InputError) and self._is_new and not RunStatus.read(self.folder).step:
             layout.remove_own(self.folder)  # this call made it, and no step was taken
 
     @property
@@ -81,34 +87,34 @@ class OwnedRun:
     def length(self) -> int:
         return self.plan.length
 
-    def _ended(self) -> Ending | None:
-        if not self.checkpoint or not self.checkpoint.manifest["ending"] or not self._plan:
+    def _ended(self) -> Outcome | None:
+        if not self.checkpoint or not (ended := self.checkpoint.manifest.ended) or not self._plan:
             return None
         manifest, config = self.checkpoint.manifest, self.config
-        ending = Ending(*manifest["ending"])
+        outcome = Outcome(*ended)
         if self.checkpoint.step >= self._plan.length:
-            return ending
-        if config.time_limit and manifest["position"]["seconds"] >= config.time_limit:
-            return Ending("finished", TIME_LIMIT) if ending.status == "finished" else ending
-        if ending.reason == SCHEDULER:
-            return ending
-        out_of_patience = Standing(**manifest["hub"]["standing"]).out_of_patience(config.validate.patience)
-        return Ending("stopped_early", PATIENCE) if out_of_patience else None
+            return outcome
+        if config.time_limit and manifest.position.seconds >= config.time_limit:
+            return Outcome("finished", TIME_LIMIT) if outcome.status == "finished" else outcome
+        if outcome.reason == SCHEDULER:
+            return outcome
+        out_of_patience = manifest.hub.standing.out_of_patience(config.validate.patience)
+        return Outcome("stopped_early", PATIENCE) if out_of_patience else None
 
     @property
     def fingerprints(self) -> dict[str, str] | None:
         """Those of the data that the run has been trained with; None if it starts from the first step."""
-        return self._facts["data"] if self.checkpoint else None
+        return self._metadata.data if self.checkpoint else None
 
     def meet_data(self, rows: int, fingerprints: Mapping[str, str]) -> None:
         """`fingerprints` are the ones to record, keyed by the setting that names the data."""
         self._plan = plan_of(self.config, rows)
-        self._facts["data"] = dict(fingerprints)
+        self._metadata.data = dict(fingerprints)
 
     def attempt(self, workers: int, most_workers: int, reason: str = "") -> Attempt:
         """Record that `workers` workers are about to go on from the newest sound checkpoint."""
         if not self._verified:
-            self.checkpoint = newest_sound(self.folder, self._say)
+            self.checkpoint = self._find_checkpoint()
             self._rerank()
         self._verified = False
         step = self.checkpoint.step if self.checkpoint else 0
@@ -120,7 +126,7 @@ class OwnedRun:
         self._changelog.record_length(step, self.length, horizon.follows_length(self.config))
         self._changelog.adopt_code(step)
         started = datetime.fromtimestamp(time.time(), UTC).isoformat(timespec="seconds")
-        self._facts["attempts"].append({"step": step, "workers": workers, "started": started, "reason": reason})
+        self._metadata.attempts.append({"step": step, "workers": workers, "started": started, "reason": reason})
         self._store()
         return Attempt(
             config=self.config,
@@ -137,12 +143,12 @@ class OwnedRun:
             replays_scheduler=self._changelog.changed_since(step, horizon.HORIZON_KEYS),
         )
 
-    def begin(self) -> Ending | None:
+    def begin(self) -> Outcome | None:
         """After `meet_data`: show as running or, if under this config there is nothing left to do, say how it ended."""
-        if ending := self._ended():
-            self._stay_ended(ending)
-            return ending
-        scheduler, old_length = self.config.lr_scheduler, self._facts.get("curve_steps", self.length)
+        if outcome := self._ended():
+            self._stay_ended(outcome)
+            return outcome
+        scheduler, old_length = self.config.lr_scheduler, self._metadata.curve_steps or self.length
         if scheduler and horizon.has_horizon(scheduler) and self.length > old_length:
             horizon.check_scheduler(scheduler, self.plan, old_length)
         self._begun = True
@@ -150,34 +156,37 @@ class OwnedRun:
         (self.folder / layout.ERROR).remove()
         return None
 
-    def end(self, ending: Ending) -> None:
+    def end(self, outcome: Outcome) -> None:
         self._begun = False
         if self.lease.lost:
             return
         with contextlib.suppress(OSError):  # a full disk may be why it ends
-            self._set_status(ending.status, ending.reason)
-            if ending.status == "failed":
-                (self.folder / layout.ERROR).write(f"{ending.message.rstrip()}\n".encode(errors="replace"))
+            self._set_status(outcome.status, outcome.reason)
+            if outcome.status == "failed":
+                (self.folder / layout.ERROR).write(f"{outcome.message.rstrip()}\n".encode(errors="replace"))
 
-    def _stay_ended(self, ending: Ending) -> None:
+    def _stay_ended(self, outcome: Outcome) -> None:
         """Of what has changed, only that is stored which bears on reading the run later."""
         assert self.checkpoint
         step, changelog = self.checkpoint.step, self._changelog
         status.catch_up(self.folder, self.checkpoint, self.plan)
-        limit = _LIMITS.get(ending.reason)
+        limit = _LIMITS.get(outcome.reason)
         advice = f"to go on, raise {limit}" if limit else "there is nothing left to do"
         if self.config.epochs and self.config.steps and step >= self.length:
             advice = f"to go on, raise {'steps' if self.config.steps == self.length else 'epochs'}, the first limit met"
-        self._say(f"{self.folder} has {ending.status.replace('_', ' ')} already; {advice}")
+        self._log(f"{self.folder} has {outcome.status.replace('_', ' ')} already; {advice}")
         if edited := ", ".join(changelog.record_edits(step)):
-            self._say(f"code has been edited since this run was trained: {edited}; for a run of it, give another dir")
-            (self.folder / layout.FACTS).write_json(self._facts)
+            self._log(f"code has been edited since this run was trained: {edited}; for a run of it, give another dir")
+            self._metadata.write(self.folder)
         bears_on_reading = any(change.is_secret or change.key == "validate.mode" for change in changelog.pending)
         if bears_on_reading or exposes_secrets(self.folder):
             changelog.record_settings(step)
             self._store()
         elif changelog.pending:
-            self._say(f"so these changes have no effect: {', '.join(change.key for change in changelog.pending)}")
+            self._log(f"so these changes have no effect: {', '.join(change.key for change in changelog.pending)}")
+
+    def _find_checkpoint(self) -> Checkpoint | None:
+        return latest_valid_checkpoint(self.folder, RunStatus.read(self.folder).saved, self._log)
 
     def _rerank(self) -> None:
         if self.checkpoint and self._changelog.changed_since(self.checkpoint.step, ["validate.mode"]):
@@ -185,38 +194,37 @@ class OwnedRun:
 
     def _keep_found_size(self) -> None:
         if self.config.micro_batch_size == "auto" and self.checkpoint:
-            self.config = replace(
-                self.config, micro_batch_size=self.checkpoint.manifest["position"]["micro_batch_size"]
-            )
+            self.config = replace(self.config, micro_batch_size=self.checkpoint.manifest.position.micro_batch_size)
 
     def _set_status(self, state: str, reason: str) -> None:
-        known = layout.read_status(self.folder)
-        (self.folder / layout.STATUS).write_json(known | {"status": state, "reason": reason}, durable=False)
+        replace(RunStatus.read(self.folder), status=state, reason=reason).write(self.folder)
 
     def _store(self) -> None:
-        self._facts |= {"base": self._base, "dir": str(self.folder)}
-        self._facts |= {"metric": self.config.validate.metric, "mode": self.config.validate.mode}
-        (self.folder / layout.FACTS).write_json(self._facts)
+        metadata, rule = self._metadata, self.config.validate
+        metadata.base, metadata.dir, metadata.metric, metadata.mode = (
+            self._base,
+            str(self.folder),
+            rule.metric,
+            rule.mode,
+        )
+        metadata.write(self.folder)
         store_config(self.folder, self.config)
 
     def _start_afresh(self) -> None:
         """With no checkpoint there is no training to go on with, so any config will do."""
-        attempts = self._facts.get("attempts", [])
+        attempts = self._metadata.attempts
         if attempts:
             kept = archive.keep_history(self.folder)
             note = f"; its history so far is kept in {kept}" if kept else ""
-            self._say(f"{self.folder} was begun before but has no checkpoint, so it starts from the first step{note}")
-        self._facts = {"format": layout.FORMAT, "changes": [], "attempts": attempts}
-        self._facts["micro_batch_size_is_set"] = self._size_is_set
+            self._log(f"{self.folder} was begun before but has no checkpoint, so it starts from the first step{note}")
+        self._metadata = RunMetadata(attempts=attempts, micro_batch_size_is_set=self._size_is_set)
         self._store()
 
     def _compare_configs(self, checkpoint: Checkpoint) -> list[Change]:
         """Returns the changes, if all of them are allowed."""
-        if not self._facts:
-            raise InputError(f"{self.folder} has checkpoints but no {layout.FACTS}; restore it or choose another dir")
-        stored, base = identity.recall(self.folder, self._facts)
+        stored, base = identity.recall(self.folder, self._metadata)
         if self.config.micro_batch_size == "auto" != stored.micro_batch_size:
-            self._say(f"micro_batch_size stays {stored.micro_batch_size}: `auto` is only for a new run")
+            self._log(f"micro_batch_size stays {stored.micro_batch_size}: `auto` is only for a new run")
         if not isinstance(self.config.micro_batch_size, int):
             self.config = replace(self.config, micro_batch_size=stored.micro_batch_size)
         changes = identity.changes(stored, base, self.config, self._base)
@@ -225,17 +233,17 @@ class OwnedRun:
         profile = self.config.profile
         if profile and profile != stored.profile and profile[1] <= checkpoint.step:
             raise InputError(f"profile: the run has taken {checkpoint.step} steps already; give later ones")
-        mode_was_assumed = "code" not in self._facts and self.config.validate.mode == "min"
+        mode_was_assumed = self._metadata.code is None and self.config.validate.mode == "min"
         if mode_was_assumed and reranking.may_rerank(stored):
             metric = stored.validate.metric
-            self._say(f"this run takes the lowest {metric} for the best; if higher is better, add validate.mode=max")
+            self._log(f"this run takes the lowest {metric} for the best; if higher is better, add validate.mode=max")
         return changes
 
 
 def _free_keys(stored: Config, config: Config, checkpoint: Checkpoint) -> list[str]:
     """What may change in this run as it stands, besides the settings that are declared to."""
     free = list(identity.tables(stored) & identity.tables(config))  # a fingerprint tells whether a table is the same
-    if not checkpoint.manifest["position"]["validated"]:
+    if not checkpoint.manifest.position.validated:
         free += ["validate", "derived"]
         if not isinstance(stored.data.valid, float) and not isinstance(config.data.valid, float):
             free.append("data.valid")
@@ -256,5 +264,5 @@ def _also_written(config: Config) -> list[str]:
     return [name for name, is_used in uses.items() if is_used]
 
 
-def _ending_of(error: BaseException) -> Ending:
-    return Ending("interrupted", str(error)) if isinstance(error, KeyboardInterrupt) else Ending.crash(error)
+def _outcome_of(error: BaseException) -> Outcome:
+    return Outcome("interrupted", str(error)) if isinstance(error, KeyboardInterrupt) else Outcome.crash(error)

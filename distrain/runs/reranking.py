@@ -1,14 +1,14 @@
 """Mends a run that has been minimising a score such as accuracy."""
 
-from dataclasses import asdict, replace
+from dataclasses import replace
 from itertools import islice
 
+from distrain import layout
+from distrain.checkpoint.store import Checkpoint
 from distrain.config.direction import lower_is_better
-from distrain.config.settings import Config
-from distrain.metrics.ranking import Standing
-from distrain.runs import journal, layout
-from distrain.runs.checkpoints import Checkpoint
-from distrain.runs.run import watched
+from distrain.config.sections.run import Config
+from distrain.metrics.ranking import Standing, watched
+from distrain.runs import journal
 from distrain.storage import Location
 
 
@@ -23,6 +23,6 @@ def may_rerank(stored: Config) -> bool:
 def reranked(checkpoint: Checkpoint, run: Location, config: Config) -> Checkpoint:
     """With the best score and the patience that its history gives under this config's mode."""
     manifest, standing = checkpoint.manifest, Standing()
-    for line in watched(islice(journal.read(run, layout.METRICS), manifest["lengths"]["metrics"])):
+    for line in watched(islice(journal.read(run, layout.METRICS), manifest.lengths.metrics)):
         standing.record(line["step"], line["metrics"].get(config.validate.metric), config.validate.mode)
-    return replace(checkpoint, manifest=manifest | {"hub": manifest["hub"] | {"standing": asdict(standing)}})
+    return replace(checkpoint, manifest=replace(manifest, hub=manifest.hub._replace(standing=standing)))

@@ -1,24 +1,65 @@
-"""The counts in a run's status.json."""
+"""A run's status.json, which `show` reads while the run goes on. The keys written here are the stored format."""
 
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from distrain.plan import Plan
-from distrain.progress import Position, counters
-from distrain.runs import layout
-from distrain.runs.checkpoints import Checkpoint
+from distrain import layout
+from distrain.checkpoint.store import Checkpoint
+from distrain.schedule.plan import Plan
+from distrain.schedule.progress import Counters, Position, counters
 from distrain.storage import Location
 
+_KEYS = (
+    *("status", "reason", "step", "steps", "epoch", "updates", "skipped", "rollbacks"),
+    *("seconds", "saved", "progress"),
+)
 
-def counts_at(position: Position, plan: Plan) -> dict[str, Any]:
-    totals = {name: position.total(name) for name in ("updates", "skipped", "rollbacks")}
-    return {"step": position.step, "steps": plan.length, "epoch": position.epoch, **totals, "seconds": position.seconds}
+
+@dataclass(frozen=True)
+class RunStatus:
+    """Where a run stands. `steps` is its length, and `saved` the step of its newest checkpoint."""
+
+    status: str = "running"
+    reason: str = ""
+    step: int = 0
+    steps: int | None = None
+    epoch: int = 0
+    updates: int = 0
+    skipped: int = 0
+    rollbacks: int = 0
+    seconds: float = 0.0
+    saved: int | None = None
+    progress: Counters = field(default_factory=dict)
+
+    @classmethod
+    def read(cls, run: Location) -> "RunStatus":
+        """The file is rewritten often and not synced, so a power cut may leave it torn. That reads as a new run's."""
+        try:
+            stored: dict[str, Any] = dict((run / layout.STATUS).read_json({}))
+        except ValueError:
+            stored = {}
+        return cls(**{key: stored[key] for key in _KEYS if key in stored})
+
+    def write(self, run: Location, durable: bool = False) -> None:
+        (run / layout.STATUS).write_json({key: getattr(self, key) for key in _KEYS}, durable=durable)
+
+    def at(self, position: Position, plan: Plan) -> "RunStatus":
+        """With the counts of that position."""
+        return replace(
+            self,
+            step=position.step,
+            steps=plan.length,
+            epoch=position.epoch,
+            updates=position.total("updates"),
+            skipped=position.total("skipped"),
+            rollbacks=position.total("rollbacks"),
+            seconds=position.seconds,
+        )
 
 
 def catch_up(run: Location, last: Checkpoint, plan: Plan) -> None:
     """A kill or a full disk may have come between a run's last checkpoint and the status that tells of it."""
-    status = layout.read_status(run)
-    if status.get("saved") != last.step:
-        position = Position.restore(last.manifest["position"])
-        status |= counts_at(position, plan) | {"saved": last.step, "progress": counters(plan, position)}
-        (run / layout.STATUS).write_json(status, durable=False)
+    status, position = RunStatus.read(run), last.manifest.position
+    if status.saved != last.step:
+        replace(status.at(position, plan), saved=last.step, progress=counters(plan, position)).write(run)
     (run / layout.ERROR).remove()

@@ -44,9 +44,9 @@ class Drift:
         repeated, self._warned = self._warned, found is not None
         return None if repeated else found
 
-    def state(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, Any]:
         return {"loss": list(self._losses), "norm": list(self._norms), "best": list(self._best), "warned": self._warned}
 
-    def restore(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: dict[str, Any]) -> None:
         self._losses, self._norms, self._best = list(state["loss"]), list(state["norm"]), list(state["best"])
         self._warned = state["warned"]

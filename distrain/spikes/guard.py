@@ -3,7 +3,7 @@
 import math
 from typing import Any, Literal, NamedTuple
 
-from distrain.config.spike import Spike
+from distrain.config.sections.spike import Spike
 from distrain.spikes.drift import Drift
 from distrain.spikes.quantile import QuantileRule
 from distrain.spikes.readings import Alarm, Reading
@@ -13,9 +13,9 @@ from distrain.spikes.severity import LARGE_SHARE, Baseline, Levels
 PROBE_AT = 8
 EXPECTED_TIMES = 10
 LEVEL_AT = 32
-MOST_NON_FINITE = 32
+MAX_NON_FINITE = 32
 RELAPSE_STEPS = 50
-MOST_ROLLBACKS = 3
+MAX_ROLLBACKS = 3
 ROLLBACK_STEPS = 1000
 
 Action = Literal["update", "drift", "warn", "clip", "level", "pass", "skip", "probe", "raise", "stop"]
@@ -176,7 +176,7 @@ class Guard:
         signal, value = ("grad_norm", reading.norm) if math.isfinite(reading.loss) else ("loss", reading.loss)
         alarm = Alarm(signal, value, None, reading.worst_worker())
         self._non_finite += 1
-        if self._non_finite == MOST_NON_FINITE:
+        if self._non_finite == MAX_NON_FINITE:
             self._end_streak()  # a resumed run gets as many tries again
             return Verdict("stop", alarm)
         # Without `finite_only`, an infinite loss is still a spike in the ordinary way: it is far worse than the mean.
@@ -265,26 +265,26 @@ class Guard:
     def count_rollback(self, step: int) -> bool:
         """Returns whether the budget of rollbacks is now spent."""
         self._rollbacks = [*(earlier for earlier in self._rollbacks if step - earlier < ROLLBACK_STEPS), step]
-        return len(self._rollbacks) >= MOST_ROLLBACKS
+        return len(self._rollbacks) >= MAX_ROLLBACKS
 
     def rewind(self, state: dict[str, Any]) -> None:
         """Take back a snapshot's history. The count of rollbacks stays."""
         if state["rule"] == self._options.rule:
-            self.rule.restore(state["history"])
-        self._drift.restore(state["drift"])
+            self.rule.load_state_dict(state["history"])
+        self._drift.load_state_dict(state["drift"])
         self._baseline = Baseline()
         if "baseline" in state:  # without it, the run is judged as one that starts here, from trained weights
-            self._baseline.restore(state["baseline"])
+            self._baseline.load_state_dict(state["baseline"])
         known = state.get("known")
         self._known, self._wrecked_above = known and tuple(known), state.get("wrecked_above")
         self._end_streak()
 
-    def state(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, Any]:
         return {
             "rule": self._options.rule,
-            "history": self.rule.state(),
-            "drift": self._drift.state(),
-            "baseline": self._baseline.state(),
+            "history": self.rule.state_dict(),
+            "drift": self._drift.state_dict(),
+            "baseline": self._baseline.state_dict(),
             "known": self._known and list(self._known),
             "wrecked_above": self._wrecked_above,
             "streak": self.streak,
@@ -294,7 +294,7 @@ class Guard:
             "rollbacks": list(self._rollbacks),
         }
 
-    def restore(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: dict[str, Any]) -> None:
         self.rewind(state)
         self.streak, self._non_finite, self._rollbacks = state["streak"], state["non_finite"], list(state["rollbacks"])
         self._finite_alarms = [Reading(*reading) for reading in state["finite_alarms"]]

@@ -103,11 +103,11 @@ class QuantileRule:
         self._norm.replace(reading.norm for reading in readings)
         self._most_rows, self._remembered_for = max(reading.rows for reading in readings), self._window
 
-    def state(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, Any]:
         rows = [self._most_rows, self._remembered_for]
         return {"loss": list(self._loss.values), "norm": list(self._norm.values), "rows": rows}
 
-    def restore(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: dict[str, Any]) -> None:
         self._loss.replace(state["loss"])
         self._norm.replace(state["norm"])
         self._most_rows, self._remembered_for = state["rows"]

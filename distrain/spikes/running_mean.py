@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
-from distrain.config.spike import Spike
+from distrain.config.sections.spike import Spike
 from distrain.spikes.quantile import NORM_MARGIN, Signal
 from distrain.spikes.readings import Alarm, Reading
 
@@ -67,10 +67,10 @@ class RunningMeanRule:
         for reading in readings:
             self.accept(reading)
 
-    def state(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, Any]:
         return {"losses": [list(history) for history in self._histories], "norm": list(self._norm.values)}
 
-    def restore(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: dict[str, Any]) -> None:
         self._norm.replace(state["norm"])
         resized = len(state["losses"]) != len(self._histories)
         for rank, history in enumerate(self._histories):

@@ -71,10 +71,10 @@ class Baseline:
         leeway = max(SEVERE_TIMES * size, min(WRONG_AND_SURE, WRONG_AND_SURE_TIMES * size))
         return Levels(large, max(start, limit) + leeway, norm)
 
-    def state(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, Any]:
         return {"loss": list(self._losses), "norm": list(self._norms), "rate": list(self._rates)}
 
-    def restore(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: dict[str, Any]) -> None:
         self._losses, self._norms = list(state["loss"]), list(state["norm"])
         self._rates = deque(state["rate"], RATE_STEPS)
 

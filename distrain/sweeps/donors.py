@@ -1,7 +1,9 @@
 """Checkpoints that PBT may hand to another trial, kept where their own trial's retention does not reach."""
 
-from distrain.runs import adoption, checkpoints, layout
-from distrain.runs.checkpoints import Checkpoint
+from distrain import layout
+from distrain.checkpoint import store
+from distrain.checkpoint.store import Checkpoint
+from distrain.runs import exploit
 from distrain.storage import Location
 
 KEPT = 3  # for each trial
@@ -15,18 +17,18 @@ class Donors:
 
     def offer(self, trial: str, run: Location) -> Pointer:
         """Pins the trial's latest checkpoint, if it has one."""
-        if not (saved := checkpoints.committed(run)):
+        if not (saved := store.committed(run)):
             return {"trial": trial}
         pins = self._folder / trial
         names = sorted(pins.names(), key=int)
         name = str(int(names[-1]) + 1) if names else "0"
-        adoption.pin(saved[-1], pins / name)
+        exploit.pin(saved[-1], pins / name)
         for old in names[: 1 - KEPT]:
             (pins / old).remove()
         return {"trial": trial, "pin": name}
 
     def find(self, pointer: Pointer) -> Checkpoint | None:
-        return checkpoints.read(self._folder / pointer["trial"] / pointer["pin"]) if "pin" in pointer else None
+        return store.read(self._folder / pointer["trial"] / pointer["pin"]) if "pin" in pointer else None
 
     def clear(self) -> None:
         self._folder.remove()

@@ -7,18 +7,18 @@ from typing import Any
 
 import torch
 
+from distrain import extras
 from distrain.config.changes import may_change
-from distrain.config.cluster import Cluster
 from distrain.config.loading import assign
 from distrain.config.schema import Place, plain, read_section
-from distrain.config.settings import Config
-from distrain.config.tune import Axis, Tune
+from distrain.config.sections.cluster import Cluster
+from distrain.config.sections.run import Config
+from distrain.config.sections.tune import Axis, Tune
 from distrain.errors import InputError
 from distrain.launch import preflight
-from distrain.outputs import extras
 from distrain.seeding import seed_globals
 
-MOST_CHECKED = 16
+MAX_CHECKED = 16
 MUTABLE = ("optimizer", "optimizers", "params", "clip", "ema", "spike", "task")
 STRUCTURAL = {"use", "module", "match"}
 
@@ -37,7 +37,7 @@ def _examples(axis: Axis) -> list[Any]:
     if axis.kind == "tune":
         bounded = hasattr(axis.values[0], "lower")
         return [axis.values[0].lower, axis.values[0].sample(random_state=0)] if bounded else []
-    return axis.values[:MOST_CHECKED]
+    return axis.values[:MAX_CHECKED]
 
 
 def check(config: Config, base: str) -> Config:

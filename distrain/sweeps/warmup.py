@@ -6,10 +6,10 @@ from collections.abc import Iterator
 
 import torch
 
-from distrain.config.optimizers import Optimizer, Scheduler
-from distrain.config.settings import Config
-from distrain.curves import Curve
-from distrain.plan import Plan
+from distrain.config.sections.optimizers import Optimizer, Scheduler
+from distrain.config.sections.run import Config
+from distrain.schedule.curves import Curve
+from distrain.schedule.plan import Plan
 
 LONGEST_PLATEAU = 10_000  # a rate that has not risen for this many of its scheduler's steps is taken to have peaked
 

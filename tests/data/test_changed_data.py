@@ -18,8 +18,10 @@ from tablekit import cache_of, prepared
 import distrain
 from distrain import data
 from distrain.config.references import Use
-from distrain.data import content, pieces, sketching
-from distrain.data.lineage import lineage_of
+from distrain.data.datasets import sketching
+from distrain.data.formats import file_digests
+from distrain.data.loading import content
+from distrain.data.tables.lineage import lineage_of
 from distrain.errors import InputError
 from distrain.storage import Location
 
@@ -132,7 +134,7 @@ def test_floats_and_images_of_a_hugging_face_dataset_count(tmp_path):
 
 @pytest.mark.parametrize("most, width", [(1024, 1), (8, 600_000)])
 def test_a_change_in_the_middle_of_a_large_parquet_file_is_seen(tmp_path, monkeypatch, most, width):
-    monkeypatch.setattr(pieces, "_PIECES", most)
+    monkeypatch.setattr(file_digests, "_PIECES", most)
     values = np.arange(4_300_000)
 
     def written(name):

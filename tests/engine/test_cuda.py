@@ -7,11 +7,11 @@ import pytest
 import torch
 from forks import finish, launch
 from kit import Project, assert_same_run, fragile, series
-from test_split import plain_pytorch, ragged
+from splitkit import plain_pytorch, ragged
 
 import distrain
-from distrain.data.moving import _copy_stream, to_device
-from distrain.engine import host_copy
+from distrain.checkpoint import staging
+from distrain.data.loading.moving import _copy_stream, to_device
 
 pytestmark = pytest.mark.cuda
 ON_GPU = "cluster.gpus=1"
@@ -114,9 +114,9 @@ def test_a_step_waits_for_the_device_once_however_many_micro_batches_it_has(tmp_
 
 @pytest.mark.parametrize("roomy", [False, True], ids=["a full gpu", "a roomy gpu"])
 def test_a_host_copy_has_the_values_of_its_moment(monkeypatch, roomy):
-    monkeypatch.setattr(host_copy, "_is_roomy", lambda gpu, size: roomy)
+    monkeypatch.setattr(staging, "_is_roomy", lambda gpu, size: roomy)
     memory, state = (
-        host_copy.HostCopy(),
+        staging.StagingBuffers(),
         {"on": [torch.zeros(1 << 24, device="cuda") for _ in range(4)], "off": torch.zeros(1)},
     )
     assert memory.make_room(state, spare=0)
@@ -130,10 +130,10 @@ def test_a_host_copy_has_the_values_of_its_moment(monkeypatch, roomy):
 
 
 def test_later_kernels_do_not_wait_for_a_host_copy_on_a_roomy_gpu():
-    memory, state = host_copy.HostCopy(), torch.zeros(1 << 28, device="cuda")
+    memory, state = staging.StagingBuffers(), torch.zeros(1 << 28, device="cuda")
     memory.take(state)
     torch.cuda.current_stream().synchronize()
-    assert not host_copy._download_stream(state.device).query()
+    assert not staging._download_stream(state.device).query()
     memory.wait()
 
 

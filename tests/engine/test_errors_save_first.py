@@ -176,7 +176,7 @@ def test_a_callback_that_exits_is_saved_too(tmp_path):
 @pytest.mark.ray
 def test_on_ray_the_error_is_shown_once_and_not_retried(tmp_path, calm_pair, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent), prepend=":")
-    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent.parent), prepend=":")
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[1] / "support"), prepend=":")
     hit = slipping(tmp_path)
     (marker := tmp_path / "mid-epoch-1").touch()
     done = hit.run("cluster.workers=2")

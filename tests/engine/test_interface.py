@@ -16,7 +16,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 import distrain
-from distrain.engine.host_copy import HostCopy
+from distrain.checkpoint.staging import StagingBuffers
 
 DATA = {"train": "t.parquet", "valid": "t.parquet", "shuffle": False}
 COUNTING = {"use": "torch.optim:SGD", "lr": 1.0}
@@ -262,7 +262,7 @@ def test_each_optimizers_turn_gets_the_batch_as_it_was_loaded(tmp_path):
 
 def test_a_run_that_has_ended_holds_no_copy_of_its_state(tmp_path):
     def copies():
-        return sum(type(each) is HostCopy for each in gc.get_objects())
+        return sum(type(each) is StagingBuffers for each in gc.get_objects())
 
     project = Project(tmp_path, task="samples.py:Level", data={"train": "t.parquet"}, epochs=1, batch_size=1)
     project.table(v=[1.0] * 40).train("dir=" + str(tmp_path / "first"))  # torch's lazy imports keep frames alive

@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 from kit import TESTS, vectors
 from spikekit import reading, verdicts
 
-from distrain.config.spike import Spike
+from distrain.config.sections.spike import Spike
+from distrain.engine.optim.loss_scale import LossScale
 from distrain.spikes.guard import Guard
 from distrain.spikes.readings import Reading
-from distrain.spikes.scale import LossScale
 
 CASES = vectors("spike")["cases"]
 CALM = [reading(1.0)] * 40
@@ -129,7 +129,7 @@ def test_a_stored_guard_that_knows_no_start_goes_by_its_history():
     for step, each in enumerate(CALM):
         first.judge(step, each)
     kept = ("rule", "history", "drift", "streak", "finite_alarms", "non_finite", "rollbacks")
-    second.restore({name: first.state()[name] for name in kept})
+    second.load_state_dict({name: first.state_dict()[name] for name in kept})
     found = [second.judge(step, reading(loss)).action for step, loss in enumerate([5.0, 5.0, 500.0], start=40)]
     assert found == ["warn", "warn", "skip"]
 
@@ -168,7 +168,7 @@ def test_after_a_resize_every_worker_has_the_first_ones_history():
     options = Spike(rule="running_mean", action="skip")
     before, after = Guard(options, workers=2), Guard(options, workers=3)
     before.judge(0, Reading(50.5, 1.0, 2, [1.0, 100.0], [1, 1]))
-    after.restore(before.state())
+    after.load_state_dict(before.state_dict())
     assert after.judge(1, Reading(2.0, 1.0, 3, [1.0, 4.0, 1.0], [1, 1, 1])).alarm == ("loss", 4.0, 3.0, 1)
 
 
@@ -181,7 +181,7 @@ def test_a_guard_restored_at_any_step_gives_the_verdicts_of_an_unbroken_one(seed
     readings = list(map(reading, losses, norms, rows.tolist(), rates.tolist()))
     first, second = Guard(Spike(rule=rule)), Guard(Spike(rule=rule))
     found = [first.judge(step, readings[step]) for step in range(cut)]
-    second.restore(first.state())
+    second.load_state_dict(first.state_dict())
     found += [second.judge(step, readings[step]) for step in range(cut, 400)]
     assert repr(found) == repr(verdicts(readings, rule=rule))  # as text, since NaN is not equal to itself
 

@@ -1,28 +1,30 @@
 """The first step's probe: before a split step is taken, see that its loss does not depend on how it is split."""
 
 from distrain.data.source import Source
-from distrain.engine.learner import Learner
+from distrain.engine.parallel.world import World
 from distrain.engine.probe.comparison import Comparison, compare
 from distrain.engine.probe.same_rows import require_same_rows
-from distrain.engine.team import Team
+from distrain.engine.train_state import TrainState
 from distrain.errors import InputError
 from distrain.runs.attempt import Attempt
 
 MAX_ROWS = 8
 
 
-def probe_first_step(attempt: Attempt, team: Team, learner: Learner, source: Source) -> str | None:
+def probe_first_step(attempt: Attempt, world: World, train_state: TrainState, source: Source) -> str | None:
     """A collective. Refuses a task whose objective the cluster would decide. Returns what there is to say, if any."""
     plan, size = attempt.plan, attempt.micro_batch_size
-    require_same_rows(attempt.config.data, team, source, min(size, plan.epoch_rows, MAX_ROWS))
+    require_same_rows(attempt.config.data, world, source, min(size, plan.epoch_rows, MAX_ROWS))
     largest_step = min(plan.batch_size * max([1, *plan.accumulate.values()]), plan.epoch_rows)
     if size >= largest_step:
         return None
     found = None
-    if team.leads:
+    if world.is_rank_zero:
         rows = min(largest_step, 2 * size, MAX_ROWS)  # more might not fit where a micro-batch does
-        found = tuple(compare(learner.task, attempt.config, source, team.device, rows, attempt.curve_steps, brief=True))
-    return _verdict(Comparison(*team.share(found)), size, attempt.micro_batch_size_is_set)
+        found = tuple(
+            compare(train_state.task, attempt.config, source, world.device, rows, attempt.curve_steps, brief=True)
+        )
+    return _verdict(Comparison(*world.share(found)), size, attempt.micro_batch_size_is_set)
 
 
 def _verdict(found: Comparison, size: int, is_set: bool) -> str | None:

@@ -10,16 +10,16 @@ from typing import NamedTuple
 
 import torch
 
-from distrain.config.settings import Config
-from distrain.data.functions import building
+from distrain.config.sections.run import Config
+from distrain.data.loading.functions import building
 from distrain.data.source import Source
 from distrain.engine.forward import context
+from distrain.engine.model.object_snapshot import ObjectSnapshot
 from distrain.engine.probe.passes import Conditions, Measured, Passes, Piece
 from distrain.engine.probe.slicing import rows_of
-from distrain.engine.probe.snapshot import Snapshot
 from distrain.engine.probe.steady import Obstacle
 from distrain.errors import InputError
-from distrain.plan import MicroBatch
+from distrain.schedule.plan import MicroBatch
 from distrain.task import Task
 
 TOLERANCE = 1e-3
@@ -56,7 +56,7 @@ def compare(
 
     `length` is the number of steps that the curves span.
     """
-    snapshot, found = Snapshot(task, lazy=True), []
+    snapshot, found = ObjectSnapshot(task, lazy=True), []
     with building(config.seed), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         for turn in config.turns:

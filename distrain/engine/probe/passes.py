@@ -11,15 +11,15 @@ import numpy as np
 import torch
 from torch import nn
 
-from distrain.config.settings import Config
-from distrain.engine.attributes import Attributes
+from distrain.checkpoint.weights import plain_name
+from distrain.config.sections.run import Config
 from distrain.engine.forward import Forward
-from distrain.engine.optimizers import trained_parameters
-from distrain.engine.probe.snapshot import Snapshot
+from distrain.engine.metrics.loss_outputs import LossOutputs
+from distrain.engine.model.attributes import Attributes
+from distrain.engine.model.object_snapshot import ObjectSnapshot
+from distrain.engine.optim.scheduled_optimizer import trained_parameters
 from distrain.engine.probe.steady import Obstacle, Steady
-from distrain.engine.results import Results
-from distrain.plan import MicroBatch
-from distrain.runs.weights import plain_name
+from distrain.schedule.plan import MicroBatch
 from distrain.seeding import OwnGenerators, Purpose, derive
 from distrain.task import Context, Task
 
@@ -74,7 +74,9 @@ class Measured(NamedTuple):
 class Passes:
     """Of one optimizer's turn. BatchNorm modules use their running statistics, so that the rest can be judged."""
 
-    def __init__(self, task: Task, config: Config, device: torch.device, ctx: Context, snapshot: Snapshot) -> None:
+    def __init__(
+        self, task: Task, config: Config, device: torch.device, ctx: Context, snapshot: ObjectSnapshot
+    ) -> None:
         self._task, self._config, self._device, self._ctx, self._snapshot = task, config, device, ctx, snapshot
         self._trained = list(trained_parameters(task, config.turns[ctx.optimizer or ""]).values())
         self._watched = _smallest(self._trained)
@@ -116,7 +118,7 @@ class Passes:
         row_levels = [0.999 if row % 3 else 0.001 for row in rows]
         steady = Steady(conditions.level, row_levels, conditions.jitter, self._snapshot.before_write)
         with _in_plain_operators(self._device), steady:  # the backward pass too, which may compute dropout again
-            where, results = MicroBatch(0, 0, 0, 0, piece.rows), Results(self._config.task.name)
+            where, results = MicroBatch(0, 0, 0, 0, piece.rows), LossOutputs(self._config.task.name)
             loss = self._forwards[key](piece.batch, where, self._ctx, results)
             if loss.objective is not None and loss.count:
                 gradients = self._gradients_of(loss.objective.float() * loss.weight)

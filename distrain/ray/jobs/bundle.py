@@ -13,7 +13,7 @@ from distrain.config.loading import decode, load_config, parse_overrides, storab
 from distrain.config.mentions import Key, Mention, mentions, texts
 from distrain.config.schema import Place
 from distrain.errors import InputError
-from distrain.ray.luggage import Luggage, own_files, zipped
+from distrain.ray.upload.files import UploadFiles, own_files, zipped
 from distrain.redaction import redact, register, secrets_in
 from distrain.storage import is_url
 
@@ -68,7 +68,7 @@ def _of_config(file: str, config: Any, overrides: Sequence[str]) -> Bundle:
     values, base, here = storable(config), os.path.dirname(file), os.getcwd()
     found = [(each, path) for each in mentions(values) if (path := _local(each, base, config.task.place.overridden))]
     folders = [base, *(os.path.dirname(path) for each, path in found if each.kind == "code" and os.path.isfile(path))]
-    luggage = Luggage.gather(folders, [replace(each, path=path) for each, path in found if each.kind != "code"])
+    luggage = UploadFiles.gather(folders, [replace(each, path=path) for each, path in found if each.kind != "code"])
     files = sorted({file, *luggage.files})
     root = os.path.commonpath([here, *map(os.path.dirname, files)])
 
@@ -123,12 +123,12 @@ def _pins(file: str, overrides: Sequence[str], values: dict[str, Any], sent: set
         yield f"cluster.include={json.dumps(included, ensure_ascii=False)}"
 
 
-def _note(mention: Mention, path: str, luggage: Luggage) -> str:
+def _note(mention: Mention, path: str, luggage: UploadFiles) -> str:
     fix = "give its whole path on the cluster" if mention.kind == "argument" else "every host must have it at that path"
     return f"{mention.setting}: {path} is not sent, as {luggage.left[path]}; {fix}"
 
 
-def _notes_on(unsent: list[str], luggage: Luggage) -> list[str]:
+def _notes_on(unsent: list[str], luggage: UploadFiles) -> list[str]:
     keys = [path for path in unsent if os.path.abspath(path) in luggage.keys]
     others = [path for path in unsent if path not in keys]
     notes = [f"{path} looks like a key file, so it is sent only if cluster.include names it" for path in keys[:10]]

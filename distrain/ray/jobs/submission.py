@@ -12,11 +12,11 @@ from pathlib import Path
 from typing import Any
 
 from distrain.config import text
+from distrain.console.formatting import counted, duration, printable
 from distrain.errors import InputError, Interrupted, RunFailed
-from distrain.outputs.words import counted, duration, printable
 from distrain.ray.jobs.bundle import bundle
 from distrain.ray.jobs.dashboard import Dashboard, Unreachable
-from distrain.ray.luggage import remedy
+from distrain.ray.upload.files import remedy
 from distrain.redaction import redact, register
 
 STOP_SECONDS = 600  # for a stopped job to finish its step and save; Ray would kill it after 3
@@ -38,30 +38,30 @@ def submit(
     dashboard, work = Dashboard(address), bundle(target, overrides)
     dashboard.check()
     for note in work.notes:
-        _say(note)
-    _say(f"Sending distrain and {counted(len(work.files), 'file')} ({len(work.archive) / 1e6:.1f} MB)")
+        _log(note)
+    _log(f"Sending distrain and {counted(len(work.files), 'file')} ({len(work.archive) / 1e6:.1f} MB)")
     name = re.sub(r"[^\w-]+", "-", work.dir.partition("?")[0].rstrip("/").rpartition("/")[2], flags=re.ASCII)
     job = f"distrain-{name[:40]}-{secrets.token_hex(3)}"
     dashboard.start(job, work.command, runtime_env | {"working_dir": dashboard.upload(work.archive)})
     where = f"--address {shlex.quote(dashboard.url)} {job}"
     commands = f"\n  follow it: ray job logs --follow {where}\n  stop it:   ray job stop {where}"
-    _say(f"Submitted {job}, which writes to {work.dir} on the cluster{commands}")
+    _log(f"Submitted {job}, which writes to {work.dir} on the cluster{commands}")
     if detach:
         return 0
     log = _Log()
     try:
         details = _follow(dashboard, job, log)
     except KeyboardInterrupt:
-        _say(f"The job goes on without this command.{commands}")
+        _log(f"The job goes on without this command.{commands}")
         raise Interrupted() from None
     except Unreachable as error:
         raise RunFailed(f"{error}, for {duration(RECONNECT_SECONDS)} now. The job may well go on.{commands}") from None
     if details["status"] == "FAILED" and (advice := remedy(log.end, work.unsent)) and advice not in log.end:
-        _say(advice)
+        _log(advice)
     return _status(details, variables)
 
 
-def _say(message: str) -> None:
+def _log(message: str) -> None:
     print(printable(message), file=sys.stderr, flush=True)
 
 
@@ -118,7 +118,7 @@ def _follow(dashboard: Dashboard, job: str, log: _Log) -> dict[str, Any]:
         except Unreachable as error:
             if lost_at is None:
                 lost_at = time.monotonic()
-                _say(f"{error}; trying again")
+                _log(f"{error}; trying again")
             if time.monotonic() - lost_at > RECONNECT_SECONDS:
                 raise
         time.sleep(2 if lost_at else 0.2)
@@ -129,7 +129,7 @@ def _status(details: Mapping[str, Any], variables: Mapping[str, str]) -> int:
     if details["status"] == "SUCCEEDED":
         return 0
     if details["status"] == "STOPPED":
-        _say("The job was stopped. Submit it again to go on from its last checkpoint.")
+        _log("The job was stopped. Submit it again to go on from its last checkpoint.")
         return 128 + signal.SIGTERM
     if code is None:  # it never ran, or its host died. Ray's account may quote the job's environment
         message = _FRAME.sub("", redact(str(details.get("message")).strip()))
@@ -139,5 +139,5 @@ def _status(details: Mapping[str, Any], variables: Mapping[str, str]) -> int:
     if code == 127:
         raise InputError("the head has no `python` on its PATH; activate the environment before `ray start`")
     if code < 0:
-        _say(f"The job was killed by signal {-code}. Submit it again to go on from its last checkpoint.")
+        _log(f"The job was killed by signal {-code}. Submit it again to go on from its last checkpoint.")
     return int(code if code > 0 else 128 - code)

@@ -4,10 +4,13 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from distrain.metrics.ranking import usable
-from distrain.runs import checkpoints, journal, layout
-from distrain.runs.run import watched
-from distrain.sweeps.ledger import Entry, Ledger
+from distrain import layout
+from distrain.checkpoint import store
+from distrain.metrics.ranking import usable, watched
+from distrain.runs import journal
+from distrain.runs.metadata import TrialRecord
+from distrain.runs.status import RunStatus
+from distrain.sweeps.sweep_state import SweepState
 
 Result = dict[str, Any]
 SCORE = "score"
@@ -26,14 +29,18 @@ def result(metrics: Mapping[str, Any], value: float | None, mode: str, number: i
     return known | {SCORE: score, ROWS: rows, "step": step, "training_iteration": number}
 
 
-def history(ledger: Ledger, entry: Entry) -> list[Result]:
+def history(sweep_state: SweepState, entry: TrialRecord) -> list[Result]:
     """A trial's stored validations, less those that an open trial is going to make again."""
-    run, metric, mode = ledger.folder_of(entry), ledger.config.validate.metric, ledger.config.validate.mode
+    run, metric, mode = (
+        sweep_state.folder_of(entry),
+        sweep_state.config.validate.metric,
+        sweep_state.config.validate.mode,
+    )
     up_to = math.inf
     if entry.state == "open":
-        saved = checkpoints.committed(run)
-        up_to = saved[-1].manifest["position"]["validated"] if saved else 0
-    length = layout.read_status(run).get("steps", 0)
+        saved = store.committed(run)
+        up_to = saved[-1].manifest.position.validated if saved else 0
+    length = RunStatus.read(run).steps or 0
     return [
         result(line["metrics"], line["metrics"].get(metric), mode, number, line["step"], line["rows"])
         | {LENGTH: max(length, line["step"], 1), WARMUP: 0}

@@ -14,9 +14,8 @@ from ray.tune.schedulers import (
     TrialScheduler,
 )
 
-from distrain.config.tune import LISTS
+from distrain.config.sections.tune import LISTS
 from distrain.errors import InputError
-from distrain.plan import Plan
 from distrain.ray import internals
 from distrain.ray.tune import results
 from distrain.ray.tune.dispatch import Dispatcher
@@ -24,16 +23,17 @@ from distrain.ray.tune.results import ROWS, SCORE, Result
 from distrain.ray.tune.searching import Search, Supply
 from distrain.ray.tune.space import Space
 from distrain.ray.tune.stopping import LaggedMedianScheduler, PatientASHA, PatientMedian
+from distrain.schedule.plan import Plan
 from distrain.seeding import Purpose, derive, seed_globals
 from distrain.sweeps import stopping
-from distrain.sweeps.ledger import Ledger
+from distrain.sweeps.sweep_state import SweepState
 
 USUAL_GRACE = 1 / 16  # for asha and median
 
 
-def build_scheduler(ledger: Ledger, space: Space, plan: Plan) -> TrialScheduler:
+def build_scheduler(sweep_state: SweepState, space: Space, plan: Plan) -> TrialScheduler:
     """`plan` is a typical trial's."""
-    options, rule = ledger.tune, ledger.config.validate
+    options, rule = sweep_state.tune, sweep_state.config.validate
 
     def rows_after(steps: int) -> int:
         last = plan.step(steps - 1)
@@ -88,25 +88,25 @@ class Steering(TrialScheduler):
     decision on to the trial's workers."""
 
     def __init__(
-        self, inner: TrialScheduler, ledger: Ledger, search: Search, supply: Supply, dispatcher: Dispatcher
+        self, inner: TrialScheduler, sweep_state: SweepState, search: Search, supply: Supply, dispatcher: Dispatcher
     ) -> None:
         super().__init__()
-        self._inner, self._ledger, self._search, self._supply = inner, ledger, search, supply
+        self._inner, self._sweep_state, self._search, self._supply = inner, sweep_state, search, supply
         self._dispatcher = dispatcher
-        self._past = [entry for entry in ledger.entries if entry.state != "open"]
+        self._past = [entry for entry in sweep_state.entries if entry.state != "open"]
         self._unstarted: list[Trial] = []
 
     def on_trial_add(self, tune_controller: Any, trial: Trial) -> None:
         entry, past, self._past = self._supply.entries[trial.trial_id], self._past, []
         self._dispatcher.know(trial.trial_id, entry)
         self._unstarted.append(trial)
-        history = results.history(self._ledger, entry)
+        history = results.history(self._sweep_state, entry)
         if is_population(self._inner):
             self._inner.on_trial_add(tune_controller, trial)
             if history and isinstance(self._inner, PopulationBasedTraining):
                 internals.remind_pbt(self._inner, trial, history[-1])
             return
-        retold: list[Any] = [(_Past(each.name, each.point), results.history(self._ledger, each)) for each in past]
+        retold: list[Any] = [(_Past(each.name, each.point), results.history(self._sweep_state, each)) for each in past]
         for stand_in, told in [*retold, (trial, history)]:
             self._inner.on_trial_add(tune_controller, stand_in)
             for result in told:
@@ -117,7 +117,7 @@ class Steering(TrialScheduler):
         entry = self._supply.entries[trial.trial_id]
         self._search.observe(entry, result)
         with self._dispatcher.global_state:  # PBT draws from the global generators
-            seed_globals(derive(self._ledger.config.seed, Purpose.SEARCH, int(entry.name), result["step"]))
+            seed_globals(derive(self._sweep_state.config.seed, Purpose.SEARCH, int(entry.name), result["step"]))
             decision: str = self._inner.on_trial_result(tune_controller, trial, result)
         if decision == self.STOP:
             self._dispatcher.stop(entry)
@@ -145,7 +145,7 @@ class Steering(TrialScheduler):
         self._inner.on_trial_error(tune_controller, trial)
 
     def choose_trial_to_run(self, tune_controller: Any) -> Trial | None:
-        self._ledger.note_time()
+        self._sweep_state.note_time()
         live = list(tune_controller.get_live_trials())
         if self._dispatcher.halted():
             for trial in live:

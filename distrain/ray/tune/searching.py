@@ -12,7 +12,8 @@ from distrain.metrics.ranking import ranked
 from distrain.ray.tune import results
 from distrain.ray.tune.results import SCORE, Result
 from distrain.ray.tune.space import Point, SeededSearch, Space
-from distrain.sweeps.ledger import Entry, Ledger
+from distrain.runs.metadata import TrialRecord
+from distrain.sweeps.sweep_state import SweepState
 
 
 class Search:
@@ -22,12 +23,12 @@ class Search:
     proposes anything else, it gets the rest through `add_evaluated_point`, if it has that.
     """
 
-    def __init__(self, ledger: Ledger, space: Space) -> None:
-        self._ledger, self._space = ledger, space
-        self._searcher, self._most = _searcher(ledger, space), space.most_trials(ledger.tune)
+    def __init__(self, sweep_state: SweepState, space: Space) -> None:
+        self._sweep_state, self._space = sweep_state, space
+        self._searcher, self._most = _searcher(sweep_state, space), space.most_trials(sweep_state.tune)
         is_stateless = isinstance(self._searcher, SeededSearch)
-        self._proposals = len(ledger.entries) if is_stateless else 0
-        self._unclaimed = [] if is_stateless else list(ledger.entries)  # stored, and not proposed in this start
+        self._proposals = len(sweep_state.entries) if is_stateless else 0
+        self._unclaimed = [] if is_stateless else list(sweep_state.entries)  # stored, and not proposed in this start
         self._ids: dict[str, str] = {}  # the searcher's own, for the trials whose end it waits for
         self._added: set[str] = set()
         self._takes_points = True
@@ -35,9 +36,9 @@ class Search:
 
     @property
     def exhausted(self) -> bool:
-        return self._spent or len(self._ledger.entries) >= self._most
+        return self._spent or len(self._sweep_state.entries) >= self._most
 
-    def propose(self) -> Entry | None:
+    def propose(self) -> TrialRecord | None:
         while not self.exhausted:
             trial_id = f"{self._proposals:03}"
             point = self._searcher.suggest(trial_id)
@@ -50,32 +51,32 @@ class Search:
             elif self._add_points():
                 self._searcher.on_trial_complete(trial_id, error=True)  # it was proposed without knowing those
             else:
-                entry = self._ledger.add(self._space.params(point), point)
+                entry = self._sweep_state.add(self._space.params(point), point)
                 self._ids[entry.name] = trial_id
                 return entry
         return None
 
-    def observe(self, entry: Entry, result: Result) -> None:
+    def observe(self, entry: TrialRecord, result: Result) -> None:
         if entry.name in self._ids:
             self._searcher.on_trial_result(self._ids[entry.name], result)
 
-    def conclude(self, entry: Entry) -> None:
+    def conclude(self, entry: TrialRecord) -> None:
         if entry.state != "open" and entry.name in self._ids:
             best = self._best(entry)
             self._searcher.on_trial_complete(self._ids.pop(entry.name), best, error=best is None)
 
-    def _best(self, entry: Entry) -> Result | None:
+    def _best(self, entry: TrialRecord) -> Result | None:
         """A trial is judged by its best validation, not its last."""
-        known = results.history(self._ledger, entry) if entry.state in ("finished", "stopped") else []
-        return next(iter(ranked(known, lambda each: each[SCORE], self._ledger.config.validate.mode)), None)
+        known = results.history(self._sweep_state, entry) if entry.state in ("finished", "stopped") else []
+        return next(iter(ranked(known, lambda each: each[SCORE], self._sweep_state.config.validate.mode)), None)
 
-    def _claim(self, entry: Entry, trial_id: str) -> None:
+    def _claim(self, entry: TrialRecord, trial_id: str) -> None:
         self._unclaimed.remove(entry)
         if entry.name in self._added:  # it would count twice
             self._searcher.on_trial_complete(trial_id, error=True)
             return
         self._ids[entry.name] = trial_id
-        for result in results.history(self._ledger, entry):
+        for result in results.history(self._sweep_state, entry):
             self.observe(entry, result)
         self.conclude(entry)
 
@@ -97,8 +98,8 @@ class Search:
         return learnt
 
 
-def _searcher(ledger: Ledger, space: Space) -> Searcher:
-    chosen, config = ledger.tune.search, ledger.config
+def _searcher(sweep_state: SweepState, space: Space) -> Searcher:
+    chosen, config = sweep_state.tune.search, sweep_state.config
     if chosen == "random":
         return SeededSearch(space, config.seed)
     if chosen == "optuna":
@@ -130,12 +131,14 @@ class Supply(SearchAlgorithm):
     searcher knows as much as it can.
     """
 
-    def __init__(self, search: Search, waiting: list[Entry], most_live: float, halted: Callable[[], bool]) -> None:
+    def __init__(
+        self, search: Search, waiting: list[TrialRecord], most_live: float, halted: Callable[[], bool]
+    ) -> None:
         self._search, self._waiting, self._most_live, self._halted = search, waiting, most_live, halted
         self._given = _Given()
         self._generator = SearchGenerator(self._given)
         self._live: list[Trial] = []
-        self.entries: dict[str, Entry] = {}
+        self.entries: dict[str, TrialRecord] = {}
 
     def add_configurations(self, experiments: Any) -> None:
         self._generator.add_configurations(experiments)

@@ -9,7 +9,7 @@ from ray import tune
 from ray.tune.search import Searcher
 from ray.tune.search.sample import Domain, Function
 
-from distrain.config.tune import LISTS, Axis, Tune
+from distrain.config.sections.tune import LISTS, Axis, Tune
 from distrain.redaction import secrets_in
 from distrain.seeding import Purpose, derive
 

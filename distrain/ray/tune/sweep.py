@@ -12,33 +12,35 @@ from itertools import islice
 import ray
 from ray import tune
 
-from distrain import data
-from distrain.config.data import Data
-from distrain.config.settings import Config
+from distrain import data, layout, trackers
+from distrain.checkpoint import store
+from distrain.config.sections.data import Data
+from distrain.config.sections.run import Config
+from distrain.console import formatting, trial_table
+from distrain.console.progress import Console
+from distrain.console.sweep_progress import SweepProgress
 from distrain.errors import InputError, Interrupted, RunFailed
 from distrain.launch import preflight, torchrun
 from distrain.launch.signals import Signals
-from distrain.outputs import trackers, trials, words
-from distrain.outputs.board import Board
-from distrain.outputs.console import Console
-from distrain.ray import embedded, switchboard
-from distrain.ray.connection import connected
-from distrain.ray.room import Demand
-from distrain.ray.scouting import check_hosts
+from distrain.ray import driver_rpc
+from distrain.ray.cluster import embedded
+from distrain.ray.cluster.connection import connected
+from distrain.ray.cluster.host_checks import check_hosts
+from distrain.ray.cluster.resources import Demand
 from distrain.ray.training import prepare_data
 from distrain.ray.tune.dispatch import Dispatcher
-from distrain.ray.tune.pools import Pools
 from distrain.ray.tune.proxy import Proxy
 from distrain.ray.tune.scheduling import Steering, build_scheduler, is_population
 from distrain.ray.tune.searching import Search, Supply
 from distrain.ray.tune.space import Space
-from distrain.runs import checkpoints, layout
+from distrain.ray.tune.supervisors import Supervisors
+from distrain.results.run import open_run
+from distrain.results.sweep import Sweep
 from distrain.runs.attempt import plan_of
-from distrain.runs.run import open_run
-from distrain.runs.sweep import Sweep
+from distrain.runs.metadata import SweepMetadata, TrialRecord
 from distrain.sweeps import ended
-from distrain.sweeps.ledger import Entry, Ledger
-from distrain.sweeps.trials import MOST_CHECKED, largest_cluster, trial_config
+from distrain.sweeps.sweep_state import SweepState
+from distrain.sweeps.trials import MAX_CHECKED, largest_cluster, trial_config
 
 TUNE_SETTINGS = {
     "RAY_AIR_NEW_OUTPUT": "0",  # the newer output cannot be silenced
@@ -55,33 +57,37 @@ def run_sweep(config: Config, typical: Config, base: str) -> Sweep:
         raise InputError("a sweep runs on Ray; start it without torchrun")
     with Signals().caught() as signals:
         console = Console()
-        with Ledger(config, base, console.warn) as ledger:
-            space = Space(ledger.tune.space)
-            if (most := space.most_trials(ledger.tune)) < (ledger.tune.trials or 0):
-                console.warn(f"tune.trials is {ledger.tune.trials}, but the grid has only {most} points to try")
-            search = Search(ledger, space)
-            over = [entry for entry in ledger.entries if entry.state in ("finished", "stopped")]
+        with SweepState(config, base, console.warn) as sweep_state:
+            space = Space(sweep_state.tune.space)
+            if (most := space.most_trials(sweep_state.tune)) < (sweep_state.tune.trials or 0):
+                console.warn(f"tune.trials is {sweep_state.tune.trials}, but the grid has only {most} points to try")
+            search = Search(sweep_state, space)
+            over = [entry for entry in sweep_state.entries if entry.state in ("finished", "stopped")]
 
             def halted() -> bool:
-                return bool(signals) or ledger.lease.lost or ledger.out_of_time
+                return bool(signals) or sweep_state.lease.lost or sweep_state.out_of_time
 
-            if not halted() and (not search.exhausted or any(entry.state == "open" for entry in ledger.entries)):
-                cluster = largest_cluster(ledger.tune, typical, base)
-                with connected(cluster, ledger.folder / layout.RAY_LOG, ledger.tune.concurrent or 1):
-                    _run_trials(ledger, typical, space, search, console, signals, halted)
+            if not halted() and (not search.exhausted or any(entry.state == "open" for entry in sweep_state.entries)):
+                cluster = largest_cluster(sweep_state.tune, typical, base)
+                with connected(cluster, sweep_state.folder / layout.RAY_LOG, sweep_state.tune.concurrent or 1):
+                    _run_trials(sweep_state, typical, space, search, console, signals, halted)
             else:
-                _begin(ledger, space)
-            if ledger.lease.lost:
-                raise InputError(f"{ledger.folder} was taken over by another process, as this one's lease had lapsed")
-            ledger.end(*_ending(ledger, search, bool(signals)))
+                _begin(sweep_state, space)
+            if sweep_state.lease.lost:
+                raise InputError(
+                    f"{sweep_state.folder} was taken over by another process, as this one's lease had lapsed"
+                )
+            sweep_state.end(*_outcome(sweep_state, search, bool(signals)))
             if not signals:
-                _catch_up(ledger, over, Board(console, config.validate))
-    sweep = Sweep(ledger.folder, layout.read_facts(ledger.folder, layout.SWEEP) or {})
-    for line in trials.outcome(sweep):
-        console.say(line)
-    if any(entry.state in ("open", "failed") for entry in ledger.entries):
-        more = " tune.budget=MORE" if ledger.out_of_time else ""
-        console.say(f"To go on: distrain resume {shlex.quote(words.short_path(sweep.dir))}{more}")
+                _catch_up(sweep_state, over, SweepProgress(console, config.validate))
+    metadata = SweepMetadata.read(sweep_state.folder)
+    assert metadata
+    sweep = Sweep(sweep_state.folder, metadata)
+    for line in trial_table.outcome(sweep):
+        console.log(line)
+    if any(entry.state in ("open", "failed") for entry in sweep_state.entries):
+        more = " tune.budget=MORE" if sweep_state.out_of_time else ""
+        console.log(f"To go on: distrain resume {shlex.quote(formatting.short_path(sweep.dir))}{more}")
     if sweep.status == "interrupted":
         raise Interrupted(signals.received or signal.SIGTERM)
     if sweep.status == "failed":
@@ -89,44 +95,44 @@ def run_sweep(config: Config, typical: Config, base: str) -> Sweep:
     return sweep
 
 
-def _begin(ledger: Ledger, space: Space) -> None:
+def _begin(sweep_state: SweepState, space: Space) -> None:
     """Nothing that follows refuses the config."""
-    ledger.begin()
-    if not ledger.lease.lost:
-        ended.review(ledger, space.params)
+    sweep_state.begin()
+    if not sweep_state.lease.lost:
+        ended.review(sweep_state, space.params)
 
 
-def _catch_up(ledger: Ledger, entries: list[Entry], board: Board) -> None:
+def _catch_up(sweep_state: SweepState, entries: list[TrialRecord], board: SweepProgress) -> None:
     """Gives the trackers what they lack of trials that were over before this start."""
-    if not ledger.config.log.to or not entries:
+    if not sweep_state.config.log.to or not entries:
         return
-    board.say(f"Bringing the trackers up to date with {words.counted(len(entries), 'earlier trial')}")
+    board.log(f"Bringing the trackers up to date with {formatting.counted(len(entries), 'earlier trial')}")
     for entry in entries:
-        if not ledger.lease.lost and (saved := checkpoints.committed(ledger.folder_of(entry))):
+        if not sweep_state.lease.lost and (saved := store.committed(sweep_state.folder_of(entry))):
             warn = board.watcher(entry).warn
             try:
-                config = replace(open_run(ledger.folder_of(entry)).config, log=ledger.config.log)
+                config = replace(open_run(sweep_state.folder_of(entry)).config, log=sweep_state.config.log)
             except InputError as error:
                 warn(f"not sent to the trackers: {error}")
             else:
                 trackers.catch_up(config, saved[-1], warn)
 
 
-def _ending(ledger: Ledger, search: Search, interrupted: bool) -> tuple[str, str]:
-    states = {entry.state for entry in ledger.entries}
+def _outcome(sweep_state: SweepState, search: Search, interrupted: bool) -> tuple[str, str]:
+    states = {entry.state for entry in sweep_state.entries}
     if interrupted:
         return "interrupted", ""
     if states and states <= {"failed", "diverged"}:
         return "failed", "every trial failed"
     if "open" not in states and search.exhausted:
         return "finished", ""
-    if ledger.out_of_time:
+    if sweep_state.out_of_time:
         return "finished", "its budget of time is spent"
     return "failed", f"Tune ended before the trials did; see {layout.RAY_LOG}"
 
 
 def _run_trials(
-    ledger: Ledger,
+    sweep_state: SweepState,
     typical: Config,
     space: Space,
     search: Search,
@@ -136,21 +142,21 @@ def _run_trials(
 ) -> None:
     with signals.caught():  # ray.init has put in a handler of its own
         demand = Demand.at_start(typical.cluster, console.warn, halted)
-        check_hosts(demand, ledger.folder, ledger.lease.token)
-        scheduler = build_scheduler(ledger, space, plan_of(typical, _meet_data(ledger, typical, space)))
-        waiting = [entry for entry in ledger.entries if entry.state == "open"]
-        left = len(waiting) + space.most_trials(ledger.tune) - len(ledger.entries)
-        board = Board(console, ledger.config.validate)
+        check_hosts(demand, sweep_state.folder, sweep_state.lease.token)
+        scheduler = build_scheduler(sweep_state, space, plan_of(typical, _meet_data(sweep_state, typical, space)))
+        waiting = [entry for entry in sweep_state.entries if entry.state == "open"]
+        left = len(waiting) + space.most_trials(sweep_state.tune) - len(sweep_state.entries)
+        board = SweepProgress(console, sweep_state.config.validate)
         with (
-            contextlib.closing(_pools(ledger, typical, demand, max(left, len(waiting)), board)) as pools,
+            contextlib.closing(_pools(sweep_state, typical, demand, max(left, len(waiting)), board)) as pools,
             signals.caught(patient=True),
             board.live(),
         ):
-            _begin(ledger, space)
-            dispatcher = Dispatcher(ledger, space, pools, board, halted, typical.data)
+            _begin(sweep_state, space)
+            dispatcher = Dispatcher(sweep_state, space, pools, board, halted, typical.data)
             supply = Supply(search, waiting, math.inf if is_population(scheduler) else len(pools), dispatcher.halted)
             try:
-                _run_tune(dispatcher, supply, Steering(scheduler, ledger, search, supply, dispatcher))
+                _run_tune(dispatcher, supply, Steering(scheduler, sweep_state, search, supply, dispatcher))
                 dispatcher.finish()
             except BaseException as error:
                 dispatcher.fatal = error
@@ -160,15 +166,15 @@ def _run_trials(
                 raise dispatcher.fatal
 
 
-def _meet_data(ledger: Ledger, typical: Config, space: Space) -> int:
+def _meet_data(sweep_state: SweepState, typical: Config, space: Space) -> int:
     """Refuses data that has changed since a trial was trained on it. Returns a typical trial's training rows."""
-    cache, met = ledger.folder / layout.PREPARED, list[Data]()
+    cache, met = sweep_state.folder / layout.PREPARED, list[Data]()
     prepare_data(typical, cache)
     searched = any(key.partition(".")[0] == "data" for key in space.axes)
-    for entry in islice(filter(ledger.has_saved, ledger.entries), None if searched else 1):
+    for entry in islice(filter(sweep_state.has_saved, sweep_state.entries), None if searched else 1):
         try:
-            config = trial_config(ledger.config, ledger.base, space.params(entry.point))
-            if config.data in met or len(met) == MOST_CHECKED:
+            config = trial_config(sweep_state.config, sweep_state.base, space.params(entry.point))
+            if config.data in met or len(met) == MAX_CHECKED:
                 continue
             met.append(config.data)
             if config.data != typical.data:
@@ -176,27 +182,30 @@ def _meet_data(ledger: Ledger, typical: Config, space: Space) -> int:
             _, fingerprints = preflight.survey(config, cache)
         except InputError:  # its data is gone, which a trial that still needs it will say
             continue
-        ledger.compare_data(entry, fingerprints)
+        sweep_state.compare_data(entry, fingerprints)
     return data.open_train(typical, cache).rows
 
 
-def _pools(ledger: Ledger, typical: Config, demand: Demand, trials_left: float, board: Board) -> Pools:
-    wanted = ledger.tune.concurrent
+def _pools(
+    sweep_state: SweepState, typical: Config, demand: Demand, trials_left: float, board: SweepProgress
+) -> Supervisors:
+    wanted = sweep_state.tune.concurrent
     fit = max(demand.capacity() // demand.most, 1)
     if wanted and wanted > fit and not demand.expects_hosts():
         raise InputError(
-            f"tune.concurrent: it is {wanted}, but only {words.counted(fit, 'trial')} can ever run at once; "
+            f"tune.concurrent: it is {wanted}, but only {formatting.counted(fit, 'trial')} can ever run at once; "
             f"each needs {demand.describe()}"
         )
-    count, workers = int(min(wanted or fit, trials_left)), words.counted(demand.most, "worker")
-    board.say(f"Searching {', '.join(ledger.tune.space)}: {words.counted(count, 'trial')} at a time, on {workers} each")
-    return Pools(typical.cluster, demand, count)
+    count, workers = int(min(wanted or fit, trials_left)), formatting.counted(demand.most, "worker")
+    keys = ", ".join(sweep_state.tune.space)
+    board.log(f"Searching {keys}: {formatting.counted(count, 'trial')} at a time, on {workers} each")
+    return Supervisors(typical.cluster, demand, count)
 
 
 def _run_tune(dispatcher: Dispatcher, supply: Supply, steering: Steering) -> None:
     settings = TUNE_SETTINGS | {"TUNE_MAX_PENDING_TRIALS_PG": str(dispatcher.size)}
     with (
-        switchboard.serving(dispatcher) as name,
+        driver_rpc.serving(dispatcher) as name,
         tempfile.TemporaryDirectory() as scratch,
         embedded.environment(settings),
     ):

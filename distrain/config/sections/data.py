@@ -1,0 +1,139 @@
+"""The `data` section."""
+
+import codecs
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from distrain.config.references import Use
+from distrain.config.schema import Place, is_number, read_path, setting
+from distrain.config.units import Size
+from distrain.storage import is_url
+
+Origin = str | Use
+
+_TABLE_SUFFIXES = (".parquet", ".csv", ".tsv", ".jsonl", ".json", ".txt", ".gz")  # a missing `logs:day.csv` is no code
+
+
+def read_origin(value: Any, place: Place) -> Origin:
+    is_use = isinstance(value, Mapping) or callable(value) or _names_code(value, place)
+    return Use.read(value, place) if is_use else read_path(value, place)
+
+
+def _names_code(value: Any, place: Place) -> bool:
+    """`file.py:name` or `module:name`, unless it is a URL or there is a file or folder of that very name."""
+    if not isinstance(value, str) or is_url(value):
+        return False
+    source, _, name = value.rpartition(":")
+    if not _is_dotted(name) or not (source.endswith(".py") or _is_dotted(source)):
+        return False
+    return not os.path.lexists(place.resolve(value)) and not name.lower().endswith(_TABLE_SUFFIXES)
+
+
+def _is_dotted(text: str) -> bool:
+    return all(part.isidentifier() for part in text.split("."))
+
+
+def _read_valid(value: Any, place: Place) -> Origin | float | dict[str, Origin]:
+    if isinstance(value, str) and re.fullmatch(r"[0-9.,]+ ?%|0?[.,][0-9]+", value):
+        place.fail(f"it is the text {value!r}; write a fraction of the training rows as a number, such as 0.1")
+    if is_number(value):
+        if not 0 < value < 1:
+            place.fail(f"it is {value}; a fraction of the training rows must lie between 0 and 1, such as 0.1")
+        return float(value)
+    if isinstance(value, Mapping) and "use" not in value:
+        return {str(name): read_origin(item, place / name) for name, item in value.items()}
+    return read_origin(value, place)
+
+
+def _read_memory(value: Any, place: Place) -> Size:
+    if is_number(value) and value < 10**5:
+        place.fail(f"it is {value}, which would be bytes; give the unit, as in 500MB or 2GB")
+    return Size.read(value, place)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Csv:
+    separator: str | None = setting(None, doc="The character between cells; default comma, semicolon, tab or bar.")
+    decimal: Literal[".", ","] | None = setting(None, doc="The decimal mark, for files whose numbers do not show it.")
+    header_line: int | None = setting(
+        None, at_least=0, doc="The line with the column names, or 0 for none; default the first below any title."
+    )
+    quotes: bool = setting(True, doc='`false`: a `"` is an ordinary character, as in many TSV files of raw text.')
+    encoding: str | None = setting(None, doc="Such as `cp1252`; default UTF-8, or what a byte-order mark says.")
+    text: list[str] = setting(list, doc="Columns to keep as text even where they look like numbers or are empty.")
+
+    def __repr__(self) -> str:
+        """The stored format: this text goes into the names of prepared copies."""
+        return (
+            f"Csv(separator={self.separator!r}, decimal={self.decimal!r}, header_line={self.header_line!r}, "
+            f"quotes={self.quotes!r}, encoding={self.encoding!r}, text={self.text!r})"
+        )
+
+    def __post_init__(self) -> None:
+        if self.separator == r"\t":  # what a shell, or YAML outside double quotes, makes of a tab
+            object.__setattr__(self, "separator", "\t")
+
+    def check(self, place: Place) -> None:
+        mark = self.separator
+        if mark is not None and (len(mark.encode()) != 1 or mark in '"\r\n\0'):
+            (place / "separator").fail(f'it is {mark!r}; it must be one ASCII character, such as ";" or "\\t"')
+        try:
+            "".encode(codecs.lookup(self.encoding or "utf-8").name)
+        except (LookupError, ValueError):
+            (place / "encoding").fail(f"there is no text encoding called {self.encoding}; try utf-8 or cp1252")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Data:
+    train: Origin = setting(
+        read=read_origin,
+        kind="path or use",
+        doc="A table (file, folder, glob or URL), or a `use` for a map-style Dataset or a Ray Dataset.",
+    )
+    valid: Origin | float | dict[str, Origin] | None = setting(
+        None,
+        read=_read_valid,
+        kind="path, use, fraction or mapping",
+        doc="Validation data, a fraction of the training rows, or `{name: data, ...}`; the first is the one watched.",
+    )
+    shuffle: bool = setting(True, doc="A new seeded order for each epoch; `false` keeps the stored order.")
+    drop_last: bool = setting(False, doc="Leave out the rows after an epoch's last whole `batch_size`.")
+    loaders: int = setting(0, at_least=0, may_change=True, doc="Loading processes per worker. Never changes a result.")
+    memory: Size = setting(
+        Size(2 * 10**9),
+        read=_read_memory,
+        kind=Size.KIND,
+        doc="Per worker. A table of over half this size is streamed. Allow for a peak of twice as much.",
+    )
+    columns: list[str] | None = setting(None, doc="The table columns to read; default all.")
+    collate: Use | None = setting(None, doc="A function from a list of a Dataset's rows to a batch.")
+    transform: Use | None = setting(None, doc="A function from each micro-batch to the one that the task gets.")
+    weights: str | None = setting(None, doc="A column, or a Dataset's attribute: rows are drawn in proportion to it.")
+    group_by_length: str | None = setting(
+        None, doc="A column, or a Dataset's attribute: rows of about the same length share a batch."
+    )
+    exclude: str | None = setting(
+        None, read=read_path, kind="path", doc="Another run's `skip_batches.json`; its rows are left out of training."
+    )
+    revision: int = setting(
+        0, at_least=0, may_change=True, doc="Raise it to go on with a Dataset whose rows you have mended."
+    )
+    csv: Csv = setting(Csv, doc="How to read CSV and TSV files that do not speak for themselves.")
+
+    @property
+    def sets(self) -> dict[str, Origin | float]:
+        """Each set of rows by the setting that names it. The training set comes first."""
+        sets: dict[str, Origin | float] = {"data.train": self.train}
+        if isinstance(self.valid, dict):
+            return sets | {f"data.valid.{name}": origin for name, origin in self.valid.items()}
+        return sets if self.valid is None else sets | {"data.valid": self.valid}
+
+    def check(self, place: Place) -> None:
+        for name in ("weights", "group_by_length"):
+            if getattr(self, name) is not None and not self.shuffle:
+                (place / name).fail("it reorders the rows, so it cannot go with `shuffle: false`; remove one of them")
+        if self.columns == []:
+            (place / "columns").fail("the list is empty; name at least one column, or leave the setting out")

@@ -1,0 +1,90 @@
+"""The `optimizer`, `optimizers` and `lr_scheduler` settings."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
+
+from distrain.config.references import Use
+from distrain.config.schedules import SHAPES, read_curve
+from distrain.config.schema import Place, read_mapping, read_value
+from distrain.schedule.curves import Curve
+
+
+def _with_curves(options: Mapping[str, Any], place: Place) -> dict[str, Any]:
+    def is_curve(name: str, value: Any) -> bool:
+        return isinstance(value, Mapping) and (name == "lr" or any(shape in value for shape in SHAPES))
+
+    return {name: read_curve(v, place / name) if is_curve(name, v) else v for name, v in options.items()}
+
+
+@dataclass(frozen=True)
+class Group:
+    """Parameters whose names match a pattern, and the optimizer's options that differ for them."""
+
+    match: list[str]
+    options: dict[str, Any]
+
+    @classmethod
+    def read(cls, value: Any, place: Place) -> "Group":
+        options = dict(read_mapping(value, place))
+        if "match" not in options:
+            place.fail('a group needs `match`: patterns for parameter names, such as ["*.bias", "*norm*"]')
+        return cls(read_value(list[str], options.pop("match"), place / "match"), _with_curves(options, place))
+
+    def as_plain(self) -> dict[str, Any]:
+        return {"match": self.match, **self.options}
+
+
+@dataclass(frozen=True)
+class Optimizer:
+    """`module` names the task's submodules that it trains; none means the whole task."""
+
+    KIND = "use"
+
+    maker: Use
+    module: list[str] = field(default_factory=list)
+    groups: list[Group] = field(default_factory=list)
+
+    @classmethod
+    def read(cls, value: Any, place: Place) -> "Optimizer":
+        maker = Use.read(value, place)
+        args = dict(maker.args)
+        module = read_value(list[str], args.pop("module", []), place / "module")
+        groups = read_value(list[Group], args.pop("groups", []), place / "groups")
+        return cls(replace(maker, args=_with_curves(args, place)), module, groups)
+
+    def as_plain(self) -> dict[str, Any]:
+        extras = {"module": self.module, "groups": self.groups}
+        return self.maker.as_plain() | {name: value for name, value in extras.items() if value}
+
+    @property
+    def lr_is_curve(self) -> bool:
+        options = [self.maker.args, *(group.options for group in self.groups)]
+        return any(isinstance(each.get("lr"), Curve) for each in options)
+
+
+@dataclass(frozen=True)
+class Scheduler:
+    KIND = "use"
+
+    maker: Use
+    every: str = "update"
+
+    @classmethod
+    def read(cls, value: Any, place: Place) -> "Scheduler":
+        maker = Use.read(value, place)
+        args = dict(maker.args)
+        plateau = maker.name == "ReduceLROnPlateau"  # reading imports no code, so a subclass is known only once built
+        given = args.pop("every", "validation" if plateau else "update")
+        every = read_value(Literal["update", "epoch", "validation"], given, place / "every")
+        scheduler = cls(replace(maker, args=args), every)
+        if plateau:
+            scheduler.require_score()
+        return scheduler
+
+    def require_score(self) -> None:
+        if self.every != "validation":
+            (self.maker.place / "every").fail(f"{self.maker.name} needs a score, so it must be `validation`")
+
+    def as_plain(self) -> dict[str, Any]:
+        return self.maker.as_plain() | {"every": self.every}

@@ -1,0 +1,163 @@
+"""A run's config. Validation, the reference page and the rules for resuming all come from these declarations."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from distrain.config.formulas import Formula
+from distrain.config.references import Use
+from distrain.config.schedules import read_accumulate, read_params
+from distrain.config.schema import Place, read_int, read_path, setting
+from distrain.config.sections.cluster import Cluster
+from distrain.config.sections.data import Data
+from distrain.config.sections.log import Log
+from distrain.config.sections.optimizers import Optimizer, Scheduler
+from distrain.config.sections.spike import Spike
+from distrain.config.sections.tune import Tune
+from distrain.config.units import Duration, read_steps_or_time
+from distrain.schedule.curves import Curve
+
+ENGINE_METRICS = ("lr", "grad_norm", "batch_rows", "loss_scale")
+
+
+def _read_micro_batch_size(value: Any, place: Place) -> Any:
+    if value != "auto" and read_int(value, place) < 1:
+        place.fail(f"it is {value}; it must be at least 1, or auto")
+    return value if value == "auto" else int(value)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Validate:
+    every: int | None = setting(
+        None, at_least=1, may_change=True, doc="Steps between validations, besides those after an epoch and at the end."
+    )
+    metric: str = setting("loss", doc="The metric of the first validation set that ranks checkpoints and trials.")
+    mode: Literal["min", "max"] = setting(
+        "min", doc="Whether a lower or a higher value is better. Required, unless the metric is a loss or an error."
+    )
+    patience: int | None = setting(
+        None, at_least=0, may_change=True, doc="Stop at the (p + 1)th validation in a row without strict improvement."
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Checkpointing:
+    every: int | Duration = setting(
+        Duration(600),
+        read=read_steps_or_time,
+        kind="steps or time",
+        doc="How often to save, besides at each validation, at the end and on a signal.",
+    )
+    keep: int = setting(3, at_least=1, doc="How many of the newest checkpoints stay.")
+    keep_best: int = setting(1, at_least=1, doc="How many of the best checkpoints stay as well.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config:
+    task: Use = setting(doc="A `distrain.Task`, as `{use: file.py:Name}`; the other keys are its arguments.")
+    data: Data = setting(doc="The rows to train and validate on.")
+    dir: str | None = setting(
+        None,
+        read=read_path,
+        kind="path",
+        may_change=True,
+        doc="The run's folder, a path or URL; default `runs/<config's name>` under the current folder.",
+    )
+    seed: int = setting(0, doc="Decides the first weights, the order of rows, augmentation and dropout.")
+    epochs: int | None = setting(None, at_least=1, may_change=True, doc="Passes over the data. Give this or `steps`.")
+    steps: int | None = setting(None, at_least=1, may_change=True, doc="Steps to take; the first limit met ends a run.")
+    time_limit: Duration | None = setting(None, may_change=True, doc="Training time, summed over restarts.")
+    batch_size: int = setting(at_least=1, doc="Rows in a batch, over all workers.")
+    accumulate: int | dict[int, int] = setting(
+        1,
+        read=read_accumulate,
+        kind="integer or mapping",
+        doc="A factor, or `{epoch: factor}` with epochs from 0: a step takes `batch_size` x factor rows.",
+    )
+    micro_batch_size: int | Literal["auto"] | None = setting(
+        None,
+        read=_read_micro_batch_size,
+        kind="integer or `auto`",
+        may_change=True,
+        doc="Most rows in one forward pass; default `batch_size` / workers, at the first start. `auto` fits the GPU.",
+    )
+    optimizer: Optimizer | None = setting(
+        None, doc="`{use: torch.optim:AdamW, lr: ...}`. An argument that is one number may be a curve. Takes `groups`."
+    )
+    optimizers: dict[str, Optimizer] = setting(
+        dict, doc="In place of `optimizer`: `{name: {use, module, ...}}`. They take turns on each step's rows."
+    )
+    lr_scheduler: Scheduler | None = setting(
+        None,
+        doc="A torch scheduler, in place of a curve. `every` is `update` (the default), `epoch` or `validation`. "
+        "ReduceLROnPlateau gets each validation's score, and `validate.mode`.",
+    )
+    freeze: list[str] = setting(list, doc="Patterns, such as `encoder.*`, for parameters that are not trained.")
+    params: dict[str, Curve] = setting(
+        dict, read=read_params, kind="mapping of curves", doc="Scheduled values for `ctx.params`. They are logged."
+    )
+    derived: dict[str, Formula] = setting(
+        dict, doc="Metrics worked out from the merged means, such as `{perplexity: exp(loss)}`."
+    )
+    clip: float | None = setting(None, at_least=0, doc="Largest gradient norm; unset or 0 only measures it.")
+    ema: float | None = setting(
+        None, doc="Decay, such as 0.999, of a moving average of the weights that is used for validation and export."
+    )
+    precision: Literal["fp32", "bf16", "fp16"] = setting("fp32", doc="Autocast type; `fp16` also scales the loss.")
+    compile: bool = setting(False, doc="Run the task's `loss` through `torch.compile`.")
+    find_unused_parameters: bool = setting(
+        False, may_change=True, doc="Allow a forward pass to leave out some trained parameters, at some cost in speed."
+    )
+    profile: list[int] | None = setting(
+        None, may_change=True, doc="`[first, last]`: steps, from 1, of which each worker writes a trace to `profiles/`."
+    )
+    init_from: str | None = setting(
+        None,
+        read=read_path,
+        kind="path",
+        doc="First weights: a safetensors file, a checkpoint's folder, or a run's (its best, or else its latest).",
+    )
+    callbacks: list[Use] = setting(list, doc="`distrain.Callback` classes, each as `{use: ...}` with its arguments.")
+    spike: Spike = setting(Spike, may_change=True, doc="The guard against loss spikes.")
+    validate: Validate = setting(Validate, doc="Validation and early stopping.")
+    checkpoint: Checkpointing = setting(Checkpointing, may_change=True, doc="Saving.")
+    log: Log = setting(Log, may_change=True, doc="Logging.")
+    cluster: Cluster = setting(Cluster, may_change=True, doc="Where the run is trained.")
+    tune: Tune | None = setting(None, doc="Makes the config a sweep for `distrain tune`; `train` ignores it.")
+
+    def check(self, place: Place) -> None:
+        if self.epochs is None and self.steps is None:
+            place.fail("say how long to train: give `epochs` or `steps`")
+        if bool(self.optimizer) == bool(self.optimizers):
+            (place / "optimizer").fail("give either this, as {use: torch.optim:AdamW, lr: 1e-3}, or `optimizers`")
+        for name, optimizer in self.optimizers.items():
+            if not optimizer.module and len(self.optimizers) > 1:
+                (place / "optimizers" / name).fail("add `module`: the part of the task that this optimizer trains")
+        if self.lr_scheduler and any(optimizer.lr_is_curve for optimizer in self.turns.values()):
+            (place / "lr_scheduler").fail("the optimizer's lr is a curve already; use one or the other")
+        if self.profile is not None and not (len(self.profile) == 2 and 1 <= self.profile[0] <= self.profile[1]):
+            (place / "profile").fail("expected [first, last], with 1 <= first <= last, such as [10, 12]")
+        if self.ema is not None and not 0 < self.ema < 1:
+            (place / "ema").fail(f"it is {self.ema:g}; a decay is between 0 and 1, such as 0.999")
+        for name in set(self.params) & {"loss", *ENGINE_METRICS}:
+            (place / "params" / name).fail("distrain logs a value of its own under this name; choose another")
+        if self.data.exclude and self.data.exclude == self.spike.skips_copy:
+            (place / "data" / "exclude").fail("spike.exclude_batches_path would overwrite this file; give it a copy")
+        for name in set(self.derived) & {"loss", *ENGINE_METRICS, *self.params}:
+            (place / "derived" / name).fail("a value is logged under this name already; choose another")
+        for index, (name, formula) in enumerate(self.derived.items()):
+            if later := set(formula.names) & set(list(self.derived)[index:]):
+                (place / "derived" / name).fail(f"it uses {min(later)}, which must be defined before it")
+        if not self.data.valid:
+            if self.validate != Validate():
+                (place / "validate").fail("there is nothing to validate on; add data.valid")
+            if self.lr_scheduler and self.lr_scheduler.every == "validation":
+                (place / "lr_scheduler").fail("it advances at validations, but there is no data.valid")
+
+    @property
+    def turns(self) -> dict[str, Optimizer]:
+        """The optimizers by name. The name of a lone `optimizer` is empty."""
+        return {"": self.optimizer} if self.optimizer else self.optimizers
+
+    @property
+    def factors(self) -> dict[int, int]:
+        return self.accumulate if isinstance(self.accumulate, dict) else {0: self.accumulate}

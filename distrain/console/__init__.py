@@ -1,0 +1,1 @@
+"""What a terminal shows: a run's or a sweep's progress, and its summary."""

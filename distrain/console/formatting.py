@@ -1,0 +1,68 @@
+"""Numbers, times and history lines in a few words."""
+
+import json
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from distrain.config.sections.run import ENGINE_METRICS
+from distrain.redaction import MASK, redact
+
+
+def number(value: float | None) -> str:
+    if value is None:
+        return "nan"
+    if value == 0 or (value % 1 == 0 and abs(value) < 1e7):
+        return f"{value:.0f}"
+    return f"{value:#.4g}".rstrip(".") if 1e-3 <= abs(value) < 1e4 else f"{value:.3e}"
+
+
+def setting(value: Any) -> str:
+    if isinstance(value, float):
+        return f"{value:.4g}"
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False).replace('"', "")
+
+
+def duration(seconds: float) -> str:
+    if seconds < 59.95:
+        return f"{seconds:.1f}s"
+    minutes, seconds = divmod(round(seconds), 60)
+    return f"{minutes}min {seconds:02}s" if minutes < 60 else f"{minutes // 60}h {minutes % 60:02}min"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def short_path(path: str) -> str:
+    """Relative to the current folder, if it lies below that."""
+    return path.removeprefix(os.getcwd().rstrip(os.sep) + os.sep)
+
+
+def printable(text: str) -> str:
+    """Names from users reach a terminal, where a control character would be a command. Secrets are masked."""
+    return "".join(c if c.isprintable() or c in "\n\t" else repr(c)[1:-1] for c in redact(text))
+
+
+def metrics(values: Mapping[str, float | None]) -> str:
+    return "  ".join(f"{name} {number(value)}" for name, value in values.items())
+
+
+def change(record: Mapping[str, Any]) -> str:
+    """One of a run's `changes`."""
+    if record["key"] == "code":
+        return f"{record['file']} is edited"
+    if record["key"] == "curve_steps":
+        return f"the curves span {record['new']:,} steps, not {record['old']:,}"
+    if record["new"] is None:
+        return f"{record['key']} is unset"
+    return f"{record['key']} is {'another secret' if record['new'] == MASK else record['new']}"
+
+
+def history_line(line: Mapping[str, Any], steps: int) -> str:
+    label = "epoch mean" if line.get("summary") else f"{line['phase']} {line.get('set', '')}".strip()
+    hidden = ENGINE_METRICS if line.get("summary") else ("batch_rows",)
+    shown = {name: value for name, value in line["metrics"].items() if name.rpartition("/")[2] not in hidden}
+    speed = line.get("time", {}).get("rows_per_second")
+    where = f"epoch {line['epoch']:<3} step {line['step']:>{len(str(steps))}}/{steps}"
+    return f"{where}  {label:<10}  {metrics(shown)}" + (f"  {speed:,.0f} rows/s" if speed else "")

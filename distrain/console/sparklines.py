@@ -1,0 +1,75 @@
+"""A run's curves, one line of text each."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from distrain.console.formatting import number
+from distrain.results.series import EPOCH, TRAIN, History, Series, is_engines, is_lopsided
+
+BLOCKS, PLAIN, GAP = "▁▂▃▄▅▆▇█", "_.-=*#", "?"
+WIDTH = 40
+MAX_CURVES = 12
+LONGEST_LABEL = 32
+
+
+def curves(history: History, metric: str, encoding: str) -> list[str]:
+    """`encoding` is that of the output, which may lack the block characters."""
+    levels = BLOCKS if BLOCKS.encode(encoding, "replace").decode(encoding) == BLOCKS else PLAIN
+    rows = [
+        (_label(group, name), series)
+        for name in history.metrics(metric)
+        for group, series in history.of(name).items()
+        if name != "batch_rows" and (group != EPOCH or not history.get(TRAIN, name))
+    ]
+    shown = rows[:MAX_CURVES]
+    width = max((len(label) for label, _ in shown), default=0)
+    lines = [f"  {label:<{width}}  {_drawn(series, levels)}" for label, series in shown]
+    rest = len(rows) - len(shown)
+    return [*lines, f"  and {rest} more, which `distrain report` draws"] if rest else lines
+
+
+def _label(group: str, name: str) -> str:
+    label = " ".join((name if is_engines(name) else f"{group} {name}").split())
+    return label if len(label) <= LONGEST_LABEL else f"{label[: LONGEST_LABEL - 3]}..."
+
+
+def _ends(series: Series) -> str:
+    first, last = (number(None if math.isnan(value) else value) for value in (series.values[0], series.values[-1]))
+    return f"{first} -> {last}" if len(series.values) > 1 else last
+
+
+def _drawn(series: Series, levels: str) -> str:
+    cells = [_mean(values) for values in _shares(series)]
+    if is_lopsided(np.array([cell for cell in cells if not math.isnan(cell)])):
+        return f"{_blocks([math.log(cell) for cell in cells], levels)}  {_ends(series)} (log)"
+    return f"{_blocks(cells, levels)}  {_ends(series)}"
+
+
+def _blocks(cells: list[float], levels: str) -> str:
+    finite = [cell for cell in cells if not math.isnan(cell)]
+    low, high = min(finite, default=0), max(finite, default=0)
+    span = high / 2 - low / 2  # halved, as the difference of two large values may overflow
+    if span <= 1e-9 * abs(high):
+        return "".join(GAP if math.isnan(cell) else levels[0] for cell in cells)
+    top = len(levels) - 1
+    return "".join(GAP if math.isnan(cell) else levels[round((cell / 2 - low / 2) / span * top)] for cell in cells)
+
+
+def _shares(series: Series) -> list[list[float]]:
+    """The values that each character stands for."""
+    if len(series.steps) <= WIDTH:
+        return [[series.values[index * len(series.steps) // WIDTH]] for index in range(WIDTH)]
+    first, length = series.steps[0], series.steps[-1] - series.steps[0] + 1
+    shares: list[list[float]] = [[] for _ in range(WIDTH)]
+    for step, value in zip(series.steps, series.values, strict=True):
+        shares[(step - first) * WIDTH // length].append(value)
+    for index in range(1, WIDTH):
+        shares[index] = shares[index] or shares[index - 1][-1:]
+    return shares
+
+
+def _mean(values: Sequence[float]) -> float:
+    finite = [value for value in values if math.isfinite(value)]
+    return sum(value / len(finite) for value in finite) if finite else math.nan

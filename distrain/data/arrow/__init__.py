@@ -1,0 +1,1 @@
+"""Arrow tables as rows of blocks, their column types, and cutting them into batches of tensors."""

@@ -1,0 +1,1 @@
+"""Map-style Datasets as a source of batches."""

@@ -1,0 +1,56 @@
+"""Learns what a `use` gives, before Ray is up and without letting it start one."""
+
+import traceback
+import weakref
+from contextlib import suppress
+from typing import Any
+
+from distrain.config.references import Use
+from distrain.data.datasets.map_style import Built, Outline, check_dataset, comes_from, outline
+from distrain.data.datasets.sketching import sketch_dataset
+from distrain.data.loading.without_ray import WantsRay, ray_held_back
+from distrain.errors import DistrainError, InputError
+from distrain.installed import is_users_file
+
+# By the identity of a live `Use` and a seed: a Dataset's outline, or None for what needs Ray.
+# The driver asks several questions about one config, and building can be slow.
+_outlines: dict[tuple[int, int], Outline | None] = {}
+
+
+def probe(key: str, use: Use, seed: int) -> Built | None:
+    """The map-style Dataset that it builds, or None if it needs Ray."""
+    built, found = Built(key, use, seed), None
+    with suppress(WantsRay), ray_held_back():
+        dataset = build(built)
+        if not comes_from("ray.data", dataset):
+            found = outline(check_dataset(dataset, key, use))
+    if (id(use), seed) not in _outlines:
+        weakref.finalize(use, _outlines.pop, (id(use), seed), None)
+    _outlines[id(use), seed] = found and found._replace(sketch=sketch_dataset(built, seed))
+    return built if found else None
+
+
+def known_outline(use: Use, seed: int) -> Outline | None:
+    return _outlines.get((id(use), seed))
+
+
+def wants_ray(key: str, use: Use, seed: int) -> bool:
+    if (id(use), seed) not in _outlines:
+        probe(key, use, seed)
+    return known_outline(use, seed) is None
+
+
+def sketch_of(key: str, use: Use, seed: int) -> dict[str, Any] | None:
+    found = None if wants_ray(key, use, seed) else known_outline(use, seed)
+    return found.sketch if found else None
+
+
+def build(built: Built) -> Any:
+    try:
+        return built.build()
+    except DistrainError:
+        raise
+    except Exception as error:
+        own = [frame for frame in traceback.extract_tb(error.__traceback__) if is_users_file(frame.filename)]
+        where = f" ({own[0].filename}, line {own[0].lineno})" if own else ""
+        raise InputError(f"{built.key}: {built.use.name} raised {type(error).__name__}: {error}{where}") from error

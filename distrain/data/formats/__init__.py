@@ -1,0 +1,1 @@
+"""Finds a table's files, and reads Parquet, CSV and JSON Lines."""

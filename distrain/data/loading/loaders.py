@@ -1,0 +1,80 @@
+"""Runs the user's loading code, on this thread or in loader processes, with the same result.
+
+It never runs on another thread, where it would race with the forward pass for the global generators.
+"""
+
+import gc
+from collections.abc import Callable, Generator, Iterable
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, Dataset
+
+from distrain.data.loading.forks import reopen_files
+from distrain.data.loading.moving import map_leaves
+from distrain.data.loading.stamps import loader_ids
+from distrain.errors import DistrainError
+
+
+class _Work(Dataset[Any]):
+    def __init__(self, work: Callable[[Any], Any]) -> None:
+        self.work = work
+
+    def __getitem__(self, job: Any) -> Any:
+        try:
+            return self.work(job)
+        except DistrainError as error:  # DataLoader would put a traceback into its message
+            return error
+
+
+def _unchanged(batch: Any) -> Any:
+    return batch
+
+
+def _start(loader: int) -> None:
+    gc.freeze()  # a collection writes to every object it visits, which would copy the pages shared with the worker
+    reopen_files()
+
+
+def _pinned(item: Any) -> Any:
+    return item.pin_memory() if isinstance(item, torch.Tensor) and item.is_cpu and not item.is_sparse else item
+
+
+def _on_one_thread(work: Callable[[Any], Any], job: Any) -> Any:
+    """As in a loader process: on more threads, torch would add up a large tensor in another order."""
+    threads = torch.get_num_threads()
+    if threads == 1:
+        return work(job)
+    torch.set_num_threads(1)
+    try:
+        return work(job)
+    finally:
+        torch.set_num_threads(threads)
+
+
+def load(work: Callable[[Any], Any], jobs: Iterable[Any], loaders: int, pin: bool) -> Generator[Any, None, None]:
+    """`work` of each job, in order."""
+    if not loaders:
+        for job in jobs:
+            batch = _on_one_thread(work, job)
+            yield map_leaves(batch, _pinned) if pin else batch
+        return
+    loader = DataLoader(
+        _Work(work),
+        batch_size=None,
+        sampler=jobs,
+        num_workers=loaders,
+        collate_fn=_unchanged,
+        worker_init_fn=_start,
+        pin_memory=pin,
+        generator=torch.Generator(),  # or else starting it would draw from the global one
+    )
+    batches = iter(loader)
+    loader_ids.extend(each.pid for each in batches._workers)  # type: ignore[attr-defined]
+    try:
+        for batch in batches:
+            if isinstance(batch, DistrainError):
+                raise batch
+            yield batch
+    finally:
+        batches._shutdown_workers()  # type: ignore[attr-defined]  # torch 2.13 offers only __del__ for this

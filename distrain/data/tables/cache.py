@@ -1,0 +1,149 @@
+"""Opens a path as a table, and keeps in a shared folder whatever had to be worked out to do so.
+
+The driver and the workers go through the same steps. Only the driver may write: a worker finds it all done.
+"""
+
+import hashlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import pyarrow as pa
+
+from distrain.config.sections.data import Csv
+from distrain.data.arrow.budget import Budget
+from distrain.data.arrow.table import InMemoryTable, Table
+from distrain.data.formats.file_digests import digest_pieces
+from distrain.data.formats.files import File, Format, find_files
+from distrain.data.formats.footers import hashed_whole, survey
+from distrain.data.formats.parquet import ParquetTable
+from distrain.data.formats.text_files import TextFiles, holds_at_most
+from distrain.data.retries import retrying
+from distrain.data.sampling.orders import VERSION
+from distrain.data.tables.copies import MANIFEST, CopiedTable, write_copy
+from distrain.errors import InputError
+from distrain.storage import PORTABLE_BYTES, Location
+
+# Up to these sizes, looking at the files again is quicker than keeping notes on them.
+_FEW_FILES = 16
+_SMALL_PARQUET = 8 << 20
+_SMALL_TEXT = 1 << 20
+
+_latest_surveys: dict[str, Any] = {}  # from `glance` to `table`, so that the driver reads many footers only once
+
+
+def name_for(kind: str, *parts: object) -> str:
+    return f"{kind}-{hashlib.sha256(repr((VERSION, parts)).encode()).hexdigest()[:24]}"
+
+
+@dataclass(frozen=True)
+class TableCache:
+    folder: Location
+    budget: Budget
+    csv: Csv
+    writes: bool = False
+
+    def glance(self, path: str, columns: Sequence[str] | None) -> Table | None:
+        """Check what can be checked quickly, and write nothing. None for text that is too long to read now."""
+        kind, files = find_files(path)
+        if kind == "parquet":
+            name = self._listing("footers", files, columns)
+            found = None if _few(files) else self.find(f"{name}.json")
+            if found is None:
+                found = survey(files, columns)
+                if not _few(files):
+                    _latest_surveys[name] = found
+                    for old in list(_latest_surveys)[:-8]:
+                        _latest_surveys.pop(old, None)
+            return ParquetTable(files, found, self.budget)
+        if self._is_short(files):
+            return self._text(kind, files, columns)
+        TextFiles(kind, files, columns, self.csv, self.budget).peek()
+        return None
+
+    def table(self, path: str, columns: Sequence[str] | None) -> Table:
+        """One that either fits in memory or has blocks small enough to stream."""
+        kind, files = find_files(path)
+        if kind != "parquet":
+            name = self._contents("text", files, columns, self.csv, self.budget)
+            if (manifest := self.find(f"{name}/{MANIFEST}")) is not None:
+                return CopiedTable(self.folder / name, manifest)
+            if not self._is_short(files):
+                text = TextFiles(kind, files, columns, self.csv, self.budget)
+                return self._copy(name, lambda to: write_copy(to, text.schema, text.scan(), text.digest, self.budget))
+            held = self._text(kind, files, columns)
+            return held if self.budget.holds(held) else self.copy(held, name)
+        name = self._listing("footers", files, columns)
+        noted = self.find(f"{name}.json")
+        found = noted or _latest_surveys.pop(name, None) or survey(files, columns)
+        table = ParquetTable(files, found, self.budget)
+        if self.writes and not noted and not (_few(files) and self.budget.holds(table)):
+            (self.folder / f"{name}.json").write_json(found)
+        if self.budget.holds(table) or (self.budget.lanes(table) and not table.top_heavy):
+            return table
+        return self.copy(table, self._contents("blocks", files, columns, self.budget))
+
+    def inner_digest(self, path: str) -> str | None:
+        """Of the Parquet files that are too large to be wholly in their table's digest."""
+        kind, files = find_files(path)
+        large = [file for file in files if kind == "parquet" and file.size > hashed_whole(files)]
+        if not large:
+            return None
+        if large[0].location.local:  # read each time, as some tools keep a file's date when they change it
+            return digest_pieces(large)
+        return str(self.note(self._listing("pieces", large), lambda: digest_pieces(large)))
+
+    def copy(self, table: Table, name: str) -> Table:
+        rows = table.scan(self.budget.block)
+        return self._copy(name, lambda to: write_copy(to, table.schema, rows, lambda: table.digest, self.budget))
+
+    def note(self, name: str, work_out: Callable[[], Any]) -> Any:
+        """A JSON value that is worked out once."""
+        if (found := self.find(f"{name}.json")) is None:
+            found = work_out()
+            if self.writes:
+                (self.folder / f"{name}.json").write_json(found)
+        return found
+
+    def find(self, name: str) -> Any:
+        try:
+            return retrying(self.folder / name, (self.folder / name).read_json)
+        except ValueError:  # damaged, so as good as absent
+            return None
+
+    def _copy(self, name: str, write: Callable[[Location], None]) -> Table:
+        if (manifest := self.find(f"{name}/{MANIFEST}")) is None:
+            if not self.writes:
+                raise InputError(
+                    f"its converted copy is not in {self.folder}: the files have changed since the run began, "
+                    "or this worker does not see the same files as the driver"
+                )
+            write(self.folder / name)
+            manifest = self.find(f"{name}/{MANIFEST}")
+        return CopiedTable(self.folder / name, manifest)
+
+    def _text(self, kind: Format, files: Sequence[File], columns: Sequence[str] | None) -> Table:
+        text = TextFiles(kind, files, columns, self.csv, self.budget)
+        return InMemoryTable(pa.concat_batches(list(text.scan())), text.digest())
+
+    @staticmethod
+    def _is_short(files: Sequence[File]) -> bool:
+        return len(files) <= _FEW_FILES and holds_at_most(files, _SMALL_TEXT)
+
+    @staticmethod
+    def _listing(kind: str, files: Sequence[File], *settings: object) -> str:
+        return name_for(kind, str(files[0]), [(file.name, file.size, file.modified) for file in files], settings)
+
+    def _contents(self, kind: str, files: Sequence[File], *settings: object) -> str:
+        """The name of a copy, which a worker has to find and cannot make."""
+        if not files[0].location.local or sum(file.size for file in files) > PORTABLE_BYTES:
+            return self._listing(kind, files, *settings)
+        return name_for(kind, [(file.name, _checksum(file)) for file in files], settings)
+
+
+def _checksum(file: File) -> str:
+    return retrying(file.location, lambda: hashlib.sha256(file.location.read()).hexdigest())
+
+
+def _few(files: Sequence[File]) -> bool:
+    return len(files) <= _FEW_FILES and sum(file.size for file in files) <= _SMALL_PARQUET

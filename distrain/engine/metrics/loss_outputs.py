@@ -1,0 +1,161 @@
+"""What a task's `loss` returns: checked, and kept on the device until something else has to wait for it."""
+
+import itertools
+import numbers
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import nn
+
+from distrain.engine.metrics.torchmetrics import is_torchmetric
+from distrain.errors import InputError
+from distrain.metrics.totals import Totals
+from distrain.task import Mean
+
+Scalar = torch.Tensor | float
+MAX_WAITING = 4096
+
+
+class Loss(NamedTuple):
+    """One micro-batch's loss sum is `objective` x `weight`. `value` is `objective` without its graph."""
+
+    objective: torch.Tensor | None
+    weight: int
+    value: Scalar
+    count: Scalar  # type: ignore[assignment]
+
+
+NO_LOSS = Loss(None, 1, 0.0, 0.0)
+
+
+def to_host(values: list[Scalar]) -> list[float]:
+    """With at most one wait for the device."""
+    on_device = [value for value in values if isinstance(value, torch.Tensor)]
+    if not on_device:
+        return values  # type: ignore[return-value]
+    return _filled_in(values, torch.stack(on_device).tolist())
+
+
+def _filled_in(values: list[Scalar], fetched: list[float]) -> list[float]:
+    """`fetched` takes the places of the tensors, in order."""
+    arrived = iter(fetched)
+    return [next(arrived) if isinstance(value, torch.Tensor) else value for value in values]
+
+
+def _fetch(numbers: torch.Tensor, meanwhile: Callable[[], None] | None) -> list[float]:
+    if meanwhile and numbers.is_cuda:
+        stream = torch.cuda.current_stream(numbers.device)
+        numbers = numbers.to("cpu", non_blocking=True)
+        arrived = stream.record_event()
+        meanwhile()
+        arrived.synchronize()
+    elif meanwhile:
+        meanwhile()
+    return numbers.tolist()
+
+
+class LossOutputs:
+    """`reserved` names are the engine's. If `strict`, a non-finite value spoils its mean instead of being left out."""
+
+    def __init__(self, task: str, reserved: frozenset[str] = frozenset(), strict: bool = False) -> None:
+        self._task, self._reserved, self._strict = task, reserved, strict
+        self._waiting: dict[str, list[Scalar]] = {}  # value, weight and count of each entry, in a row
+        self._entries = 0
+        self._settled: dict[str, int] = {}  # the lengths of those lists before the present step
+        self.torchmetrics: dict[str, Any] = {}
+        self._totals = Totals()
+
+    def take(self, returned: Any, rows: int, prefix: str = "") -> Loss:
+        if type(returned) is not dict and not isinstance(returned, Mapping):
+            returned = {"loss": returned}
+        if (loss := returned.get("loss")) is None:
+            found = f"only {', '.join(map(str, returned))}" if "loss" not in returned else "None"
+            raise InputError(f'{self._task}.loss returned {found}; return a scalar, or a mapping that has "loss"')
+        for name, value in returned.items():
+            if value is None:
+                continue
+            if isinstance(value, nn.Module) and name != "loss" and is_torchmetric(value):
+                self.torchmetrics[name] = value
+                continue
+            if isinstance(value, Mean):
+                entry = (self._scalar(value.sum, name), 1, self._scalar(value.count, name))
+            else:
+                entry = (self._scalar(value, name), rows, rows)
+            self._list(prefix, name).extend(entry)
+            if name == "loss":
+                scalar, weight, count = entry
+        self._entries += 1
+        if self._entries >= MAX_WAITING:
+            self._count_in(to_host(self._flat()))
+        if not isinstance(count, torch.Tensor) and not count:
+            return NO_LOSS  # its sum may be NaN, as a mean of nothing times 0 is
+        objective = loss.sum if isinstance(loss, Mean) else loss
+        trainable = objective if isinstance(objective, torch.Tensor) and objective.requires_grad else None
+        return Loss(trainable, int(weight), scalar, count)
+
+    def _list(self, prefix: str, name: Any) -> list[Scalar]:
+        try:
+            return self._waiting[prefix + name]
+        except (KeyError, TypeError):
+            if not isinstance(name, str) or name in self._reserved:
+                why = "distrain logs a value of its own under that name" if isinstance(name, str) else "it is not text"
+                raise InputError(f"{self._task}.loss returned a metric called {name!r}, but {why}") from None
+            return self._waiting.setdefault(prefix + name, [])
+
+    def _scalar(self, value: Any, name: str) -> Scalar:
+        if isinstance(value, torch.Tensor):
+            if value.numel() == 1:
+                return value.item() if value.is_cpu else value.detach().reshape(()).to(torch.float64, copy=True)
+            found = f"a tensor of shape {list(value.shape)}"
+        elif isinstance(value, numbers.Real | np.bool_) or (isinstance(value, np.ndarray) and value.size == 1):
+            return float(np.asarray(value).item()) if isinstance(value, np.ndarray) else float(value)
+        else:
+            found = f"a {type(value).__name__}"
+        raise InputError(
+            f"{self._task}.loss returned {found} for {name!r}, which must be a scalar; "
+            "use .mean(), or distrain.Mean(sum=..., count=...)"
+        )
+
+    def fetch_with(self, numbers: torch.Tensor, meanwhile: Callable[[], None] | None = None) -> list[float]:
+        """`numbers` as a list. Values still on the device come along, so that a report need not wait a second time.
+
+        What `meanwhile` queues on the device is not waited for.
+        """
+        if numbers.is_cpu:
+            return _fetch(numbers, meanwhile)
+        flat = self._flat()
+        riders = [value.view(1) for value in flat if isinstance(value, torch.Tensor)]
+        fetched = _fetch(torch.cat([numbers.double(), *riders]), meanwhile)
+        arrived = iter(_filled_in(flat, fetched[len(numbers) :]))
+        for entries in self._waiting.values():
+            entries[:] = itertools.islice(arrived, len(entries))
+        self._entries = MAX_WAITING  # or each step would go through all the earlier ones' values again
+        return fetched[: len(numbers)]
+
+    def begin_step(self) -> None:
+        if self._entries >= MAX_WAITING // 2:
+            self._count_in(to_host(self._flat()))
+        self._settled = {name: len(entries) for name, entries in self._waiting.items()}
+
+    def discard_step(self) -> None:
+        """Forget what was taken since `begin_step`."""
+        self._waiting = {name: self._waiting[name][:length] for name, length in self._settled.items()}
+        self._entries = min(self._entries, MAX_WAITING // 2)
+
+    def _flat(self) -> list[Scalar]:
+        return [part for entries in self._waiting.values() for part in entries]
+
+    def _count_in(self, flat: list[float]) -> None:
+        start = 0
+        for name, entries in self._waiting.items():
+            own, start = flat[start : start + len(entries)], start + len(entries)
+            sums = [value * weight for value, weight in zip(own[0::3], own[1::3], strict=True)]
+            self._totals.add(name, sums, own[2::3], self._strict)
+        self._waiting, self._settled, self._entries = {}, {}, 0
+
+    def drain(self) -> Totals:
+        self._count_in(to_host(self._flat()))
+        totals, self._totals = self._totals, Totals()
+        return totals

@@ -1,0 +1,218 @@
+"""A torch optimizer as the config describes it, with its groups, curves and scheduler."""
+
+import contextlib
+import inspect
+import math
+import re
+import warnings
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from fnmatch import fnmatchcase
+from typing import Any
+
+import torch
+from torch import nn
+
+from distrain.checkpoint.serialization import unpack_into
+from distrain.checkpoint.weights import plain_name
+from distrain.config.references import Use
+from distrain.config.schema import Place
+from distrain.config.sections.optimizers import Optimizer, Scheduler
+from distrain.config.sections.run import Config
+from distrain.engine.optim.master_weights import MasterWeights
+from distrain.errors import InputError, suggest
+from distrain.schedule.curves import Curve
+
+
+def matching(task: nn.Module, patterns: list[str], place: Place) -> set[nn.Parameter]:
+    """A pattern matches any of a parameter's names, or the name of a module that holds it."""
+    named = {plain_name(name): each for name, each in task.named_parameters(remove_duplicate=False)}
+    found: set[nn.Parameter] = set()
+    for pattern in patterns:
+        matched = [name for name in named if fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")]
+        if not matched:
+            place.fail(f"{pattern} matches no parameter; {suggest(pattern, named)}")
+        found.update(named[name] for name in matched)
+    return found
+
+
+def trained_parameters(task: nn.Module, settings: Optimizer) -> dict[str, nn.Parameter]:
+    place = settings.maker.place
+    chosen = matching(task, settings.module, place / "module") if settings.module else set(task.parameters())
+    parameters = {
+        plain_name(name): each for name, each in task.named_parameters() if each in chosen and each.requires_grad
+    }
+    if not parameters:
+        place.fail("there is no parameter to train; check `freeze`, and that layers are attributes of the task")
+    if any(isinstance(each, nn.UninitializedParameter) for each in parameters.values()):
+        raise InputError("the task has lazy modules; give their sizes, or run them once in its __init__")
+    return parameters
+
+
+class ScheduledOptimizer:
+    """An optimizer with its curves and its scheduler. `length` is the number of steps that the curves span."""
+
+    def __init__(
+        self, task: nn.Module, settings: Optimizer, config: Config, parameters: list[nn.Parameter], length: int
+    ) -> None:
+        self.masters = MasterWeights(parameters)
+        scheduler = config.lr_scheduler
+        self._length, self.every = length, scheduler.every if scheduler else None
+        maker = replace(settings.maker, args=_starting(settings.maker.args))
+        if _can_fuse(maker, map(self.masters.of, parameters)):
+            maker.args["fused"] = True
+        rest, *matched = ([*map(self.masters.of, own)] for own in _grouped(task, settings, parameters))
+        groups: list[tuple[list[nn.Parameter], Mapping[str, Any]]] = [(rest, {})] if rest else []
+        for index, (own, group) in enumerate(zip(matched, settings.groups, strict=True)):
+            _check_group(replace(maker, place=maker.place / "groups" / index), own, _starting(group.options))
+            if own:
+                groups.append((own, group.options))
+        self.optimizer: torch.optim.Optimizer = _build(maker, [{"params": own, **_starting(o)} for own, o in groups])
+        # Schedule-free optimizers take their steps at one point, and stand for another.
+        self.has_modes = all(callable(getattr(self.optimizer, name, None)) for name in ("train", "eval"))
+        self.set_mode(training=True)
+        if isinstance(self.optimizer, torch.optim.LBFGS):
+            maker.place.fail("LBFGS computes the loss again within its step, which is not supported")
+        self._curves = [
+            (index, name, value)
+            for index, (_, options) in enumerate(groups)
+            for name, value in {**settings.maker.args, **options}.items()
+            if isinstance(value, Curve)
+        ]
+        self._configured = [_options(group) for group in self.optimizer.param_groups]
+        self._scheduler: Any = _build_scheduler(scheduler, self.optimizer, config.validate.mode) if scheduler else None
+
+    def set_mode(self, training: bool) -> None:
+        if self.has_modes:
+            getattr(self.optimizer, "train" if training else "eval")()
+
+    def follow_curves(self, step: int) -> float:
+        """Returns the first group's learning rate for this step."""
+        groups = self.optimizer.param_groups
+        for index, name, curve in self._curves:
+            groups[index][name] = curve.at(step, self._length)
+        return float(groups[0].get("lr") or 0)
+
+    def advance(self, score: float | None = None) -> None:
+        try:
+            self._scheduler.step(*[score] * _takes_score(self._scheduler))
+        except ValueError as error:  # OneCycleLR, past its last step
+            raise InputError(f"lr_scheduler: it cannot go on: {error}") from None
+
+    def state_dict(self) -> dict[str, Any]:
+        scheduler = self._scheduler.state_dict() if self._scheduler else None
+        return {"optimizer": self.optimizer.state_dict(), "scheduler": scheduler, "configured": self._configured}
+
+    def load_state_dict(self, state: dict[str, Any], replay: bool = False) -> None:
+        """Where the config differs from the one that saved the state, as under PBT, the config wins.
+
+        If `replay`, the scheduler's horizon has changed, and the new schedule is followed to where the run is.
+        """
+        kept = ["fused", "foreach"]  # the device may be another
+        if replay:
+            with warnings.catch_warnings(action="ignore"):  # torch's, that no update came between the steps
+                for _ in range(_advances(state["scheduler"])):
+                    self._scheduler.step()
+            state, kept = state | {"scheduler": None}, [*kept, "lr", "momentum", "betas"]
+        state = unpack_into(self.state_dict(), state, "the optimizer's or scheduler's state")
+        for saved, own in zip(state["optimizer"]["param_groups"], self.optimizer.param_groups, strict=True):
+            saved.update({name: own[name] for name in kept if name in own})
+        self.optimizer.load_state_dict(state["optimizer"])
+        if self._scheduler and not replay:
+            self._scheduler.load_state_dict(state["scheduler"])
+        for index, group in enumerate(self.optimizer.param_groups):
+            for name, new in self._configured[index].items():
+                old = state["configured"][index].get(name)
+                if name == "lr" and self._scheduler and old and new != old:
+                    group["lr"] *= new / old  # the scheduler's decay so far stays
+                    group["initial_lr"] = new
+                    if hasattr(self._scheduler, "base_lrs"):
+                        self._scheduler.base_lrs[index] = new
+                elif new != old:
+                    group[name] = new
+
+    def rewind(self, state: dict[str, Any]) -> None:
+        """Take back what an earlier state had learned, but keep the rates of now.
+
+        Some optimizers, such as Prodigy, learn in their groups too, under names that are not their arguments.
+        """
+        learned = unpack_into(self.optimizer.state_dict(), state["optimizer"], "the optimizer's state")
+        bases = type(self.optimizer).__mro__
+        arguments = {name for base in bases for name in inspect.signature(base.__init__).parameters}  # type: ignore[misc]
+        kept = arguments.union(["lr", "initial_lr"], (name for _, name, _ in self._curves))
+        pairs = zip(learned["param_groups"], self.optimizer.state_dict()["param_groups"], strict=True)
+        groups = [then | {name: value for name, value in now.items() if name in kept} for then, now in pairs]
+        self.optimizer.load_state_dict({**learned, "param_groups": groups})
+
+
+def _grouped(task: nn.Module, settings: Optimizer, parameters: list[nn.Parameter]) -> list[list[nn.Parameter]]:
+    """The parameters that no group matches, and then each group's."""
+    left, groups = parameters, []
+    for index, group in enumerate(settings.groups):
+        place = settings.maker.place / "groups" / index / "match"
+        matched = matching(task, group.match, place)
+        groups.append([each for each in left if each in matched])
+        left = [each for each in left if each not in matched]
+        if not groups[-1] and matched & set(parameters):
+            place.fail("earlier groups have taken all that this matches; put the narrower group first")
+    return [left, *groups]
+
+
+def _check_group(maker: Use, parameters: list[nn.Parameter], options: dict[str, Any]) -> None:
+    """torch checks an optimizer's arguments, but not a group's options. So those are tried as arguments."""
+    target = maker.load()
+    accepted = inspect.signature(target).parameters
+    arguments = {name: value for name, value in options.items() if name in accepted or not _reads_key(target, name)}
+    alone = replace(maker, args=maker.args | arguments).checked(supplied=1)
+    if parameters and arguments:
+        _build(alone, [{"params": parameters, **options}])
+
+
+def _reads_key(optimizer: Any, name: str) -> bool:
+    """Whether its code names an option that only groups can have, such as `use_muon`."""
+    for part in getattr(optimizer, "__mro__", [optimizer]):
+        with contextlib.suppress(OSError, TypeError):  # it has no source
+            if re.search(rf"""["']{re.escape(name)}["']""", inspect.getsource(part)):
+                return True
+    return False
+
+
+def _build(maker: Use, first: Any) -> Any:
+    try:
+        return maker.build(first)
+    except (ValueError, TypeError) as error:
+        maker.place.fail(f"{maker.name} refuses its arguments: {error}")
+
+
+def _advances(saved: dict[str, Any]) -> int:
+    """How often a scheduler has advanced. A ChainedScheduler leaves the counting to its parts."""
+    return int(saved["last_epoch"]) if "last_epoch" in saved else _advances(saved["_schedulers"][0])
+
+
+def _takes_score(scheduler: Any) -> bool:
+    return isinstance(scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau)
+
+
+def _build_scheduler(settings: Scheduler, optimizer: torch.optim.Optimizer, mode: str) -> Any:
+    scheduler = _build(settings.maker, optimizer)
+    if _takes_score(scheduler):
+        settings.require_score()
+        if "mode" not in settings.maker.args:  # not passed as an argument, which a subclass need not take
+            goal = {"mode": mode, "best": math.inf if mode == "min" else -math.inf}
+            scheduler.load_state_dict(scheduler.state_dict() | goal)
+    return scheduler
+
+
+def _can_fuse(maker: Use, parameters: Iterable[nn.Parameter]) -> bool:
+    """These have one CUDA kernel for the whole update, which agrees with the usual ones to rounding."""
+    chosen = {"fused", "foreach", "differentiable"} & maker.args.keys()
+    known = maker.load() in (torch.optim.Adam, torch.optim.AdamW)
+    return known and not chosen and all(each.is_cuda and each.dtype == torch.float32 for each in parameters)
+
+
+def _starting(options: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value.first if isinstance(value, Curve) else value for name, value in options.items()}
+
+
+def _options(group: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in group.items() if isinstance(value, int | float | tuple)}

@@ -1,0 +1,1 @@
+"""How workers share a model: the world of workers, the strategy interface, and DDP."""

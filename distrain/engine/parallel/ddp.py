@@ -1,0 +1,198 @@
+"""A step's one round of communication: DDP reduces the gradients, and the step's few numbers ride along.
+
+Those numbers are made the gradient of an extra parameter, the tally, which DDP packs into its last bucket. The tally
+has a slot for each worker's loss sum and count, and one for each vote and flag.
+"""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from distrain.config.sections.run import Config
+from distrain.engine.metrics.loss_outputs import Loss, Scalar
+from distrain.engine.optim.fused_step import FusedStep
+from distrain.engine.optim.master_weights import MasterWeights
+from distrain.engine.parallel.ddp_buckets import DdpBuckets
+from distrain.engine.parallel.world import World
+
+Fetch = Callable[[torch.Tensor, Callable[[], None] | None], list[float]]
+
+
+class Votes(NamedTuple):
+    """What a worker knows from its own clock or signals. One vote carries."""
+
+    halt: bool = False
+    save: bool = False
+    time_up: bool = False
+
+
+class Flags(NamedTuple):
+    """What has happened on any one worker. Before the all-reduce, a flag may be a tensor on the device.
+
+    `failed`: a callback has raised. `weightless`: a loss was backpropagated whose count, on the device, was 0.
+    With either, the gradients are not to be used.
+    """
+
+    failed: bool = False
+    weightless: Any = False
+    buffers_moved: Any = False
+    buffers_reshaped: bool = False
+
+
+class Reduced(NamedTuple):
+    """The same on every worker. Times `to_mean`, the gradients are those of the step's mean loss, with norm `norm`.
+
+    If `updated`, a head start has used them already.
+    """
+
+    sums: list[float]
+    counts: list[float]
+    votes: Votes
+    flags: Flags
+    gradients: list[torch.Tensor]
+    to_mean: float
+    norm: float
+    updated: bool
+
+
+class Reduction:
+    """Of one optimizer's parameters. Those of the `others` are frozen for as long as its turn lasts."""
+
+    def __init__(
+        self,
+        parameters: dict[str, nn.Parameter],
+        masters: MasterWeights,
+        world: World,
+        config: Config,
+        others: list[nn.Parameter],
+    ) -> None:
+        self.parameters, self._masters, self._others, self._world = list(parameters.values()), masters, others, world
+        self._updated = [masters.of(parameter) for parameter in self.parameters]
+        self._first_flag = 2 * world.size + len(Votes._fields)
+        slots = self._first_flag + len(Flags._fields)
+        self._tally = nn.Parameter(torch.zeros(slots, dtype=torch.float32, device=world.device))
+        self._staged = torch.zeros(slots, dtype=torch.float32, pin_memory=world.device.type == "cuda")
+        self._slots: Any = self._staged.numpy().data
+        self._weights: dict[tuple[float, torch.dtype, torch.Size], torch.Tensor] = {}
+        self._sum: Scalar = 0.0
+        self._count: Scalar = 0.0
+        self._weightless: Any = False
+        self._multiplier, self._weight, self._is_whole = 1.0, 0.0, False
+        self.buckets = DdpBuckets(parameters, self._tally, config, world.size) if world.joined else None
+
+    def begin(self, multiplier: float | None, micro_batches: int) -> None:
+        """Each loss sum is multiplied by any `multiplier` before its backward pass."""
+        for parameter in self.parameters:
+            parameter.grad = None
+        self._masters.clear_gradients()
+        for parameter in self._others:
+            parameter.requires_grad_(False)
+        self._tally.grad = None
+        self._sum, self._count, self._weightless, self._multiplier = 0.0, 0.0, False, multiplier or 1.0
+        self._is_whole = multiplier is None and micro_batches == 1 and self._world.size == 1
+        if self.buckets:
+            self.buckets.begin()
+
+    def accumulate(self, compute: Callable[[], Loss]) -> None:
+        """A micro-batch that is not this worker's last."""
+        counted = partial(self._count_in, compute)
+        if (objective := self.buckets.forward_alone(counted) if self.buckets else counted()) is not None:
+            torch.autograd.backward([objective], [self._gradient_of(objective)])
+            self._masters.accumulate_gradients()
+
+    def last(
+        self,
+        compute: Callable[[], Loss] | None,
+        votes: Callable[[], tuple[Votes, Flags]],
+        fetch: Fetch,
+        head_start: FusedStep | None,
+    ) -> Reduced:
+        """This worker's last micro-batch, or None if it has none at all. The votes are cast after the forward pass.
+
+        `fetch` brings a tensor to the host, and is the step's one wait for the device.
+        """
+        self._masters.return_gradients()
+        counted = partial(self._count_in, compute)
+        objective, carrier = self.buckets.forward(counted) if self.buckets else (counted(), self._tally)
+        own = self._own_numbers(*votes())
+        roots, gradients = ([objective], [self._gradient_of(objective)]) if objective is not None else ([], [])
+        if self.buckets:
+            self.buckets.backward([*roots, carrier], [*gradients, own])
+        elif roots:
+            torch.autograd.backward(roots, gradients)
+        for parameter in self._others:
+            parameter.requires_grad_(True)
+        if self._masters:
+            self._masters.widen_gradients()
+            self._masters.pull()
+        return self._read(self._tally.grad if self._tally.grad is not None else own, fetch, head_start)
+
+    def _count_in(self, compute: Callable[[], Loss] | None) -> torch.Tensor | None:
+        """Returns what to backpropagate, and notes with which weight."""
+        self._weight = 0.0
+        if compute is None:
+            return None
+        loss = compute()
+        self._sum, self._count = self._sum + loss.value * loss.weight, self._count + loss.count
+        if isinstance(loss.count, torch.Tensor):
+            self._weightless = (loss.count == 0) | self._weightless
+        if loss.objective is None:
+            return None
+        if self._is_whole:  # gradient hooks and custom backward functions then see just what a plain loop shows them
+            self._multiplier = 1 / loss.weight
+        self._weight = loss.weight * self._multiplier
+        return loss.objective if loss.objective.element_size() >= 4 else loss.objective.float()
+
+    def _gradient_of(self, objective: torch.Tensor) -> torch.Tensor:
+        key = (self._weight, objective.dtype, objective.shape)
+        if key not in self._weights:
+            if len(self._weights) > 64:
+                self._weights.clear()
+            self._weights[key] = torch.full_like(objective, self._weight).detach()
+        return self._weights[key]
+
+    def _own_numbers(self, votes: Votes, flags: Flags) -> torch.Tensor:
+        rank, size = self._world.rank, self._world.size
+        if self._weightless is not False:
+            flags = flags._replace(weightless=self._weightless)
+        places = ((rank, self._sum), (size + rank, self._count), *enumerate((*votes, *flags), 2 * size))
+        for slot, value in places:
+            if not isinstance(value, torch.Tensor):
+                self._slots[slot] = value if abs(value) < 3e38 else value * math.inf
+        if self._tally.is_cpu:
+            return self._staged  # DDP copies it into its bucket
+        own = self._staged.to(self._world.device, non_blocking=True)
+        for slot, value in places:
+            if isinstance(value, torch.Tensor):
+                own[slot] = value
+        return own
+
+    def _read(self, tally: torch.Tensor, fetch: Fetch, head_start: FusedStep | None) -> Reduced:
+        gradients = [parameter.grad for parameter in self._updated if parameter.grad is not None]
+        norms = torch._foreach_norm(gradients, 2) if gradients else []
+        found = torch.cat([tally, torch.stack(list(norms))]) if norms else tally
+        if head_start and norms:
+            divisor, veto = head_start.judge(*self._on_device(found.double()))
+            *numbers, vetoed = fetch(torch.cat([found, veto.view(1)]), lambda: head_start.update(divisor, veto))
+        else:
+            numbers, vetoed = fetch(found, None), True
+        size = self._world.size  # DDP has divided by it
+        shares = [number * size for number in numbers[: 2 * size]]
+        count = sum(shares[size:])
+        to_mean = size / (count * self._multiplier) if count else 0.0
+        votes = Votes(*(number > 0 for number in numbers[2 * size : self._first_flag]))
+        flags = Flags(*(number > 0 for number in numbers[self._first_flag : len(self._slots)]))
+        norm = math.hypot(*numbers[len(self._slots) :]) * abs(to_mean)
+        return Reduced(shares[:size], shares[size:], votes, flags, gradients, to_mean, norm, not vetoed)
+
+    def _on_device(self, numbers: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        """The mean loss, its gradient's norm, and 1 / `to_mean`: as in `_read`, but without waiting."""
+        total, count = numbers[: 2 * self._world.size].view(2, -1).sum(1)
+        excess = count * self._multiplier
+        unusable = numbers[self._first_flag : self._first_flag + 2].any()  # a loss of NaN holds the update back
+        loss = (total / count).masked_fill(unusable, torch.nan)
+        return loss, torch.linalg.vector_norm(numbers[len(self._slots) :]) / excess.abs(), excess

@@ -1,0 +1,65 @@
+"""This worker's place among the others."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from distrain.checkpoint.trees import map_tensors
+
+
+def is_lost_peer(error: BaseException) -> bool:
+    """Whether a collective failed because another worker is gone. Gloo raises a bare RuntimeError (torch 2.13)."""
+    signs = ("gloo/transport", "Connection closed by peer", "NCCL communicator was aborted")
+    return isinstance(error, dist.DistError) or (type(error) is RuntimeError and any(s in str(error) for s in signs))
+
+
+@dataclass(frozen=True)
+class World:
+    """`joined` says whether the default process group is this team's. A team of one need not have a group."""
+
+    device: torch.device
+    rank: int = 0
+    size: int = 1
+    joined: bool = False
+
+    @property
+    def is_rank_zero(self) -> bool:
+        return self.rank == 0
+
+    def any(self, own: bool) -> bool:
+        """Whether it is true on any worker."""
+        if self.size == 1:
+            return own
+        count = torch.tensor(int(own), device=self.device)
+        dist.all_reduce(count)
+        return bool(count)
+
+    def overwrite(self, tensors: Iterable[torch.Tensor]) -> None:
+        """Give every worker's tensors the values of worker 0's."""
+        if self.size > 1:
+            for tensor in tensors:
+                self._broadcast(tensor.detach())
+
+    def share(self, tree: Any) -> Any:
+        """A copy of worker 0's tree on every worker. Its tensors travel one at a time, so as to fit beside a model."""
+        outline = [
+            map_tensors(tree, lambda tensor: torch.empty_like(tensor, device="meta")) if self.is_rank_zero else None
+        ]
+        if self.size > 1:
+            dist.broadcast_object_list(outline, src=0)
+        if self.is_rank_zero:
+            copy = map_tensors(tree, torch.clone)
+        else:
+            copy = map_tensors(outline[0], lambda tensor: torch.empty_like(tensor, device="cpu"))
+        if self.size > 1:
+            map_tensors(copy, self._broadcast)
+        return copy
+
+    def _broadcast(self, tensor: torch.Tensor) -> None:
+        carrier = tensor.to(self.device).contiguous()
+        dist.broadcast(carrier.view(-1).view(torch.uint8), src=0)  # as bytes: a backend knows only some dtypes
+        if carrier is not tensor:
+            tensor.copy_(carrier)

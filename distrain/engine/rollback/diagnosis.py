@@ -1,0 +1,105 @@
+"""The probe: a few forward passes that tell damaged weights from bad data, new data and a changed objective."""
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator, Mapping
+from typing import Literal, NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from distrain.data.source import Source
+from distrain.engine.metrics.loss_outputs import LossOutputs, to_host
+from distrain.engine.model.object_snapshot import ObjectSnapshot
+from distrain.engine.parallel.world import World
+from distrain.engine.train_state import TrainState, Turn
+from distrain.runs.attempt import Attempt
+from distrain.schedule.plan import Step, deal
+from distrain.spikes.guard import Doubt
+from distrain.task import Context
+
+Cause = Literal["unknown", "data", "objective", "weights", "course", "edit"]
+ContextAt = Callable[[Step, Turn], Context]
+
+
+class Diagnosis(NamedTuple):
+    """For damaged weights: the step whose `batch` shows it, their `loss` on that, and the `usual` loss before."""
+
+    cause: Cause
+    batch: Step | None = None
+    loss: float = math.nan
+    usual: float = math.nan
+
+
+class Probe:
+    """Every worker takes part, and gets the same answers."""
+
+    def __init__(
+        self, attempt: Attempt, world: World, train_state: TrainState, source: Source, ctx_at: ContextAt
+    ) -> None:
+        self._attempt, self._world, self._train_state, self._source, self._ctx_at = (
+            attempt,
+            world,
+            train_state,
+            source,
+            ctx_at,
+        )
+
+    def diagnose(self, turn: Turn, step: Step, doubt: Doubt) -> Diagnosis:
+        """`step` is the latest. The known batch is one that the weights took calmly before the trouble."""
+        if doubt.known is None:
+            return Diagnosis("unknown")
+        known, usual = self._attempt.plan.step(doubt.known[0]), doubt.known[1]
+
+        def passes(loss: float) -> bool:
+            return math.isfinite(loss) and turn.guard.rule.within(loss, doubt.limit)
+
+        if not turn.guard.weighs_alarms:
+            return Diagnosis("data" if passes(self.loss(turn, known, known)) else "weights")
+        loss = self.loss(turn, known, step)
+        if passes(loss):
+            return Diagnosis("data")
+        if known != step and passes(self.loss(turn, known, known)):
+            return Diagnosis("objective" if math.isfinite(loss) else "data")
+        if known != step and math.isfinite(loss):
+            # Learning new data costs the old, so unless the new is bad data, it is what the weights are judged on.
+            latest = self.loss(turn, step, step)
+            if passes(latest):
+                return Diagnosis("data")
+            if latest <= doubt.severe:
+                return Diagnosis("weights", step, latest, usual)
+        return Diagnosis("weights", known, loss, usual)
+
+    def scalar_buffers(self) -> dict[str, torch.Tensor]:
+        """Counters and the weights of a loss's terms: these belong to the objective, and not to what was learned."""
+        return {name: each.clone() for name, each in self._train_state.task.named_buffers() if each.numel() == 1}
+
+    def loss(self, turn: Turn, batch: Step, at: Step, buffers: Mapping[str, torch.Tensor] | None = None) -> float:
+        """The mean loss of one step's batch under the `ctx` of step `at`, and with these buffers if any are given."""
+        share = deal(batch, self._attempt.micro_batch_size, self._world.rank, self._world.size)
+        ctx, totals = self._ctx_at(at, turn), torch.zeros(2, dtype=torch.float64)
+        with self._leaving_no_trace(buffers or {}), contextlib.closing(self._source.read(share)) as batches:
+            for where, rows in zip(share, batches, strict=True):
+                # Gradients stay on, as a loss may use them.
+                loss = self._train_state.forward(
+                    rows, where, ctx, LossOutputs(self._attempt.config.task.name), turn.number
+                )
+                value, count = to_host([loss.value, loss.count])
+                if count:  # or its value may be NaN
+                    totals += torch.tensor([value * loss.weight, count], dtype=torch.float64)
+                del loss  # or its graph would stay beside the next one's
+        totals = totals.to(self._world.device)
+        if self._world.size > 1:
+            dist.all_reduce(totals)
+        return float(totals[0] / totals[1])
+
+    @contextlib.contextmanager
+    def _leaving_no_trace(self, buffers: Mapping[str, torch.Tensor]) -> Iterator[None]:
+        task = self._train_state.task
+        self._train_state.buffers.remember()  # the snapshot leaves large ones out
+        with ObjectSnapshot(task, lazy=True).restored():
+            for name, own in task.named_buffers():
+                if name in buffers and own.numel() == 1:
+                    own.detach().copy_(buffers[name].reshape(own.shape))
+            yield
+        self._train_state.buffers.restore()

@@ -1,0 +1,134 @@
+"""The link to a hub that runs in a thread of worker 0. Other workers reach it through torch's key-value store."""
+
+import pickle
+import queue
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch.distributed as dist
+
+from distrain.checkpoint.manifest import Saved
+from distrain.errors import RunFailed
+from distrain.hub.hub import Hub
+from distrain.hub.messages import Decision, Heartbeat, Report
+from distrain.runs.outcome import Outcome
+
+BEAT_SECONDS = 0.2
+PEER_SECONDS = 1800.0  # as long as gloo waits in a collective
+
+
+class HostLink:
+    """Worker 0's end."""
+
+    def __init__(self, hub: Hub, halted: Callable[[], bool], workers: int, store: dist.Store | None) -> None:
+        self._hub, self._halted, self._workers, self._store = hub, halted, workers, store
+        self.heartbeat = Heartbeat()
+        self._inbox: queue.SimpleQueue[tuple[Report | Saved, queue.SimpleQueue[Any] | None] | None] = (
+            queue.SimpleQueue()
+        )
+        self._abandoned = False
+        self._thread = threading.Thread(target=self._serve, name="distrain-hub", daemon=True)
+        self._thread.start()
+
+    @property
+    def halt(self) -> bool:
+        return self._hub.failure is not None or self._halted()
+
+    def send(self, report: Report) -> None:
+        self._inbox.put((report, None))
+
+    def ask(self, report: Report) -> Decision:
+        decision: Decision = self._call(report)
+        return decision
+
+    def saved(self, saved: Saved) -> None:
+        self._call(saved)
+
+    def close(self, crashed: bool) -> None:
+        """After a crash, reports that the others will never send are not waited for."""
+        self._abandoned = crashed
+        self._inbox.put(None)
+        self._thread.join()
+        self._hub.close(self.heartbeat if crashed else None)
+
+    def _call(self, message: Report | Saved) -> Any:
+        reply: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._inbox.put((message, reply))
+        return reply.get()
+
+    def _serve(self) -> None:
+        beaten = 0.0
+        while True:
+            if time.monotonic() - beaten >= BEAT_SECONDS:
+                beaten = time.monotonic()
+                self._hub.beat(self.heartbeat)
+            try:
+                item = self._inbox.get(timeout=BEAT_SECONDS)
+            except queue.Empty:
+                continue
+            if item is None:
+                return
+            message, reply = item
+            answer = None
+            if isinstance(message, Report):
+                answer = self._merge(message)
+            else:
+                self._hub.saved(message)
+            if reply:
+                reply.put(answer)
+
+    def _merge(self, own: Report) -> Decision | None:
+        self._hub.receive(own)
+        for rank in range(1, 1 if own.is_alone else self._workers):
+            if report := self._collect(own.index, rank):
+                self._hub.receive(report)
+        decision = self._hub.decisions.pop(own.index, None)
+        if own.valid is not None and not decision:  # a peer's share never came
+            decision = Decision({}, None, halt=True)
+        for rank in range(1, self._workers if decision and self._store else 1):
+            self._store.set(f"decision/{own.index}/{rank}", pickle.dumps(decision))  # type: ignore[union-attr, arg-type]
+        return decision
+
+    def _collect(self, index: int, rank: int) -> Report | None:
+        assert self._store
+        key, pause, deadline = f"report/{index}/{rank}", 0.001, time.monotonic() + PEER_SECONDS
+        while not self._store.check([key]):  # not a blocking get, which could not be abandoned
+            if time.monotonic() > deadline:  # torchrun does not end this worker when another host is lost
+                lost = RunFailed(f"lost contact with worker {rank}; run the command again to go on")
+                self._hub.failure, self._abandoned = self._hub.failure or Outcome.failure(lost), True
+            if self._abandoned:
+                return None
+            time.sleep(pause := min(pause * 1.5, 0.05))
+        return _take(self._store, key)
+
+
+class GuestLink:
+    """The end of any other worker."""
+
+    def __init__(self, halted: Callable[[], bool], store: dist.Store) -> None:
+        self._halted, self._store = halted, store
+        self.heartbeat = Heartbeat()
+
+    @property
+    def halt(self) -> bool:
+        return self._halted()
+
+    def send(self, report: Report) -> None:
+        self._store.set(f"report/{report.index}/{report.rank}", pickle.dumps(report))  # type: ignore[arg-type]
+
+    def ask(self, report: Report) -> Decision:
+        self.send(report)
+        decision: Decision = _take(self._store, f"decision/{report.index}/{report.rank}")
+        return decision
+
+    def saved(self, saved: Saved) -> None:
+        raise AssertionError("only worker 0 saves")
+
+
+def _take(store: dist.Store, key: str) -> Any:
+    """Messages are pickled between the processes of one job, as by torch's own object collectives; never on disk."""
+    message = pickle.loads(store.get(key))
+    store.delete_key(key)
+    return message

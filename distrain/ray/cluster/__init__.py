@@ -1,0 +1,1 @@
+"""Connects to a Ray cluster, or starts an embedded one, and checks its hosts and resources."""

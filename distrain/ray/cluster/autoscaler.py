@@ -1,0 +1,31 @@
+"""How an elastic run asks an autoscaler for more hosts."""
+
+import ray
+from ray.util.placement_group import PlacementGroup
+
+from distrain.ray.cluster.resources import Demand, release
+
+MAX_WISHES = 64
+
+
+class AutoscalerRequest:
+    """Asks an autoscaler for the workers that an elastic run lacks, by reservations that have to wait.
+
+    One for each worker, since an autoscaler adds nothing for a reservation that it cannot meet in full.
+    Not `request_resources`, which replaces other drivers' requests and outlives this one.
+    """
+
+    def __init__(self) -> None:
+        self._groups: list[PlacementGroup] = []
+
+    def renew(self, demand: Demand, size: int, room: int) -> None:
+        """Once one is granted, or there is some room, they are given up so that the workers can move in."""
+        if room > size or any(ray.util.placement_group_table(group)["state"] == "CREATED" for group in self._groups):
+            self.drop()
+        elif not self._groups and demand.expects_hosts():
+            lacking = min(demand.most - size, MAX_WISHES)
+            self._groups = [ray.util.placement_group([demand.bundle]) for _ in range(lacking)]
+
+    def drop(self) -> None:
+        while self._groups:
+            release(self._groups.pop())

@@ -1,0 +1,1 @@
+"""Chooses the user's files that other hosts need, and takes them there."""

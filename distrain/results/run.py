@@ -1,0 +1,162 @@
+"""A run, read back from its folder."""
+
+import os
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Literal
+
+import pyarrow as pa
+
+from distrain import layout
+from distrain.checkpoint import store
+from distrain.checkpoint.store import Checkpoint
+from distrain.config import text
+from distrain.config.sections.run import Config
+from distrain.errors import InputError
+from distrain.metrics.ranking import ranked, watched
+from distrain.redaction import redact
+from distrain.runs import exploit, journal, lease
+from distrain.runs.config_file import register_secrets, stored_config
+from distrain.runs.metadata import RunMetadata
+from distrain.runs.status import RunStatus
+from distrain.storage import Location
+
+if TYPE_CHECKING:
+    import torch
+
+Which = Literal["best", "latest"] | None
+
+
+class Run:
+    """What a run's folder held when it was opened.
+
+    `status` is running, finished, stopped_early, interrupted or failed. `step` counts the steps taken, and `epoch`
+    is that of the last one, from 0. `best` and `latest` are checkpoints, with `step`, `value` and `path`.
+    """
+
+    def __init__(self, folder: Location, metadata: RunMetadata) -> None:
+        self._folder, self.metadata = folder, metadata
+        held = lease.is_held(folder)  # first: a run that ends now has written its status before it lets go
+        status = RunStatus.read(folder)
+        self.dir = str(folder)
+        self.error = text.decode((folder / layout.ERROR).read()) if (folder / layout.ERROR).exists() else None
+        if self.error:
+            register_secrets(folder)  # the error of an older run may quote them
+            self.error = redact(self.error)
+        self.status = status.status
+        if self.status == "running" and not held:
+            self.status = "failed" if self.error else "interrupted"
+        self.reason = redact(status.reason) if self.error else status.reason
+        self.steps, self.step, self.epoch = status.steps, status.step, status.epoch
+        self.updates, self.skipped, self.rollbacks = status.updates, status.skipped, status.rollbacks
+        self.seconds = status.seconds
+        self.progress: dict[str, Any] = status.progress
+        self.changes: list[dict[str, Any]] = metadata.changes
+        self.attempts: list[dict[str, Any]] = metadata.attempts
+        self.metric: str = metadata.metric
+        self.checkpoints = store.committed(folder)
+        self.latest = self.checkpoints[-1] if self.checkpoints else None
+        kept = [*self.checkpoints, *exploit.set_aside(folder)]
+        self.best = next(iter(store.best(kept, metadata.mode)), None)
+
+    def __repr__(self) -> str:
+        return f"Run({self.dir!r}, status={self.status!r}, step={self.step}, best={self.best})"
+
+    @cached_property
+    def config(self) -> Config:
+        return stored_config(self._folder, self.metadata)[0]
+
+    @cached_property
+    def records(self) -> list[dict[str, Any]]:
+        """The lines of metrics.jsonl."""
+        return list(journal.read(self._folder, layout.METRICS))
+
+    @cached_property
+    def history(self) -> pa.Table:
+        """One row for each record: phase, set, summary, step and epoch, then a column for each metric and timing."""
+        kinds = {"phase": pa.string(), "set": pa.string(), "summary": pa.bool_(), "step": pa.int64()}
+        kinds["epoch"] = pa.int64()
+        records: list[dict[str, Any]] = [{"summary": False} | record for record in self.records]
+        columns = {name: pa.array([record.get(name) for record in records], kind) for name, kind in kinds.items()}
+        for part in ("metrics", "time"):
+            for name in dict.fromkeys(name for record in records for name in record.get(part, ())):
+                values = pa.array([record.get(part, {}).get(name) for record in records], pa.float64())
+                columns[f"{part}/{name}" if name in columns else name] = values
+        return pa.table(columns)
+
+    @cached_property
+    def events(self) -> list[dict[str, Any]]:
+        """Alarms, rollbacks and warnings, in order."""
+        return list(journal.read(self._folder, layout.EVENTS))
+
+    def ranking(self) -> list[dict[str, Any]]:
+        """The watched set's validations as {step, epoch, value}, best first: item n - 1 is the nth best."""
+        lines = watched(self.records)
+        scores = [{"step": x["step"], "epoch": x["epoch"], "value": x["metrics"].get(self.metric)} for x in lines]
+        return ranked(scores, lambda score: score["value"], self.metadata.mode)
+
+    def checkpoint(self, which: Which = None) -> Checkpoint:
+        """By default the best, or the latest if no validation has given a score."""
+        if which not in ("best", "latest", None):
+            raise InputError(f"which: it is {which!r}; the choices are best and latest")
+        if not self.latest:
+            raise InputError(f"{self.dir} has no checkpoint yet")
+        if which == "best" and not self.best:
+            raise InputError(f"{self.dir} has no best checkpoint, as no validation has given a score; ask for latest")
+        return self.best if self.best and which != "latest" else self.latest
+
+    def weights(self, which: Which = None) -> "dict[str, torch.Tensor]":
+        """The task's `state_dict`."""
+        from distrain.checkpoint.serialization import unpack
+
+        return dict(unpack(self.checkpoint(which).load(store.WEIGHTS)))
+
+    def task(self, which: Which = None, *, use: Callable[..., Any] | None = None, **arguments: Any) -> Any:
+        """The task in eval mode, with its weights. This imports its code.
+
+        Pass `use` if the class is in no file, and any `arguments` that were given as Python objects, or that are
+        secrets which you cannot read.
+        """
+        from distrain.checkpoint.weights import load_into
+
+        reference = self.config.task if use is None else replace(self.config.task, use=use)
+        if isinstance(reference.use, str) and (reference.use.startswith("__main__:") or "<" in reference.use):
+            raise InputError(f"{reference.name} was given as a class, not in a file; pass it again: task(use=...)")
+        built = replace(reference, args=reference.args | arguments).build()
+        checkpoint = self.checkpoint(which)
+        load_into(built, checkpoint.load(store.WEIGHTS), checkpoint.path)
+        return built.eval()
+
+    def export(self, out: str | os.PathLike[str], which: Which = None, *, module: str | None = None) -> Checkpoint:
+        """Write the `state_dict` of the task, or of one `module` in it, as safetensors. Returns the checkpoint used."""
+        from distrain.checkpoint.export import part_of, write_safetensors
+
+        chosen = self.checkpoint(which)
+        weights = chosen.load(store.WEIGHTS)
+        write_safetensors(part_of(weights, module) if module else weights, Location.given(out), chosen.step)
+        return chosen
+
+    def summary(self) -> dict[str, Any]:
+        """What `show --json` prints. Paths are relative to the run's folder."""
+
+        def path(checkpoint: Checkpoint) -> str:
+            return f"{layout.CHECKPOINTS}/{checkpoint.folder.name}"
+
+        counts = ("status", "reason", "step", "steps", "epoch", "updates", "skipped", "rollbacks", "metric")
+        return {name: getattr(self, name) for name in counts} | {
+            "best": self.best and {"step": self.best.step, "value": self.best.value, "path": path(self.best)},
+            "latest": self.latest and {"step": self.latest.step, "path": path(self.latest)},
+            "progress": self.progress,
+            "changes": self.changes,
+            "attempts": self.attempts,
+            "error": self.error,
+        }
+
+
+def open_run(folder: Location) -> Run:
+    metadata = RunMetadata.read(folder)
+    if metadata is None:
+        problem = f"it has no {layout.METADATA}" if folder.exists() else "there is no such folder"
+        raise InputError(f"{folder} is not a run: {problem}")
+    return Run(folder, metadata)

@@ -1,0 +1,72 @@
+"""A history, sorted into one series of points for each metric of each group of lines."""
+
+import math
+from array import array
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from distrain.config.sections.run import ENGINE_METRICS
+
+TRAIN, EPOCH, TIME = "train", "epoch mean", "time"
+
+
+class Series:
+    """Values that were not finite are NaN."""
+
+    def __init__(self) -> None:
+        self.steps, self.values = array("q"), array("d")
+
+
+class History:
+    """`groups` are train, epoch mean, time, and valid or `valid SET`; the first validation set is `watched`."""
+
+    def __init__(self, lines: Iterable[dict[str, Any]]) -> None:
+        self.groups: dict[str, dict[str, Series]] = {}
+        self.watched: str | None = None
+        for line in lines:
+            if line["phase"] == "valid":
+                group = f"valid {line['set']}" if "set" in line else "valid"
+                self.watched = self.watched or group
+            else:
+                group = EPOCH if line.get("summary") else TRAIN
+            self._add(group, line["step"], line["metrics"])
+            if group == TRAIN:
+                self._add(TIME, line["step"], line.get("time", {}))
+
+    def _add(self, group: str, step: int, values: dict[str, float | None]) -> None:
+        if group not in self.groups:
+            self.groups[group] = defaultdict(Series)
+        known = self.groups[group]
+        for name, value in values.items():
+            series = known[name]
+            series.steps.append(step)
+            series.values.append(math.nan if value is None else value)
+
+    def get(self, group: str | None, name: str) -> Series | None:
+        return self.groups.get(group or "", {}).get(name)
+
+    def of(self, name: str) -> dict[str, Series]:
+        """By group, training first."""
+        groups = dict.fromkeys([TRAIN, EPOCH, *self.groups])
+        return {group: series for group in groups if group != TIME and (series := self.get(group, name))}
+
+    def metrics(self, first: str) -> list[str]:
+        """Every metric's name: `first`, the losses, the task's others, and then those that distrain adds."""
+        names = dict.fromkeys(name for group, known in self.groups.items() if group != TIME for name in known)
+        return sorted(names, key=lambda name: (name != first, not is_loss(name), is_engines(name)))
+
+
+def is_loss(name: str) -> bool:
+    return name.rpartition("/")[2] == "loss"
+
+
+def is_engines(name: str) -> bool:
+    return name.rpartition("/")[2] in ENGINE_METRICS
+
+
+def is_lopsided(values: np.ndarray) -> bool:
+    """Whether a few large values would press the rest flat, unless drawn on a log scale. All must be finite."""
+    return bool(values.size and values.min() > 0 and values.max() / 20 > np.median(values))
