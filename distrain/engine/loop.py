@@ -25,7 +25,7 @@ from distrain.engine.train_state import TrainState
 from distrain.engine.validation import evaluating, leaving_no_trace, measure
 from distrain.hub.messages import WAITING, Decision, Link, Mark
 from distrain.runs.attempt import Attempt, Evaluating
-from distrain.runs.result import TIME_LIMIT, Outcome
+from distrain.runs.outcome import TIME_LIMIT, Outcome
 from distrain.schedule.plan import Step
 from distrain.schedule.progress import Counts, Position
 

@@ -63,7 +63,7 @@ class Dispatcher:
         entry = self._entries[trial_id]
         active = self._active.get(entry.name)
         if active and not active.stint.paused:
-            active.stint.log("go")
+            active.stint.answer("go")
         else:
             self._wait_for(entry)
             active = self._start(entry, point, pointer)
@@ -82,14 +82,14 @@ class Dispatcher:
 
     def pause(self, entry: TrialRecord) -> None:
         if (active := self._active.get(entry.name)) and not active.stint.paused:
-            active.stint.log("pause")
+            active.stint.answer("pause")
 
     def stop(self, entry: TrialRecord) -> None:
         active = self._active.get(entry.name)
         if active and active.stint.history and not active.stint.paused:
             # First, so that a kill cannot undo the scheduler's decision.
             self._sweep_state.update(entry, state="stopped", stop_at=active.stint.history[-1]["step"])
-            active.stint.log("stop")
+            active.stint.answer("stop")
             return
         self._wait_for(entry)
         folder = self._sweep_state.folder_of(entry)

@@ -27,7 +27,7 @@ class TrialSession:
         self._words: queue.SimpleQueue[Word] = queue.SimpleQueue()
         self._asked: int | None = None
 
-    def log(self, word: Word) -> None:
+    def answer(self, word: Word) -> None:
         self.paused = self.paused or word == "pause"
         self._words.put(word)
 
