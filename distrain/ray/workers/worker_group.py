@@ -20,9 +20,9 @@ from distrain.hub.messages import Decision, Heartbeat
 from distrain.ray.cluster.resources import Demand, all_answer
 from distrain.ray.cluster.worker_checks import versions
 from distrain.ray.internals import Trainer
+from distrain.ray.upload.job import Job
 from distrain.ray.workers.backend import OwnProcessGroup, train_function
 from distrain.ray.workers.hub_actor import Question, View, WorkerInfo, start_hub
-from distrain.ray.workers.worker import Job
 from distrain.runs.attempt import Attempt
 from distrain.runs.outcome import Outcome
 from distrain.storage import Location
