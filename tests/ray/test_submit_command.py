@@ -1,6 +1,7 @@
 """`distrain submit` against a stand-in for Ray's dashboard, for what a real one will not do on demand."""
 
 import asyncio
+import os
 import socket
 import subprocess
 import sys
@@ -20,20 +21,21 @@ class StandIn:
 
     def __init__(self):
         self.version, self.submitted, self.tails, self.gateway_failures = metadata.version("ray"), [], 0, 1
+        self.authorization = "Bearer right"
         self.log = "one\ntwo\nthree\n"
         self.ending = {"status": "SUCCEEDED", "driver_exit_code": 0, "driver_agent_http_address": "somewhere"}
 
     async def answer(self, request):
         path = request.match_info["path"]
-        if request.headers.get("Authorization") != "Bearer right":
-            return web.Response(status=403 if "Authorization" in request.headers else 401)
+        if (given := request.headers.get("Authorization", "")) != self.authorization:
+            return web.Response(status=403 if given and self.authorization else 401)
         if path == "version":
             return web.json_response({"ray_version": self.version})
         if path.startswith("packages/"):
             return web.Response()
         if request.method == "POST":
             self.submitted.append(await request.json())
-            return web.json_response({})
+            return web.json_response(dict.fromkeys(["job_id", "submission_id"], self.submitted[-1]["submission_id"]))
         if path.endswith("/logs/tail"):
             self.tails += 1
             line = web.WebSocketResponse()
@@ -45,11 +47,13 @@ class StandIn:
         if self.tails and self.gateway_failures:
             self.gateway_failures -= 1
             return web.Response(status=502)
-        return web.json_response(self.ending if self.tails >= 2 else {"status": "RUNNING"})
+        details = self.ending if self.tails >= 2 else {"status": "RUNNING"}
+        return web.json_response({"type": "SUBMISSION", "entrypoint": "distrain"} | details)
 
 
 @pytest.fixture
-def dashboard(monkeypatch):
+def dashboard(monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.setenv("RAY_AUTH_TOKEN", "right")
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     stand_in, app, loop = StandIn(), web.Application(), asyncio.new_event_loop()
@@ -107,9 +111,11 @@ def test_a_detached_job_carries_requirements_and_variables_and_the_sender_needs_
     dashboard, config, monkeypatch
 ):
     monkeypatch.setenv("KEY", SECRET)
-    monkeypatch.setenv("RAY_ADDRESS", "another-cluster")
+    monkeypatch.setenv("RAY_ADDRESS", f"{dashboard.url}/another-cluster")
+    monkeypatch.setenv("RAY_API_SERVER_ADDRESS", f"{dashboard.url}/yet-another")
+    (config.parent / ".netrc").write_text("machine 127.0.0.1 login me password made-up\n")
     (config.parent / "requirements.txt").write_text("# models\neinops==0.8  # pinned\n\ntimm\n")
-    program = "import sys; sys.modules['torch'] = sys.modules['ray'] = None; import distrain.cli; distrain.cli.main()"
+    program = "import sys; sys.modules['torch'] = None; import distrain.cli; distrain.cli.main()"
     words = ["--address", dashboard.url, "--detach", "--env", "KEY", "--env=A=b=c", "--requirements=requirements.txt"]
     command = [sys.executable, "-c", program, "submit", config, *words]
     done = succeeded(subprocess.run(command, cwd=config.parent, capture_output=True, text=True))
@@ -126,6 +132,32 @@ def test_a_job_that_fails_for_a_file_that_stayed_is_told_how_to_send_it(dashboar
     dashboard.log, dashboard.tails, dashboard.gateway_failures = "OSError: cannot load /job/files/vocab.txt\n", 2, 0
     done = cli("submit", config, "--address", dashboard.url, cwd=config.parent)
     assert done.stderr.endswith("Not sent to the cluster: vocab.txt. To send a file, name it in cluster.include.\n")
+
+
+def test_a_cluster_that_takes_no_token_is_sent_none_and_refuses_one(dashboard, config, monkeypatch):
+    dashboard.authorization = ""
+    assert "set RAY_AUTH_MODE=disabled" in refused(cli("submit", config, "--address", dashboard.url))
+    monkeypatch.delenv("RAY_AUTH_TOKEN")
+    done = succeeded(cli("submit", config, "--address", dashboard.url))
+    assert done.stdout == "one\ntwo\nthree\n" and "INFO" not in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("variables", "message"),
+    [
+        ({}, "needs an auth token"),
+        ({"RAY_AUTH_TOKEN": SECRET}, "refused the auth token"),
+        ({"RAY_AUTH_TOKEN": f"{SECRET}\nmore"}, "must be one line of ASCII"),
+        ({"RAY_AUTH_TOKEN_PATH": "gone"}, "cannot read Ray's auth token from gone"),
+    ],
+)
+def test_each_fault_of_the_token_is_named(dashboard, config, monkeypatch, variables, message):
+    monkeypatch.delenv("RAY_AUTH_TOKEN")
+    assert message in refused(cli("submit", config, "--address", dashboard.url, env=os.environ | variables))
+
+
+def test_a_server_that_is_no_dashboard_is_named(dashboard, config):
+    assert "is not Ray's dashboard" in refused(cli("submit", config, "--address", f"{dashboard.url}/other"))
 
 
 def test_another_ray_is_refused_before_anything_is_sent(dashboard, config):
