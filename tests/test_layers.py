@@ -10,6 +10,7 @@ from kit import ROOT, Project
 # Each imports only from those before it.
 LAYERS = [
     *("redaction", "errors", "extras", "storage", "layout", "installed", "objects", "torch_internals", "seeding"),
+    "trees",
     *("schedule", "config", "metrics", "spikes", "checkpoint", "runs", "results", "hub", "task", "data", "engine"),
     *("console", "report", "trackers", "launch", "checking", "sweeps", "ray", "api", "cli", "__init__", "__main__"),
 ]

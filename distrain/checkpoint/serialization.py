@@ -9,19 +9,14 @@ import numpy as np
 import torch
 
 from distrain.errors import InputError
+from distrain.trees import PLAIN_TYPES, is_plain
 
 _TAG = "__distrain__"
-_PLAIN = {type(None), bool, int, float, str}
 _FACTORIES = {kind.__name__: kind for kind in (int, float, str, list, set, dict)}
 
 
 class NothingToLoadInto(InputError):
     """Stored state belongs to an object that does not exist yet."""
-
-
-def is_plain(value: Any) -> bool:
-    """Or a list of plain values: the spike guard's histories are most of a small model's state."""
-    return type(value) in _PLAIN or (type(value) is list and _PLAIN.issuperset(map(type, value)))
 
 
 def has_state_dict(value: Any) -> bool:
@@ -75,7 +70,7 @@ def _pack_mapping(value: Mapping[Any, Any], where: str) -> dict[Any, Any]:
 
 
 def _can_be_key(value: Any) -> bool:
-    return type(value) in _PLAIN or (type(value) is bytes and value != b"")
+    return type(value) in PLAIN_TYPES or (type(value) is bytes and value != b"")
 
 
 def pack_late_buffer(buffer: torch.Tensor) -> dict[str, Any]:

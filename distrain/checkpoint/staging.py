@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from distrain.checkpoint.host_memory import free_bytes, is_out_of_memory, transient_bytes
-from distrain.checkpoint.trees import map_tensors
+from distrain.trees import map_tensors
 
 
 def _download(pairs: list[tuple[torch.Tensor, torch.Tensor]], gpu: torch.device) -> torch.cuda.Event:

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 import torch
 from torch import nn
 
-from distrain.checkpoint.trees import has_plain_storage
 from distrain.data.source import Source
 from distrain.engine.deferred_errors import DeferredErrors
 from distrain.engine.metrics.loss_outputs import LossOutputs
@@ -17,6 +16,7 @@ from distrain.hub.messages import WAITING, Heartbeat
 from distrain.metrics.totals import Totals
 from distrain.schedule.plan import deal, whole_set
 from distrain.task import Context
+from distrain.trees import has_plain_storage
 
 
 @contextlib.contextmanager

@@ -11,9 +11,9 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 from distrain.data.loading.forks import reopen_files
-from distrain.data.loading.moving import map_leaves
 from distrain.data.loading.stamps import loader_ids
 from distrain.errors import DistrainError
+from distrain.trees import map_leaves
 
 
 class _Work(Dataset[Any]):

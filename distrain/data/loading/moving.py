@@ -1,12 +1,12 @@
 """Copies a batch of any shape, or takes it to a device."""
 
 import copy
-import dataclasses
 import functools
-from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any
 
 import torch
+
+from distrain.trees import is_movable, map_leaves
 
 
 def to_device(batch: Any, device: torch.device) -> Any:
@@ -14,7 +14,7 @@ def to_device(batch: Any, device: torch.device) -> Any:
 
     def move(item: Any) -> Any:
         if not isinstance(item, torch.Tensor):
-            return item.to(device) if callable(getattr(item, "to", None)) else item
+            return item.to(device) if is_movable(item) else item
         if device.type == "cuda" and item.is_cpu and item.layout == torch.strided and not item.requires_grad:
             return _copy_beside_compute(item, device)
         return item.to(device, non_blocking=True)
@@ -28,7 +28,7 @@ def unshared(batch: Any, device: torch.device) -> Any:
     def clone(item: Any) -> Any:
         if isinstance(item, torch.Tensor):
             return item.clone() if item.device.type == device.type else item
-        return copy.deepcopy(item) if callable(getattr(item, "to", None)) else item
+        return copy.deepcopy(item) if is_movable(item) else item
 
     return map_leaves(batch, clone)
 
@@ -46,27 +46,3 @@ def _copy_beside_compute(tensor: torch.Tensor, device: torch.device) -> torch.Te
 @functools.cache
 def _copy_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
-
-
-def map_leaves(batch: Any, change: Callable[[Any], Any]) -> Any:
-    """Rebuild tuples, lists, mappings and dataclasses around changed items. Whatever has a `to` is an item."""
-    if type(batch) is dict:
-        return {name: map_leaves(item, change) for name, item in batch.items()}
-    if isinstance(batch, str | bytes):
-        return batch
-    if callable(getattr(batch, "to", None)):
-        return change(batch)
-    if isinstance(batch, tuple | list):
-        items = [map_leaves(item, change) for item in batch]
-        return type(batch)(*items) if hasattr(batch, "_fields") else type(batch)(items)
-    if isinstance(batch, Mapping):
-        rebuilt = copy.copy(batch) if isinstance(batch, MutableMapping) else {}
-        for name, item in batch.items():
-            rebuilt[name] = map_leaves(item, change)
-        return rebuilt
-    if dataclasses.is_dataclass(batch) and not isinstance(batch, type):
-        twin = copy.copy(batch)  # dataclasses.replace would run __post_init__ a second time
-        for field in dataclasses.fields(batch):
-            object.__setattr__(twin, field.name, map_leaves(getattr(batch, field.name), change))
-        return twin
-    return change(batch)

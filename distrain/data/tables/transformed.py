@@ -16,10 +16,10 @@ from distrain.data.loading.content import spread
 from distrain.data.loading.dropped import Columns, Undecided
 from distrain.data.loading.fetching import Fetcher, FetcherByEpoch
 from distrain.data.loading.loaders import load
-from distrain.data.loading.moving import map_leaves
 from distrain.data.loading.repeatable import Sample
 from distrain.data.source import Source
 from distrain.schedule.plan import MicroBatch, ceil_div
+from distrain.trees import map_leaves
 
 Job = tuple[MicroBatch, Any]
 

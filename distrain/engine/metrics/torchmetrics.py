@@ -8,9 +8,9 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from distrain.checkpoint.trees import map_tensors
 from distrain.engine.parallel.world import World
 from distrain.metrics.totals import Totals
+from distrain.trees import map_tensors
 
 
 def is_torchmetric(value: Any) -> bool:

@@ -12,8 +12,8 @@ import torch.distributed as dist
 from torch import nn
 
 from distrain.checkpoint.serialization import has_state_dict, pack, unpack, unpack_into
-from distrain.checkpoint.trees import has_plain_storage, map_tensors
 from distrain.engine.parallel.world import World
+from distrain.trees import has_plain_storage, map_tensors
 
 MAX_BYTES = 16 << 20  # a larger value is taken for a cache
 _OF_EVERY_MODULE = frozenset([*vars(nn.Module()), "_kept_in_eval_mode"])

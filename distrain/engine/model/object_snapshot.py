@@ -14,10 +14,10 @@ import torch
 from torch import nn
 
 from distrain.checkpoint.serialization import has_state_dict
-from distrain.checkpoint.trees import has_plain_storage
 from distrain.installed import is_users_file
 from distrain.objects import reachable
 from distrain.seeding import OwnGenerators
+from distrain.trees import has_plain_storage
 
 SMALL_BYTES = 1 << 20
 _DICTS = (dict, OrderedDict, defaultdict, Counter)

@@ -4,10 +4,10 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from distrain.checkpoint.trees import has_plain_storage
 from distrain.checkpoint.weights import plain_name
 from distrain.engine.parallel.world import World
 from distrain.errors import InputError, RunFailed
+from distrain.trees import has_plain_storage
 
 ROUNDING = 1e-4  # as between processors of different kinds
 _CAUSE = (

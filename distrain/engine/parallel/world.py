@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from distrain.checkpoint.trees import map_tensors
+from distrain.trees import map_tensors
 
 
 def is_lost_peer(error: BaseException) -> bool:

@@ -10,7 +10,6 @@ from distrain.checkpoint import store
 from distrain.checkpoint.host_memory import free_bytes
 from distrain.checkpoint.serialization import is_late_buffer
 from distrain.checkpoint.staging import bytes_of
-from distrain.checkpoint.trees import map_tensors
 from distrain.checkpoint.weights import plain_name, weights_of
 from distrain.checkpoint.writer import CheckpointWriter
 from distrain.engine.parallel.world import World
@@ -23,6 +22,7 @@ from distrain.runs.attempt import Attempt
 from distrain.schedule.plan import Step
 from distrain.spikes.quantile import WARMUP
 from distrain.spikes.severity import FIRST_STEPS
+from distrain.trees import map_tensors
 
 NEAR = 4  # in spacings of the snapshots
 
