@@ -17,12 +17,12 @@ from distrain.config.references import Use
 from distrain.config.relocation import on_the_side
 from distrain.config.sections.run import Config, Validate
 from distrain.data.loading.functions import building
-from distrain.engine.forward import Forward, validation_context
 from distrain.engine.metrics.loss_outputs import LossOutputs
 from distrain.engine.metrics.torchmetrics import TorchMetrics
+from distrain.engine.model.forward import Forward, validation_context
+from distrain.engine.model.model import build_task
 from distrain.engine.model.object_snapshot import ObjectSnapshot
 from distrain.engine.parallel.world import World
-from distrain.engine.train_state import build_task
 from distrain.errors import InputError, suggest
 from distrain.launch import preflight
 from distrain.launch.in_process import pick_device
@@ -76,10 +76,11 @@ def _try_validation(config: Config, cache: Location, device: torch.device, rows:
     """A mistake here would otherwise show only after an epoch."""
     for source in list(data.open_valid(config, cache).values())[:1]:
         task, where = build_task(config, device).eval(), MicroBatch(-1, 0, -1, 0, min(rows, source.rows))
-        results, [batch] = LossOutputs(config.task.name), source.read([where])
+        outputs, [batch] = LossOutputs(config.task.name), source.read([where])
         with torch.no_grad():
-            Forward(task, config, device)(batch, where, validation_context(config), results)
-            TorchMetrics(task, World(device)).add_to(totals := results.drain(), results.torchmetrics)
+            Forward(task, config, device)(batch, where, validation_context(config), outputs)
+            totals = outputs.drain()
+            TorchMetrics(task).add_to(totals, outputs.torchmetrics, World(device))
         found, metric = with_derived(totals.means(), config.derived), config.validate.metric
         if metric not in found:
             raise InputError(f"validate.metric: a validation batch gives no {metric}; {suggest(metric, found)}")

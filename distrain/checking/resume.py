@@ -73,9 +73,12 @@ def check_resume(config: Config, base: str, cache: Location, device: torch.devic
     whole = attempt("whole")
     attempt("broken", stop_at_once=True)
     if _same(whole, attempt("broken")):
-        loose = f". But {', '.join(sorted(drifted)[:4])} changes and is not saved: see that it cannot matter later"
-        same = f"{STEPS} steps end bit for bit the same with a restart after the first"
-        return Finding("Resume", True, same + loose * bool(drifted))
+        detail = f"{STEPS} steps end bit for bit the same with a restart after the first"
+        if drifted:
+            detail += (
+                f". But {', '.join(sorted(drifted)[:4])} changes and is not saved: see that it cannot matter later"
+            )
+        return Finding("Resume", True, detail)
     what = f"{STEPS} steps end differently with a restart after the first"
     if drifted:
         names, fix = ", ".join(sorted(drifted)[:4]), "register_buffer or get_extra_state, or work it out from ctx.step"

@@ -5,15 +5,15 @@ import torch
 from distrain import data
 from distrain.checking.finding import Finding
 from distrain.config.sections.run import Config
-from distrain.engine.model import modes
+from distrain.engine.model.model import build_task
+from distrain.engine.model.modes import EvalModeParts
 from distrain.engine.probe.comparison import compare
-from distrain.engine.train_state import build_task
 from distrain.storage import Location
 
 
 def check_split(config: Config, cache: Location, device: torch.device) -> Finding:
     task, source = build_task(config, device), data.open_train(config, cache)
-    modes.start_training(task)
+    EvalModeParts(task)  # puts it in the modes that training would
     rows = min(config.batch_size, source.rows)
     if rows < 2:
         return Finding("Split", True, "It takes 2 rows, and there is 1", tried=False)

@@ -31,31 +31,29 @@ class Call:
 
 
 class Callbacks:
-    """After an exception, the run is saved with a note of how far the hook got, and a resumed run goes on there."""
+    """The run's callbacks, in order.
+
+    After an exception, the run is saved with a note of how far the hook got, and a resumed run goes on there.
+    """
 
     def __init__(
         self,
         attempt: Attempt,
         world: World,
-        train_state: TrainState,
+        state: TrainState,
         position: Position,
         heartbeat: Heartbeat,
         errors: DeferredErrors,
         edits: CallbackEdits,
     ) -> None:
-        self._attempt, self._world, self._train_state, self._position, self._heartbeat = (
-            attempt,
-            world,
-            train_state,
-            position,
-            heartbeat,
-        )
-        self._errors, self._edits, self._modules = errors, edits, list(train_state.task.modules())
+        self._attempt, self._world, self._state = attempt, world, state
+        self._position, self._heartbeat = position, heartbeat
+        self._errors, self._edits, self._modules = errors, edits, list(state.task.modules())
         self._saved_states: dict[int, Any] = {}
         self.last_call: Call | None = None
         self.unfinished: Call | None = None
         self._waiting_states: dict[int, Any] = {}
-        self._frozen = {name: each for name, each in train_state.task.named_parameters() if not each.requires_grad}
+        self._frozen = {name: each for name, each in state.task.named_parameters() if not each.requires_grad}
         self._all: list[Callback] = []
         for use in attempt.config.callbacks:
             self._all.append(use.build())
@@ -69,6 +67,11 @@ class Callbacks:
     def have(self, hook: str) -> bool:
         return bool(self._overriding[hook])
 
+    def was_interrupted_in(self, hook: str) -> Call | None:
+        """The call of this hook, at the present step, that raised before the restart."""
+        call = self.unfinished
+        return call if call and (call.hook, call.step) == (hook, self._position.step) else None
+
     def start(self) -> None:
         self.call("on_start")
         if not self._errors.holds_one:
@@ -79,9 +82,9 @@ class Callbacks:
         if not self._overriding[hook]:
             return
         attempt, world, position = self._attempt, self._world, self._position
-        optimizers = {turn.name or "optimizer": turn.stepper.optimizer for turn in self._train_state.turns}
+        optimizers = {turn.name or "optimizer": turn.optimizer.inner for turn in self._state.turns}
         where = (position.step, position.epoch if epoch is None else epoch, counters(attempt.plan, position))
-        state = State(self._train_state.task, optimizers, *where, str(attempt.folder), world.rank, world.size)
+        state = State(self._state.task, optimizers, *where, str(attempt.folder), world.rank, world.size)
         seed_globals(derive(attempt.config.seed, Purpose.CALLBACK, position.step, HOOKS.index(hook)), world.device)
         self._heartbeat.doing = f"in a callback's {hook}"
         call = self.last_call = Call(hook, position.step, list(details), self._done_before(hook))
@@ -102,11 +105,10 @@ class Callbacks:
             raise
 
     def _done_before(self, hook: str) -> int:
-        earlier = self.unfinished
-        if not earlier or hook == "on_start":
+        if hook == "on_start":
             return 0
-        self.unfinished = None
-        return earlier.done if (earlier.hook, earlier.step) == (hook, self._position.step) else 0
+        earlier, self.unfinished = self.was_interrupted_in(hook), None
+        return earlier.done if earlier else 0
 
     def _check_frozen(self, hook: str) -> None:
         if thawed := [name for name, parameter in self._frozen.items() if parameter.requires_grad]:

@@ -25,9 +25,10 @@ class Stranded(Exception):
 
 
 class DeferredErrors:
-    """Each worker posts how far it has come through the user's code, in the group's store, and does not wait.
+    """The error that this worker holds back, if any.
 
-    A worker that has failed joins no collective until all the others are through, since theirs may be another one.
+    Each worker posts how far it has come through the user's code, in the group's store, and does not wait. One that
+    has failed joins no collective until all the others are through, since theirs may be another one.
     """
 
     def __init__(self, world: World) -> None:
@@ -95,6 +96,9 @@ class DeferredErrors:
         first: Outcome = next(filter(None, outcomes))
         return first
 
-    def raise_own(self) -> None:
-        if self._error:
-            raise self._error
+    def conclude(self, agreed: Outcome | None) -> Outcome:
+        """How a job ends on this worker. `agreed` is how it ended for all of them, or None if this one was stranded."""
+        if self._error and (agreed is None or self._world.size == 1):
+            raise self._error  # as it was, for the user's program or a debugger; the launcher ends the others
+        assert agreed
+        return agreed if agreed.status == "failed" else self.own_outcome() or agreed

@@ -7,8 +7,8 @@ import torch
 import torch.distributed as dist
 
 from distrain.data.source import Source
-from distrain.engine.forward import context
 from distrain.engine.metrics.loss_outputs import LossOutputs
+from distrain.engine.model.forward import training_context
 from distrain.engine.parallel.world import World
 from distrain.engine.train_state import TrainState
 from distrain.errors import InputError
@@ -19,7 +19,7 @@ HEADROOM = 0.1  # of the free memory, for longer rows and for fragmentation
 
 
 def largest_that_fits(attempt: Attempt, world: World, source: Source) -> int:
-    """Cuts a worker's share into 1, 2, 4... equal parts, until a learner that is then thrown away can train on one."""
+    """Cuts a worker's share into 1, 2, 4... equal parts, until a model that is then thrown away can train on one."""
     share = min(attempt.micro_batch_size, source.rows)
     if world.device.type != "cuda":
         return attempt.micro_batch_size
@@ -52,16 +52,16 @@ def _fits(attempt: Attempt, device: torch.device, source: Source, size: int) -> 
 def _rehearse(attempt: Attempt, device: torch.device, source: Source, size: int) -> None:
     """Two steps, as the optimizer's state exists only after the first."""
     config = replace(attempt.config, compile=False)
-    train_state = TrainState(replace(attempt, config=config), World(device))
+    state = TrainState(replace(attempt, config=config), device, wrap=lambda task: None)
     free, total = torch.cuda.mem_get_info(device)
     allowed = min(free, int(total * torch.cuda.get_per_process_memory_fraction(device)))
-    buckets = sum(each.nbytes for each in train_state.task.parameters() if each.requires_grad)
+    buckets = sum(each.nbytes for each in state.task.parameters() if each.requires_grad)
     ballast = torch.empty(int(allowed * HEADROOM) + buckets, dtype=torch.uint8, device=device)
     where = MicroBatch(0, 0, 0, 0, size)
     for batch in source.read([where, where]):
-        for turn in train_state.turns:
-            loss = train_state.forward(batch, where, context(config, turn=turn.name), LossOutputs(config.task.name))
+        for turn in state.turns:
+            loss = state.forward(batch, where, training_context(config, turn=turn.name), LossOutputs(config.task.name))
             if loss.objective is not None:
                 loss.objective.backward()
-            turn.stepper.optimizer.step()
+            turn.optimizer.inner.step()
     del ballast

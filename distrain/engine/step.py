@@ -7,160 +7,139 @@ from functools import partial
 from time import perf_counter
 from typing import Any, NamedTuple
 
-import torch
-
-from distrain.checkpoint.writer import CheckpointWriter
 from distrain.data.loading.moving import unshared
 from distrain.data.source import Source
-from distrain.engine.forward import context
-from distrain.engine.metrics.loss_outputs import NO_LOSS, Loss
+from distrain.engine.deferred_errors import WorkerFailed
+from distrain.engine.metrics.loss_outputs import NO_LOSS
 from distrain.engine.metrics.reporter import Reporter
+from distrain.engine.model.forward import training_context
 from distrain.engine.optim.fused_step import FusedStep, can_veto_on_device
-from distrain.engine.parallel.ddp import Flags, Reduced, Votes
-from distrain.engine.parallel.world import World
-from distrain.engine.rollback.rollback import Recovery
+from distrain.engine.parallel.strategy import Ballot, Flags, Loss, Reduced, Strategy, Votes
 from distrain.engine.rollback.spike_handler import SpikeHandler
 from distrain.engine.train_state import TrainState, Turn
 from distrain.errors import InputError
 from distrain.hub.messages import WAITING, Heartbeat
 from distrain.runs.attempt import Attempt
-from distrain.schedule.plan import MicroBatch, Step, deal
+from distrain.schedule.plan import MicroBatch, Step
 from distrain.schedule.progress import Counts, Position
 from distrain.seeding import Purpose, derive, seed_torch
 from distrain.spikes.guard import CALM
 from distrain.spikes.readings import Reading
 from distrain.task import Context
+from distrain.torch_internals import foreach_mul_
 
 
 class StepResult(NamedTuple):
-    """`loss` is the first optimizer's. The step is `applied` if any optimizer updated."""
+    """What the loop hears of a step. `loss` is the first optimizer's, and `applied` says that any optimizer updated."""
 
     loss: float
     applied: bool
     votes: Votes
 
 
-class Steps:
+class StepRunner:
     """Takes the run's steps in order, from `position` on, which it keeps up to date."""
 
     def __init__(
         self,
         attempt: Attempt,
-        world: World,
-        train_state: TrainState,
+        state: TrainState,
+        strategy: Strategy,
         source: Source,
         position: Position,
         heartbeat: Heartbeat,
-        writer: CheckpointWriter,
+        reporter: Reporter,
+        spikes: SpikeHandler,
     ) -> None:
-        self._attempt, self._config, self._world, self._train_state = attempt, attempt.config, world, train_state
-        self._position, self._heartbeat, self._source = position, heartbeat, source
+        self._attempt, self._config, self._state, self._source = attempt, attempt.config, state, source
+        self._strategy, self._world = strategy, strategy.world
+        self._position, self._heartbeat, self._reporter = position, heartbeat, reporter
+        self._spikes, self._rollback = spikes, spikes.rollback
         self._waits_for_counts = False
-        self.reporter = Reporter(attempt.config, world)
-        self.recovery = Recovery(attempt, world, train_state, writer)
-        # Not a method: a cycle would keep the snapshots and the GPU's memory after the run, until a collection.
-        self._context = partial(_context, attempt)
-        self.spike_handler = SpikeHandler(attempt.plan, source, self.reporter, self.recovery, self._context)
-        self._feed = source.read(
-            where for step in attempt.plan.steps_from(position.step) for where in self._share(step)
-        )
+        steps, size = attempt.plan.steps_from(position.step), attempt.micro_batch_size
+        self._feed = source.read(where for step in steps for where in strategy.passes(step, size))
 
     def close(self) -> None:
         self._feed.close()
 
-    def take(self, step: Step, votes: Callable[[], Votes], failed: bool = False) -> StepResult | None:
-        """If a callback has `failed` on any worker since the last step, nothing is changed and there is no outcome."""
-        began, position, train_state = perf_counter(), self._position, self._train_state
-        share = self._share(step)
-        batches: Iterable[Any] = self._load(share) if len(train_state.turns) == 1 else list(self._load(share))
-        turn_results = []
+    def take(self, step: Step, vote: Callable[[], Votes], failed: bool) -> StepResult:
+        """If a callback has `failed` on any worker since the last step, all change nothing and raise WorkerFailed."""
+        began, state = perf_counter(), self._state
+        passes = self._strategy.passes(step, self._attempt.micro_batch_size)
+        ballot = partial(self._cast_ballot, vote, failed)
+        batches: Iterable[Any] = self._load(passes)
+        if len(state.turns) > 1:
+            batches = list(batches)
 
-        def cast_votes() -> tuple[Votes, Flags]:
-            moved, reshaped = train_state.buffers.movement() if self._world.size > 1 else (False, False)
-            self._heartbeat.doing = WAITING
-            return votes(), Flags(failed, False, moved, reshaped)
+        results = []
+        for turn in state.turns:
+            ctx = training_context(self._config, step.index, step.epoch, self._attempt.curve_steps, turn.name)
+            rate = turn.optimizer.follow_curves(step.index)
+            reduced = self._compute_gradients(turn, step, passes, batches, ctx, ballot)
+            self._reporter.log(f"{turn.prefix}lr", rate)
+            results.append(self._update_or_skip(turn, step, reduced))
 
-        for turn in train_state.turns:
-            ctx, rate = self._context(step, turn), turn.stepper.follow_curves(step.index)
-            train_state.buffers.remember()
-            self.reporter.results.begin_step()
-            own = iter(batches)
-            if turn is not train_state.turns[-1]:  # a task may change its batch in place
-                own = (unshared(batch, self._world.device) for batch in batches)
-            reduced = self._backpropagate(turn, step, share, own, ctx, cast_votes)
-            if reduced.flags.failed:
-                self._undo_forward_passes()
-                return None
-            if self._must_repeat(turn, step, reduced):
-                self._undo_forward_passes()
-                with contextlib.closing(self._source.read(share)) as again:
-                    reduced = self._backpropagate(turn, step, share, again, ctx, cast_votes)
-            self.reporter.log(f"{turn.prefix}lr", rate)
-            turn_results.append(self._conclude(turn, step, reduced))
-        train_state.torchmetrics.reset()
-        train_state.release_parts_that_learn()
-        applied = any(result.applied for result in turn_results)
-        if applied and train_state.average:
-            train_state.average.update()
-        for name, value in ctx.params.items():
-            self.reporter.log(name, value)
-        self.reporter.log("batch_rows", step.rows)
-        position.step, position.epoch, position.row, position.settled = step.index + 1, step.epoch, step.stop, False
-        position.rows_seen += step.rows
-        self._heartbeat.loss, self._heartbeat.underway = turn_results[0].loss, None
-        self.reporter.count_step(perf_counter() - began)
-        return StepResult(turn_results[0].loss, applied, turn_results[-1].votes)
+        applied = any(result.applied for result in results)
+        if applied and state.ema:
+            state.ema.update()
+        state.torchmetrics.reset()
+        state.eval_mode_parts.release_those_that_learn()
+        self._record(step, ctx, results[0].loss)
+        self._reporter.count_step(perf_counter() - began)
+        return StepResult(results[0].loss, applied, results[-1].votes)
 
-    def _must_repeat(self, turn: Turn, step: Step, reduced: Reduced) -> bool:
-        """Some things show only once the gradients are there. Each is put right for the rest of the run."""
-        self._waits_for_counts |= reduced.flags.weightless
-        found_frozen_part = step.index == 0 and self._train_state.keep_untrained_in_eval_mode(turn)
-        return reduced.flags.weightless or found_frozen_part
-
-    def _undo_forward_passes(self) -> None:
-        self._train_state.buffers.restore()
-        self.reporter.results.discard_step()
-
-    def _share(self, step: Step) -> list[MicroBatch]:
-        return deal(step, self._attempt.micro_batch_size, self._world.rank, self._world.size)
-
-    def _load(self, share: list[MicroBatch]) -> Iterator[Any]:
-        for where in share:
-            self._heartbeat.doing, self._heartbeat.underway, began = "loading data", where, perf_counter()
+    def _load(self, passes: list[MicroBatch]) -> Iterator[Any]:
+        for where in passes:
+            self._heartbeat.doing, self._heartbeat.underway = "loading data", where
+            began = perf_counter()
             batch = next(self._feed)
-            self.reporter.data_seconds += perf_counter() - began
+            self._reporter.data_seconds += perf_counter() - began
             yield batch
 
+    def _record(self, step: Step, ctx: Context, loss: float) -> None:
+        for name, value in ctx.params.items():
+            self._reporter.log(name, value)
+        self._reporter.log("batch_rows", step.rows)
+        position = self._position
+        position.step, position.epoch, position.row = step.index + 1, step.epoch, step.stop
+        position.rows_seen += step.rows
+        position.settled = False
+        self._heartbeat.loss, self._heartbeat.underway = loss, None
+
+    # Gradients
+
+    def _compute_gradients(
+        self, turn: Turn, step: Step, passes: list[MicroBatch], batches: Iterable[Any], ctx: Context, ballot: Ballot
+    ) -> Reduced:
+        self._state.buffers.remember()
+        self._reporter.outputs.begin_step()
+        if turn is not self._state.turns[-1]:  # a task may change its batch in place
+            batches = (unshared(batch, self._world.device) for batch in batches)
+        reduced = self._backpropagate(turn, step, passes, iter(batches), ctx, ballot)
+        if reduced.flags.failed:
+            self._undo_forward_passes()
+            raise WorkerFailed
+        if self._must_repeat(turn, step, reduced):
+            self._undo_forward_passes()
+            with contextlib.closing(self._source.read(passes)) as again:
+                reduced = self._backpropagate(turn, step, passes, again, ctx, ballot)
+        return reduced
+
     def _backpropagate(
-        self,
-        turn: Turn,
-        step: Step,
-        share: list[MicroBatch],
-        batches: Iterator[Any],
-        ctx: Context,
-        votes: Callable[[], tuple[Votes, Flags]],
+        self, turn: Turn, step: Step, passes: list[MicroBatch], batches: Iterator[Any], ctx: Context, ballot: Ballot
     ) -> Reduced:
         """Each worker backpropagates its loss sums, and communicates only during its last backward pass."""
-        turn.reduction.begin(turn.scale.multiplier(step.rows) if turn.scale else None, len(share))
-        for where in share[:-1]:
-            turn.reduction.accumulate(partial(self._loss, turn, next(batches), where, ctx))
-        last = partial(self._loss, turn, next(batches), share[-1], ctx) if share else None
-        return turn.reduction.last(last, votes, self.reporter.results.fetch_with, self._head_start(turn, step))
-
-    def _head_start(self, turn: Turn, step: Step) -> FusedStep | None:
-        """None where the host has to decide first, or to copy the weights as they are."""
-        optimizer = turn.stepper.optimizer
-        if turn.scale or not can_veto_on_device(optimizer):
-            return None
-        limits = turn.guard.calm_limits(step.index, step.rows)
-        if not limits or (not turn.number and self.recovery.wants_snapshot(step)):
-            return None
-        return FusedStep(optimizer, *limits, self._config.clip)
+        reducer = self._strategy.reducers[turn.number]
+        reducer.begin(turn.scale.multiplier(step.rows) if turn.scale else None, len(passes))
+        for where in passes[:-1]:
+            reducer.accumulate(partial(self._loss, turn, next(batches), where, ctx))
+        last = partial(self._loss, turn, next(batches), passes[-1], ctx) if passes else None
+        return reducer.reduce(last, ballot, self._reporter.outputs.fetch_with, self._fused_step(turn, step))
 
     def _loss(self, turn: Turn, batch: Any, where: MicroBatch, ctx: Context) -> Loss:
         self._heartbeat.doing = "in the task's loss"
         self._heartbeat.tick()
-        loss = self._train_state.forward(batch, where, ctx, self.reporter.results, turn.number)
+        loss = self._state.forward(batch, where, ctx, self._reporter.outputs, turn.number)
         if self._waits_for_counts:
             loss = loss._replace(count=float(loss.count)) if loss.count else NO_LOSS
         if loss.objective is None and loss.count and math.isfinite(loss.value):
@@ -170,63 +149,89 @@ class Steps:
             )
         return loss
 
-    def _conclude(self, turn: Turn, step: Step, reduced: Reduced) -> StepResult:
-        """Decide, from numbers that are the same on every worker, and update or skip."""
+    def _cast_ballot(self, vote: Callable[[], Votes], failed: bool) -> tuple[Votes, Flags]:
+        moved, reshaped = self._state.buffers.movement() if self._world.size > 1 else (False, False)
+        self._heartbeat.doing = WAITING
+        return vote(), Flags(failed, False, moved, reshaped)
+
+    def _fused_step(self, turn: Turn, step: Step) -> FusedStep | None:
+        """None where the host has to decide first, or to copy the weights as they are."""
+        optimizer = turn.optimizer.inner
+        if turn.scale or not can_veto_on_device(optimizer):
+            return None
+        limits = turn.guard.calm_limits(step.index, step.rows)
+        takes_snapshot = turn.number == 0 and self._rollback.wants_snapshot(step)
+        if not limits or takes_snapshot:
+            return None
+        return FusedStep(optimizer, *limits, self._config.clip)
+
+    def _must_repeat(self, turn: Turn, step: Step, reduced: Reduced) -> bool:
+        """Some things show only once the gradients are there. Each is put right for the rest of the run."""
+        self._waits_for_counts |= reduced.flags.weightless
+        found_frozen_part = step.index == 0 and self._state.eval_mode_parts.keep_untrained(turn.optimizer.parameters)
+        return reduced.flags.weightless or found_frozen_part
+
+    def _undo_forward_passes(self) -> None:
+        self._state.buffers.restore()
+        self._reporter.outputs.discard_step()
+
+    # The verdict and the update
+
+    def _update_or_skip(self, turn: Turn, step: Step, reduced: Reduced) -> StepResult:
+        """Decides from numbers that are the same on every worker."""
         self._heartbeat.doing = "updating"
-        counts, count, log = self._position.turns[turn.name], sum(reduced.counts), self.reporter.log
-        if not step.start:
-            counts.updates_in_epoch = counts.scheduled_in_epoch = 0
+        counts, count = self._position.turns[turn.name], sum(reduced.counts)
         loss = sum(reduced.sums) / count if count else math.nan
+        if step.start == 0:
+            counts.updates_in_epoch = counts.scheduled_in_epoch = 0
         if turn.scale:
-            log(f"{turn.prefix}loss_scale", turn.scale.scale)
+            self._reporter.log(f"{turn.prefix}loss_scale", turn.scale.scale)
         if not count:
-            self.spike_handler.note(step, turn, "empty", message="the loss has a count of 0, so nothing was changed")
+            self._spikes.note(step, turn, "empty", message="the loss has a count of 0, so nothing was changed")
             return self._skip(counts, loss, reduced)
         if turn.scale and turn.scale.overflowed(loss, reduced.norm, count / step.rows):
             return self._skip(counts, loss, reduced)
-        log(f"{turn.prefix}grad_norm", reduced.norm)
-        rate = max(float(group.get("lr") or 0) for group in turn.stepper.optimizer.param_groups)
-        reading = Reading(loss, reduced.norm, step.rows, reduced.sums, reduced.counts, rate)
-        verdict = turn.guard.judge(step.index, reading)
+
+        self._reporter.log(f"{turn.prefix}grad_norm", reduced.norm)
+        rate = max(float(group.get("lr") or 0) for group in turn.optimizer.inner.param_groups)
+        verdict = turn.guard.judge(
+            step.index, Reading(loss, reduced.norm, step.rows, reduced.sums, reduced.counts, rate)
+        )
         if verdict.applies:
             if reduced.flags.buffers_moved:
-                self._train_state.buffers.broadcast(self._world, reduced.flags.buffers_reshaped)
-            if verdict is CALM and not turn.number:
-                self.recovery.note_calm(step)
+                self._state.buffers.broadcast(self._world, reduced.flags.buffers_reshaped)
+            if verdict is CALM and turn.number == 0:
+                self._rollback.note_calm(step)
             self._update(turn, step, counts, reduced, min(verdict.clip_to, self._config.clip or math.inf))
             result = StepResult(loss, True, reduced.votes)
         else:
             result = self._skip(counts, loss, reduced)
         if verdict is not CALM:
-            self.spike_handler.handle(step, turn, counts, verdict)
+            self._spikes.handle(step, turn, counts, verdict)
         return result
 
     def _skip(self, counts: Counts, loss: float, reduced: Reduced) -> StepResult:
-        self._train_state.buffers.restore()
+        self._state.buffers.restore()
         counts.skipped += 1
         return StepResult(loss, False, reduced.votes)
 
-    def _update(self, turn: Turn, step: Step, counts: Counts, reduced: Reduced, largest_norm: float) -> None:
+    def _update(self, turn: Turn, step: Step, counts: Counts, reduced: Reduced, max_norm: float) -> None:
         if not reduced.updated:
-            factor = reduced.to_mean * (largest_norm / reduced.norm if reduced.norm > largest_norm else 1)
-            if reduced.gradients:
-                torch._foreach_mul_(reduced.gradients, factor)  # the mean, the loss scale and clipping, in one pass
+            clipping = max_norm / reduced.norm if reduced.norm > max_norm else 1
+            if reduced.gradients:  # the mean, the loss scale and clipping, in one pass
+                foreach_mul_(reduced.gradients, reduced.to_mean * clipping)
             # Workers have drawn different numbers by now, and an optimizer that adds noise must add the same on all.
             seed_torch(derive(self._config.seed, Purpose.UPDATE, step.index, turn.number), self._world.device)
-            turn.stepper.optimizer.step()
-        if turn.stepper.masters:
-            turn.stepper.masters.finish_update()
+            turn.optimizer.inner.step()
+        if turn.optimizer.masters:
+            turn.optimizer.masters.finish_update()
         counts.updates += 1
         counts.updates_in_epoch += 1
-        if turn.stepper.every == "update":
+        if turn.optimizer.every == "update":
             advance_scheduler(turn, counts)
 
 
-def _context(attempt: Attempt, step: Step, turn: Turn) -> Context:
-    return context(attempt.config, step.index, step.epoch, attempt.curve_steps, turn.name)
-
-
 def advance_scheduler(turn: Turn, counts: Counts, score: float | None = None) -> None:
-    turn.stepper.advance(score)
+    turn.optimizer.advance(score)
     counts.scheduled += 1
     counts.scheduled_in_epoch += 1

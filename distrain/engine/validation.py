@@ -1,7 +1,8 @@
 """A pass over the validation sets in which each row counts once."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 
 import torch
 from torch import nn
@@ -9,37 +10,56 @@ from torch import nn
 from distrain.data.source import Source
 from distrain.engine.deferred_errors import DeferredErrors
 from distrain.engine.metrics.loss_outputs import LossOutputs
+from distrain.engine.model.model import Model
 from distrain.engine.model.object_snapshot import SMALL_BYTES
 from distrain.engine.parallel.world import World
-from distrain.engine.train_state import TrainState
 from distrain.hub.messages import WAITING, Heartbeat
 from distrain.metrics.totals import Totals
 from distrain.schedule.plan import deal, whole_set
 from distrain.task import Context
+from distrain.torch_internals import non_persistent_buffers
 from distrain.trees import has_plain_storage
 
 
-@contextlib.contextmanager
-def evaluating(train_state: TrainState) -> Iterator[None]:
-    """The task as it would be exported: in eval mode, and with the weights that the run stands for."""
-    modes = [(module, module.training) for module in train_state.task.modules()]
-    train_state.task.eval()
-    try:
-        with train_state.final_weights(), torch.no_grad():
-            yield
-    finally:
-        train_state.task.train()
-        for module, training in modes:
-            module.training = training
+@dataclass
+class Validator:
+    """Runs the model over this worker's share of each set. An exception of the user's is left with `errors`."""
+
+    model: Model
+    world: World
+    sets: Mapping[str | None, Source]
+    micro_batch_size: int
+    heartbeat: Heartbeat
+    errors: DeferredErrors
+
+    def measure(self, ctx: Context) -> dict[str | None, Totals]:
+        """This worker's totals, by set."""
+        return {name: self._measure(source, ctx) for name, source in self.sets.items()}
+
+    def _measure(self, source: Source, ctx: Context) -> Totals:
+        """Shares may be unequal or empty, as the forward passes involve no collective."""
+        outputs = LossOutputs(type(self.model.task).__name__, strict=True)
+        share = deal(whole_set(source.rows), self.micro_batch_size, self.world.rank, self.world.size)
+        self.heartbeat.doing = "validating"
+        with self.errors.caught(), contextlib.closing(source.read(share)) as batches:
+            for where, batch in zip(share, batches, strict=True):
+                self.heartbeat.tick()
+                self.errors.show_progress()
+                self.model.forward(batch, where, ctx, outputs)
+        totals = outputs.drain()
+        self.heartbeat.doing = WAITING
+        with self.errors.caught():
+            self.model.torchmetrics.add_to(totals, outputs.torchmetrics, self.world)
+        return totals
 
 
 @contextlib.contextmanager
-def leaving_no_trace(train_state: TrainState, afterwards: contextlib.ExitStack) -> Iterator[None]:
+def leaving_no_trace(model: Model, afterwards: contextlib.ExitStack) -> Iterator[None]:
     """Undoes what validation does to the task's state, but only `afterwards`, so that callbacks can read it first."""
-    unwatched = [(tensor, tensor.clone()) for tensor in _written_in_place(train_state.task)]
-    train_state.buffers.remember()
+    unwatched = [(tensor, tensor.clone()) for tensor in _written_in_place(model.task)]
+    model.buffers.remember()
     yield
-    afterwards.callback(train_state.buffers.undoing())
+    afterwards.callback(model.buffers.undoing())
     for tensor, before in unwatched:
         if not torch.equal(tensor, before):
             afterwards.callback(tensor.copy_, before)
@@ -51,32 +71,8 @@ def _written_in_place(task: nn.Module) -> list[torch.Tensor]:
     for module in task.modules():
         if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None:
             found.append(module.weight)
-        others = [each for each in module.parameters(recurse=False) if not each.requires_grad]
+        frozen = [each for each in module.parameters(recurse=False) if not each.requires_grad]
         buffers = module.named_buffers(recurse=False)
-        unsaved = [each for name, each in buffers if name in module._non_persistent_buffers_set]
-        found += [each for each in (*others, *unsaved) if has_plain_storage(each) and each.nbytes <= SMALL_BYTES]
+        unsaved = [each for name, each in buffers if name in non_persistent_buffers(module)]
+        found += [each for each in (*frozen, *unsaved) if has_plain_storage(each) and each.nbytes <= SMALL_BYTES]
     return found
-
-
-def measure(
-    train_state: TrainState,
-    world: World,
-    source: Source,
-    size: int,
-    ctx: Context,
-    heartbeat: Heartbeat,
-    errors: DeferredErrors,
-) -> Totals:
-    """This worker's totals. Shares may be unequal or empty, as the passes involve no collective."""
-    results = LossOutputs(type(train_state.task).__name__, strict=True)
-    share = deal(whole_set(source.rows), size, world.rank, world.size)
-    heartbeat.doing = "validating"
-    with errors.caught(), contextlib.closing(source.read(share)) as batches:
-        for where, batch in zip(share, batches, strict=True):
-            heartbeat.tick()
-            errors.show_progress()
-            train_state.forward(batch, where, ctx, results)
-    totals, heartbeat.doing = results.drain(), WAITING
-    with errors.caught():
-        train_state.torchmetrics.add_to(totals, results.torchmetrics)
-    return totals

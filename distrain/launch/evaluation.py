@@ -1,6 +1,5 @@
-"""A checkpoint's metrics on any data: a run of one validation and no steps, in a folder that is then removed."""
+"""A checkpoint's metrics on any data: launches the evaluation job, with a scratch folder for its prepared data."""
 
-import json
 import os
 import tempfile
 import uuid
@@ -49,7 +48,7 @@ def evaluate(run: Run, overrides: dict[str, Any], which: Which, on_ray: training
     finally:
         if torchrun.is_first():
             Location(str(config.dir)).remove()
-    return dict(json.loads(outcome.message))
+    return dict(outcome.metrics or {})
 
 
 def _implied(overrides: dict[str, Any]) -> dict[str, Any]:

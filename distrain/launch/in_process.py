@@ -5,7 +5,7 @@ import torch.distributed as dist
 
 from distrain.config.sections.cluster import Cluster
 from distrain.console.progress import Console
-from distrain.engine.loop import Loop
+from distrain.engine.job import prepare_job
 from distrain.engine.parallel.world import World
 from distrain.errors import InputError
 from distrain.hub.hub import Hub
@@ -40,9 +40,9 @@ def lead(
     with watcher.showing(attempt, world.device.type):
         link, crashed = HostLink(hub, halted, world.size, store), True
         try:
-            loop = Loop(attempt, world, link)
+            job = prepare_job(attempt, world, link)
             with signals.caught(patient=True):
-                outcome = loop.run()
+                outcome = job.run()
             crashed = False
         finally:
             link.close(crashed)  # while the watcher is still there for the lines that the hub has yet to merge

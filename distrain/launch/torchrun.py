@@ -16,7 +16,7 @@ import torch.distributed as dist
 from distrain import layout
 from distrain.config.sections.run import Config
 from distrain.console.progress import Console
-from distrain.engine.loop import Loop
+from distrain.engine.job import prepare_job
 from distrain.engine.parallel.world import World, is_lost_peer
 from distrain.errors import InputError, RunFailed
 from distrain.launch.hub_thread import GuestLink
@@ -112,9 +112,9 @@ class TorchrunWorker:
             with self._sharing_failures():
                 lease.probe(attempt.folder, attempt.token, f"worker {self.world.rank}")
                 config = replace(config, micro_batch_size=attempt.config.micro_batch_size)
-                loop = Loop(replace(attempt, config=config), self.world, GuestLink(signals.__bool__, self._store))
+                job = prepare_job(replace(attempt, config=config), self.world, GuestLink(signals.__bool__, self._store))
                 with signals.caught(patient=True):
-                    loop.run()
+                    job.run()
         outcome: Outcome = self._read("ending")
         self._store.set(f"heard/{self.world.rank}", "")
         return outcome

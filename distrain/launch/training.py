@@ -35,7 +35,7 @@ def run_to_end(config: Config, base: str, on_ray: Launcher, evaluating: Evaluati
         own = functools.partial(_as_owner, config, base, signals, evaluating)
         try:
             if torchrun.is_active():
-                outcome = _as_member(config, signals, own)
+                outcome = _under_torchrun(config, signals, own)
             else:
                 outcome = own(_prepared(train_alone) if config.cluster.workers == 0 else on_ray)
         except Exception as error:
@@ -71,16 +71,16 @@ def _prepared(launcher: Launcher) -> Launcher:
     return prepare_and_train
 
 
-def _as_member(config: Config, signals: Signals, own: Callable[[Launcher], Outcome]) -> Outcome:
-    member = torchrun.TorchrunWorker(config)
-    if not member.world.is_rank_zero:
-        return member.follow(preflight.check_code(config), signals)
+def _under_torchrun(config: Config, signals: Signals, own: Callable[[Launcher], Outcome]) -> Outcome:
+    worker = torchrun.TorchrunWorker(config)
+    if not worker.world.is_rank_zero:
+        return worker.follow(preflight.check_code(config), signals)
     try:
-        outcome = own(_prepared(member.lead))
+        outcome = own(_prepared(worker.lead))
     except BaseException as error:
-        member.announce(Outcome.crash(error))
+        worker.announce(Outcome.crash(error))
         raise
-    member.announce(outcome)
+    worker.announce(outcome)
     return outcome
 
 

@@ -21,12 +21,16 @@ DIVERGED_HEADLINE = f"the run {DIVERGED}"  # an error that starts with it gets t
 
 @dataclass(frozen=True)
 class Outcome:
-    """`reason` is a few words for a person. A failure has the whole story in `message`, and its class in `error`."""
+    """How a job ended. `reason` is a few words for a person.
+
+    A failure has the whole story in `message`, and its class in `error`. An evaluation has its `metrics`.
+    """
 
     status: Literal["finished", "stopped_early", "interrupted", "failed"]
     reason: str = ""
     message: str = ""
     error: type[DistrainError] = RunFailed
+    metrics: dict[str, float] | None = None
 
     @property
     def is_complete(self) -> bool:
@@ -59,3 +63,6 @@ class Outcome:
     def unwritable(cls, folder: Location, what: str, error: BaseException) -> "Outcome":
         advice = "The earlier checkpoints are intact: mend that, and run the same command again."
         return cls("failed", "a storage error", f"cannot write {what} in {folder}: {error}. {advice}")
+
+
+INTERRUPTED = Outcome("interrupted")

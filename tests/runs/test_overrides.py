@@ -76,7 +76,7 @@ def test_a_run_that_starts_over_knows_whether_its_micro_batch_size_was_given(tmp
         attempts.append(attempt)
         raise KeyError
 
-    monkeypatch.setattr(in_process, "Loop", fail)
+    monkeypatch.setattr(in_process, "prepare_job", fail)
     with pytest.raises(KeyError):
         (project := distance(tmp_path, micro_batch_size=given)).train()
     for _ in range(2):

@@ -3,30 +3,19 @@
 import itertools
 import numbers
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
 
 from distrain.engine.metrics.torchmetrics import is_torchmetric
+from distrain.engine.parallel.strategy import Loss, Scalar
 from distrain.errors import InputError
 from distrain.metrics.totals import Totals
 from distrain.task import Mean
 
-Scalar = torch.Tensor | float
 MAX_WAITING = 4096
-
-
-class Loss(NamedTuple):
-    """One micro-batch's loss sum is `objective` x `weight`. `value` is `objective` without its graph."""
-
-    objective: torch.Tensor | None
-    weight: int
-    value: Scalar
-    count: Scalar  # type: ignore[assignment]
-
-
 NO_LOSS = Loss(None, 1, 0.0, 0.0)
 
 
@@ -57,7 +46,10 @@ def _fetch(numbers: torch.Tensor, meanwhile: Callable[[], None] | None) -> list[
 
 
 class LossOutputs:
-    """`reserved` names are the engine's. If `strict`, a non-finite value spoils its mean instead of being left out."""
+    """Collects the metrics that `loss` returns into totals.
+
+    `reserved` names are the engine's. If `strict`, a non-finite value spoils its mean instead of being left out.
+    """
 
     def __init__(self, task: str, reserved: frozenset[str] = frozenset(), strict: bool = False) -> None:
         self._task, self._reserved, self._strict = task, reserved, strict

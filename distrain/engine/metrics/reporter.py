@@ -16,7 +16,7 @@ from distrain.metrics.totals import Totals
 class Reporter:
     def __init__(self, config: Config, world: World) -> None:
         self._world = world
-        self.results = LossOutputs(config.task.name, frozenset([*ENGINE_METRICS, *config.params, *config.derived]))
+        self.outputs = LossOutputs(config.task.name, frozenset([*ENGINE_METRICS, *config.params, *config.derived]))
         self.events: list[dict[str, Any]] = []
         self.skips: list[dict[str, Any]] = []
         self.index = 0
@@ -26,7 +26,7 @@ class Reporter:
 
     def log(self, name: str, value: float) -> None:
         """A value of the step as a whole. Every worker knows it, so worker 0 reports it."""
-        if self._world.rank == 0 and math.isfinite(value):
+        if self._world.is_rank_zero and math.isfinite(value):
             self._values[name].append(value)
 
     def count_step(self, seconds: float) -> None:
@@ -34,7 +34,7 @@ class Reporter:
         self._steps += 1
 
     def report(self, mark: Mark, valid: dict[str | None, Totals] | None = None) -> Report:
-        train, time = self.results.drain(), Totals()
+        train, time = self.outputs.drain(), Totals()
         for name, values in self._values.items():
             train.add_plain(name, values)
         if self._steps:

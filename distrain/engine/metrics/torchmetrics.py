@@ -19,11 +19,13 @@ def is_torchmetric(value: Any) -> bool:
 
 
 class TorchMetrics:
-    """They count in validation only. Their states are merged here, because their own sync needs every worker to have
-    had a batch (torchmetrics 1.9)."""
+    """The task's torchmetrics objects, which count in validation only.
 
-    def __init__(self, task: nn.Module, world: World) -> None:
-        self._world = world
+    Their states are merged here, because their own sync needs every worker to have had a batch (torchmetrics 1.9).
+    All uses of their private attributes are in this class.
+    """
+
+    def __init__(self, task: nn.Module) -> None:
         self._all: dict[str, Any] = {path: each for path, each in task.named_modules() if is_torchmetric(each)}
         self._outermost = [path for path in self._all if not any(path.startswith(f"{other}.") for other in self._all)]
 
@@ -31,21 +33,21 @@ class TorchMetrics:
         for path in self._outermost:
             self._all[path].reset()
 
-    def add_to(self, totals: Totals, returned: dict[str, Any]) -> None:
+    def add_to(self, totals: Totals, returned: dict[str, Any], world: World) -> None:
         """A collective; the values are worker 0's to report. `returned` names the objects that `loss` gave back."""
         if not self._all:
             return
-        # Calling a gauge gives its value on one micro-batch. A mean of those must not mix with the true value.
+        # Calling a metric gives its value on one micro-batch. A mean of those must not mix with the true value.
         totals.discard(name for name in totals.counts() if name.partition("/")[0] in self._outermost)
         names = {path: name for path in self._outermost for name, each in returned.items() if each is self._all[path]}
-        shares: list[Any] = [(self._states(), names)] * self._world.size
-        if self._world.size > 1:
-            dist.gather_object(shares[0], shares if self._world.is_rank_zero else None, dst=0)
+        shares: list[Any] = [(self._states(), names)] * world.size
+        if world.size > 1:
+            dist.gather_object(shares[0], shares if world.is_rank_zero else None, dst=0)
         values: dict[str, float] = {}
-        if self._world.is_rank_zero:
+        if world.is_rank_zero:
             used = {path for states, _ in shares for path in states}
             for path in used:
-                self._merge(self._all[path], [states[path] for states, _ in shares if path in states])
+                self._merge(self._all[path], [states[path] for states, _ in shares if path in states], world.device)
             names = {path: name for _, named in shares for path, name in named.items()}
             for path in self._outermost:
                 if any(f"{other}.".startswith(f"{path}.") for other in used):
@@ -62,13 +64,15 @@ class TorchMetrics:
         updated = {path: each for path, each in self._all.items() if getattr(each, "update_called", False)}
         return {path: map_tensors(each.metric_state, torch.Tensor.cpu) for path, each in updated.items()}
 
-    def _merge(self, metric: Any, states: list[dict[str, Any]]) -> None:
+    def _merge(self, metric: Any, states: list[dict[str, Any]], device: torch.device) -> None:
         for name, reduce in metric._reductions.items():
-            parts = map_tensors([state[name] for state in states], lambda tensor: tensor.to(self._world.device))
+            parts = map_tensors([state[name] for state in states], lambda tensor: tensor.to(device))
             if isinstance(parts[0], list):
                 merged: Any = [item for part in parts for item in part]
+            elif len(parts) == 1:
+                merged = parts[0]
             else:
-                merged = parts[0] if len(parts) == 1 else reduce(torch.stack(parts)) if reduce else torch.stack(parts)
+                merged = reduce(torch.stack(parts)) if reduce else torch.stack(parts)
             setattr(metric, name, merged)
         metric._update_count, metric._computed = len(states), None
 

@@ -13,6 +13,7 @@ from torch import nn
 
 from distrain.checkpoint.serialization import has_state_dict, pack, unpack, unpack_into
 from distrain.engine.parallel.world import World
+from distrain.torch_internals import buffer_table, non_persistent_buffers
 from distrain.trees import has_plain_storage, map_tensors
 
 MAX_BYTES = 16 << 20  # a larger value is taken for a cache
@@ -61,7 +62,7 @@ class Attributes:
             buffer
             for module in self._modules.values()
             for name, buffer in module.named_buffers(recurse=False)
-            if name not in module._non_persistent_buffers_set
+            if name not in non_persistent_buffers(module)
         ]
         dense = [each for each in (*self._task.parameters(), *buffers) if has_plain_storage(each) and each.numel()]
         return {each.untyped_storage().data_ptr() for each in dense}
@@ -131,7 +132,7 @@ class Attributes:
     def _set(self, path: str, name: str, packed: Any, in_place: bool) -> None:
         """`in_place` is for a value that was changed so, since something else may hold it too."""
         module, value = self._modules[path], unpack(packed)
-        holder: Any = module._buffers if name in module._buffers else vars(module)
+        holder: Any = buffer_table(module) if name in buffer_table(module) else vars(module)
         if not (in_place and _overwrite(holder.get(name), value)):
             holder[name] = value
 
@@ -155,7 +156,7 @@ class Attributes:
 
 def _attributes(module: nn.Module) -> dict[str, Any]:
     plain = {name: value for name, value in vars(module).items() if name not in _OF_EVERY_MODULE}
-    return plain | {name: module._buffers.get(name) for name in module._non_persistent_buffers_set}
+    return plain | {name: buffer_table(module).get(name) for name in non_persistent_buffers(module)}
 
 
 def _items(value: Any) -> Iterator[Any]:

@@ -9,6 +9,7 @@ from torch import nn
 
 from distrain.engine.model.attributes import Attributes
 from distrain.engine.parallel.world import World
+from distrain.torch_internals import BatchNorm, buffer_table, foreach_copy_, non_persistent_buffers
 
 BufferKey = tuple[str, str]  # a module's path, and the buffer's name in it
 
@@ -18,7 +19,7 @@ class Buffers:
 
     def __init__(self, task: nn.Module, attributes: Attributes) -> None:
         self._modules, self._attributes = dict(task.named_modules()), attributes
-        self._norms = [each for each in self._modules.values() if isinstance(each, nn.modules.batchnorm._BatchNorm)]
+        self._norms = [each for each in self._modules.values() if isinstance(each, BatchNorm)]
         self._as_built = {key: buffer is not None for key, buffer in self._find().items()}
         self._live: dict[BufferKey, torch.Tensor | None] = {}
         self._copies: dict[BufferKey, torch.Tensor] = {}
@@ -29,9 +30,9 @@ class Buffers:
         return {
             (path, name): buffer
             for path, module in self._modules.items()
-            if module._buffers
-            for name, buffer in module._buffers.items()
-            if name not in module._non_persistent_buffers_set and (buffer is None or buffer.layout == torch.strided)
+            if (table := buffer_table(module))
+            for name, buffer in table.items()
+            if name not in non_persistent_buffers(module) and (buffer is None or buffer.layout == torch.strided)
         }
 
     def registered_late(self) -> list[str]:
@@ -52,7 +53,7 @@ class Buffers:
         with torch.no_grad():
             if self._has_forms_of(live) and all(buffer is self._live[key] for key, buffer in live.items()):
                 for copies, buffers in self._by_type:
-                    torch._foreach_copy_(copies, buffers)  # one kernel, if the list is of one dtype
+                    foreach_copy_(copies, buffers)  # one kernel, if the list is of one dtype
                 return
             tensors = {key: buffer for key, buffer in live.items() if buffer is not None}
             self._live, self._copies = live, {key: buffer.clone() for key, buffer in tensors.items()}
@@ -86,10 +87,10 @@ class Buffers:
                 buffer.detach().copy_(self._copies[key])
             else:
                 buffer.data = self._copies[key].clone()
-            self._modules[key[0]]._buffers[key[1]] = buffer
+            buffer_table(self._modules[key[0]])[key[1]] = buffer
 
     def _unset(self, key: BufferKey, keep_name: bool) -> None:
-        buffers = self._modules[key[0]]._buffers
+        buffers = buffer_table(self._modules[key[0]])
         buffers[key[1]] = None
         if not keep_name:
             del buffers[key[1]]
@@ -146,7 +147,7 @@ class Buffers:
             if (mine := own.get((path, name))) is not None and _form(mine) == _form(buffer):
                 mine.copy_(buffer)
             else:
-                self._modules[path]._buffers[name] = None if buffer is None else buffer.to(world.device)
+                buffer_table(self._modules[path])[name] = None if buffer is None else buffer.to(world.device)
 
 
 def _form(buffer: torch.Tensor | None) -> tuple[torch.dtype, torch.Size] | None:

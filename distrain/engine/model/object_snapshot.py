@@ -17,6 +17,7 @@ from distrain.checkpoint.serialization import has_state_dict
 from distrain.installed import is_users_file
 from distrain.objects import reachable
 from distrain.seeding import OwnGenerators
+from distrain.torch_internals import gradient_hooks
 from distrain.trees import has_plain_storage
 
 SMALL_BYTES = 1 << 20
@@ -79,7 +80,9 @@ class ObjectSnapshot:
             return
         alias = self._aliases[id(tensor)] = tensor.data
         if tensor.is_leaf:
-            self._undo.append(partial(_drop_new_hooks, tensor, {key for hooks in _hooks(tensor) for key in hooks}))
+            self._undo.append(
+                partial(_drop_new_hooks, tensor, {key for hooks in gradient_hooks(tensor) for key in hooks})
+            )
             self._undo.append(partial(_reset, tensor, alias, tensor.grad, tensor.requires_grad))
         if lazy and (type(tensor) is nn.Parameter or tensor.nbytes > SMALL_BYTES):
             self._uncopied.setdefault(alias.untyped_storage().data_ptr(), []).append(alias)
@@ -153,12 +156,8 @@ def _clear_if_filled(function: Any, size: int) -> None:
         function.cache_clear()
 
 
-def _hooks(tensor: torch.Tensor) -> list[dict[int, Any]]:
-    return [hooks for hooks in (tensor._backward_hooks, tensor._post_accumulate_grad_hooks) if hooks]
-
-
 def _drop_new_hooks(tensor: torch.Tensor, known: set[int]) -> None:
-    for hooks in _hooks(tensor):
+    for hooks in gradient_hooks(tensor):
         for key in hooks.keys() - known:
             del hooks[key]
 

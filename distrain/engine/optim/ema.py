@@ -3,9 +3,11 @@
 import torch
 from torch import nn
 
+from distrain.torch_internals import foreach_lerp_
+
 
 class Ema:
-    """Divided by the weight gathered so far, as Adam's moments are, so the first weights do not linger in it."""
+    """The average, with a bias correction like that of Adam's moments, so the first weights do not linger in it."""
 
     def __init__(self, parameters: list[nn.Parameter], decay: float) -> None:
         self._parameters, self._decay = [parameter.detach() for parameter in parameters], decay
@@ -14,7 +16,7 @@ class Ema:
 
     def update(self) -> None:
         self.updates += 1
-        torch._foreach_lerp_(self.values, self._parameters, (1 - self._decay) / (1 - self._decay**self.updates))
+        foreach_lerp_(self.values, self._parameters, (1 - self._decay) / (1 - self._decay**self.updates))
 
     def load(self, values: list[torch.Tensor], updates: int) -> None:
         for own, value in zip(self.values, values, strict=True):

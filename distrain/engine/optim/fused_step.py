@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from distrain.torch_internals import has_step_hooks, step_unless_vetoed
+
 _HUGE = 1e300
 _MARGIN = 1e-9  # the host adds the same numbers up in another order, and must never be the one to find an alarm
 
@@ -17,12 +19,12 @@ def can_veto_on_device(optimizer: Any) -> bool:
     return (
         type(optimizer) in (torch.optim.Adam, torch.optim.AdamW)
         and all(group["fused"] for group in optimizer.param_groups)
-        and not (optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
+        and not has_step_hooks(optimizer)
     )
 
 
 class FusedStep(NamedTuple):
-    """A step whose loss and norm are within the limits raises no alarm."""
+    """One early update. A step whose loss and norm are within the limits raises no alarm, so it may go ahead."""
 
     optimizer: Any
     loss_limit: float
@@ -37,11 +39,7 @@ class FusedStep(NamedTuple):
 
     def update(self, divisor: torch.Tensor, veto: torch.Tensor) -> None:
         """The mean, clipping and the update are one pass over the gradients."""
-        self.optimizer.grad_scale, self.optimizer.found_inf = divisor, veto
-        try:
-            self.optimizer.step()
-        finally:
-            del self.optimizer.grad_scale, self.optimizer.found_inf
+        step_unless_vetoed(self.optimizer, divisor, veto)
 
 
 def _inside(limit: float) -> float:

@@ -7,7 +7,7 @@ from torch import nn
 
 
 class MasterWeights:
-    """The task keeps its own dtypes, and so computes as it would elsewhere. The optimizer gets the masters."""
+    """The copies that the optimizer updates. The task keeps its own dtypes, and so computes as it would elsewhere."""
 
     def __init__(self, parameters: Iterable[nn.Parameter]) -> None:
         self._masters = {

@@ -22,6 +22,7 @@ from distrain.config.sections.run import Config
 from distrain.engine.optim.master_weights import MasterWeights
 from distrain.errors import InputError, suggest
 from distrain.schedule.curves import Curve
+from distrain.torch_internals import scheduler_steps
 
 
 def matching(task: nn.Module, patterns: list[str], place: Place) -> set[nn.Parameter]:
@@ -50,28 +51,32 @@ def trained_parameters(task: nn.Module, settings: Optimizer) -> dict[str, nn.Par
 
 
 class ScheduledOptimizer:
-    """An optimizer with its curves and its scheduler. `length` is the number of steps that the curves span."""
+    """The torch optimizer `inner`, with its curves, its scheduler and any master weights.
+
+    `parameters` are the task's that it trains, by name. `length` is the number of steps that the curves span.
+    """
 
     def __init__(
-        self, task: nn.Module, settings: Optimizer, config: Config, parameters: list[nn.Parameter], length: int
+        self, task: nn.Module, settings: Optimizer, config: Config, parameters: dict[str, nn.Parameter], length: int
     ) -> None:
-        self.masters = MasterWeights(parameters)
+        self.parameters, trained = parameters, list(parameters.values())
+        self.masters = MasterWeights(trained)
         scheduler = config.lr_scheduler
         self._length, self.every = length, scheduler.every if scheduler else None
         maker = replace(settings.maker, args=_starting(settings.maker.args))
-        if _can_fuse(maker, map(self.masters.of, parameters)):
+        if _can_fuse(maker, map(self.masters.of, trained)):
             maker.args["fused"] = True
-        rest, *matched = ([*map(self.masters.of, own)] for own in _grouped(task, settings, parameters))
+        rest, *matched = ([*map(self.masters.of, own)] for own in _grouped(task, settings, trained))
         groups: list[tuple[list[nn.Parameter], Mapping[str, Any]]] = [(rest, {})] if rest else []
         for index, (own, group) in enumerate(zip(matched, settings.groups, strict=True)):
             _check_group(replace(maker, place=maker.place / "groups" / index), own, _starting(group.options))
             if own:
                 groups.append((own, group.options))
-        self.optimizer: torch.optim.Optimizer = _build(maker, [{"params": own, **_starting(o)} for own, o in groups])
+        self.inner: torch.optim.Optimizer = _build(maker, [{"params": own, **_starting(o)} for own, o in groups])
         # Schedule-free optimizers take their steps at one point, and stand for another.
-        self.has_modes = all(callable(getattr(self.optimizer, name, None)) for name in ("train", "eval"))
+        self.has_modes = all(callable(getattr(self.inner, name, None)) for name in ("train", "eval"))
         self.set_mode(training=True)
-        if isinstance(self.optimizer, torch.optim.LBFGS):
+        if isinstance(self.inner, torch.optim.LBFGS):
             maker.place.fail("LBFGS computes the loss again within its step, which is not supported")
         self._curves = [
             (index, name, value)
@@ -79,29 +84,32 @@ class ScheduledOptimizer:
             for name, value in {**settings.maker.args, **options}.items()
             if isinstance(value, Curve)
         ]
-        self._configured = [_options(group) for group in self.optimizer.param_groups]
-        self._scheduler: Any = _build_scheduler(scheduler, self.optimizer, config.validate.mode) if scheduler else None
+        self._configured = [_options(group) for group in self.inner.param_groups]
+        self._scheduler: Any = _build_scheduler(scheduler, self.inner, config.validate.mode) if scheduler else None
 
     def set_mode(self, training: bool) -> None:
         if self.has_modes:
-            getattr(self.optimizer, "train" if training else "eval")()
+            getattr(self.inner, "train" if training else "eval")()
 
     def follow_curves(self, step: int) -> float:
         """Returns the first group's learning rate for this step."""
-        groups = self.optimizer.param_groups
+        groups = self.inner.param_groups
         for index, name, curve in self._curves:
             groups[index][name] = curve.at(step, self._length)
         return float(groups[0].get("lr") or 0)
 
     def advance(self, score: float | None = None) -> None:
         try:
-            self._scheduler.step(*[score] * _takes_score(self._scheduler))
+            if _takes_score(self._scheduler):
+                self._scheduler.step(score)
+            else:
+                self._scheduler.step()
         except ValueError as error:  # OneCycleLR, past its last step
             raise InputError(f"lr_scheduler: it cannot go on: {error}") from None
 
     def state_dict(self) -> dict[str, Any]:
         scheduler = self._scheduler.state_dict() if self._scheduler else None
-        return {"optimizer": self.optimizer.state_dict(), "scheduler": scheduler, "configured": self._configured}
+        return {"optimizer": self.inner.state_dict(), "scheduler": scheduler, "configured": self._configured}
 
     def load_state_dict(self, state: dict[str, Any], replay: bool = False) -> None:
         """Where the config differs from the one that saved the state, as under PBT, the config wins.
@@ -111,16 +119,16 @@ class ScheduledOptimizer:
         kept = ["fused", "foreach"]  # the device may be another
         if replay:
             with warnings.catch_warnings(action="ignore"):  # torch's, that no update came between the steps
-                for _ in range(_advances(state["scheduler"])):
+                for _ in range(scheduler_steps(state["scheduler"])):
                     self._scheduler.step()
             state, kept = state | {"scheduler": None}, [*kept, "lr", "momentum", "betas"]
         state = unpack_into(self.state_dict(), state, "the optimizer's or scheduler's state")
-        for saved, own in zip(state["optimizer"]["param_groups"], self.optimizer.param_groups, strict=True):
+        for saved, own in zip(state["optimizer"]["param_groups"], self.inner.param_groups, strict=True):
             saved.update({name: own[name] for name in kept if name in own})
-        self.optimizer.load_state_dict(state["optimizer"])
+        self.inner.load_state_dict(state["optimizer"])
         if self._scheduler and not replay:
             self._scheduler.load_state_dict(state["scheduler"])
-        for index, group in enumerate(self.optimizer.param_groups):
+        for index, group in enumerate(self.inner.param_groups):
             for name, new in self._configured[index].items():
                 old = state["configured"][index].get(name)
                 if name == "lr" and self._scheduler and old and new != old:
@@ -136,13 +144,13 @@ class ScheduledOptimizer:
 
         Some optimizers, such as Prodigy, learn in their groups too, under names that are not their arguments.
         """
-        learned = unpack_into(self.optimizer.state_dict(), state["optimizer"], "the optimizer's state")
-        bases = type(self.optimizer).__mro__
+        learned = unpack_into(self.inner.state_dict(), state["optimizer"], "the optimizer's state")
+        bases = type(self.inner).__mro__
         arguments = {name for base in bases for name in inspect.signature(base.__init__).parameters}  # type: ignore[misc]
         kept = arguments.union(["lr", "initial_lr"], (name for _, name, _ in self._curves))
-        pairs = zip(learned["param_groups"], self.optimizer.state_dict()["param_groups"], strict=True)
+        pairs = zip(learned["param_groups"], self.inner.state_dict()["param_groups"], strict=True)
         groups = [then | {name: value for name, value in now.items() if name in kept} for then, now in pairs]
-        self.optimizer.load_state_dict({**learned, "param_groups": groups})
+        self.inner.load_state_dict({**learned, "param_groups": groups})
 
 
 def _grouped(task: nn.Module, settings: Optimizer, parameters: list[nn.Parameter]) -> list[list[nn.Parameter]]:
@@ -182,11 +190,6 @@ def _build(maker: Use, first: Any) -> Any:
         return maker.build(first)
     except (ValueError, TypeError) as error:
         maker.place.fail(f"{maker.name} refuses its arguments: {error}")
-
-
-def _advances(saved: dict[str, Any]) -> int:
-    """How often a scheduler has advanced. A ChainedScheduler leaves the counting to its parts."""
-    return int(saved["last_epoch"]) if "last_epoch" in saved else _advances(saved["_schedulers"][0])
 
 
 def _takes_score(scheduler: Any) -> bool:

@@ -1,77 +1,55 @@
-"""A step's one round of communication: DDP reduces the gradients, and the step's few numbers ride along.
+"""DDP: every worker holds the whole model, and a step has one round of communication, in its last backward pass.
 
-Those numbers are made the gradient of an extra parameter, the tally, which DDP packs into its last bucket. The tally
-has a slot for each worker's loss sum and count, and one for each vote and flag.
+The step's few numbers ride along with the gradients. They are made the gradient of an extra parameter, the tally, which
+DDP packs into its last bucket. The tally has a slot for each worker's loss sum and count, and for each vote and flag.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import nn
 
 from distrain.config.sections.run import Config
-from distrain.engine.metrics.loss_outputs import Loss, Scalar
 from distrain.engine.optim.fused_step import FusedStep
-from distrain.engine.optim.master_weights import MasterWeights
+from distrain.engine.optim.scheduled_optimizer import ScheduledOptimizer
+from distrain.engine.parallel import replicas
 from distrain.engine.parallel.ddp_buckets import DdpBuckets
+from distrain.engine.parallel.strategy import Ballot, Fetch, Flags, Loss, Reduced, Reducer, Scalar, Votes
 from distrain.engine.parallel.world import World
-
-Fetch = Callable[[torch.Tensor, Callable[[], None] | None], list[float]]
-
-
-class Votes(NamedTuple):
-    """What a worker knows from its own clock or signals. One vote carries."""
-
-    halt: bool = False
-    save: bool = False
-    time_up: bool = False
+from distrain.schedule.plan import MicroBatch, Step, deal
+from distrain.torch_internals import foreach_norm
 
 
-class Flags(NamedTuple):
-    """What has happened on any one worker. Before the all-reduce, a flag may be a tensor on the device.
+class Ddp:
+    """The strategy of replicas. A worker with no process group uses it too, and then communicates nothing."""
 
-    `failed`: a callback has raised. `weightless`: a loss was backpropagated whose count, on the device, was 0.
-    With either, the gradients are not to be used.
-    """
+    def __init__(self, config: Config, world: World) -> None:
+        self._config, self.world = config, world
+        self.reducers: list[Reducer] = []
 
-    failed: bool = False
-    weightless: Any = False
-    buffers_moved: Any = False
-    buffers_reshaped: bool = False
+    def wrap(self, task: nn.Module) -> None:
+        replicas.align(task, self.world)
 
+    def connect(self, task: nn.Module, optimizers: Sequence[ScheduledOptimizer]) -> None:
+        self.reducers = [DdpReducer(task, optimizer, self.world, self._config) for optimizer in optimizers]
 
-class Reduced(NamedTuple):
-    """The same on every worker. Times `to_mean`, the gradients are those of the step's mean loss, with norm `norm`.
+    def passes(self, step: Step, micro_batch_size: int) -> list[MicroBatch]:
+        return deal(step, micro_batch_size, self.world.rank, self.world.size)
 
-    If `updated`, a head start has used them already.
-    """
-
-    sums: list[float]
-    counts: list[float]
-    votes: Votes
-    flags: Flags
-    gradients: list[torch.Tensor]
-    to_mean: float
-    norm: float
-    updated: bool
+    def require_one_model(self, task: nn.Module, step: int, is_first: bool = False) -> None:
+        replicas.require_one_model(task, self.world, step, is_first)
 
 
-class Reduction:
-    """Of one optimizer's parameters. Those of the `others` are frozen for as long as its turn lasts."""
+class DdpReducer:
+    """The reducer of one optimizer's parameters. Those of other optimizers are frozen for as long as its turn lasts."""
 
-    def __init__(
-        self,
-        parameters: dict[str, nn.Parameter],
-        masters: MasterWeights,
-        world: World,
-        config: Config,
-        others: list[nn.Parameter],
-    ) -> None:
-        self.parameters, self._masters, self._others, self._world = list(parameters.values()), masters, others, world
-        self._updated = [masters.of(parameter) for parameter in self.parameters]
+    def __init__(self, task: nn.Module, optimizer: ScheduledOptimizer, world: World, config: Config) -> None:
+        self._parameters, self._masters, self._world = list(optimizer.parameters.values()), optimizer.masters, world
+        self._others = [each for each in set(task.parameters()) - set(self._parameters) if each.requires_grad]
+        self._updated = [self._masters.of(parameter) for parameter in self._parameters]
         self._first_flag = 2 * world.size + len(Votes._fields)
         slots = self._first_flag + len(Flags._fields)
         self._tally = nn.Parameter(torch.zeros(slots, dtype=torch.float32, device=world.device))
@@ -82,46 +60,37 @@ class Reduction:
         self._count: Scalar = 0.0
         self._weightless: Any = False
         self._multiplier, self._weight, self._is_whole = 1.0, 0.0, False
-        self.buckets = DdpBuckets(parameters, self._tally, config, world.size) if world.joined else None
+        self._buckets = DdpBuckets(optimizer.parameters, self._tally, config, world.size) if world.joined else None
 
-    def begin(self, multiplier: float | None, micro_batches: int) -> None:
-        """Each loss sum is multiplied by any `multiplier` before its backward pass."""
-        for parameter in self.parameters:
+    def begin(self, multiplier: float | None, passes: int) -> None:
+        for parameter in self._parameters:
             parameter.grad = None
         self._masters.clear_gradients()
         for parameter in self._others:
             parameter.requires_grad_(False)
         self._tally.grad = None
         self._sum, self._count, self._weightless, self._multiplier = 0.0, 0.0, False, multiplier or 1.0
-        self._is_whole = multiplier is None and micro_batches == 1 and self._world.size == 1
-        if self.buckets:
-            self.buckets.begin()
+        self._is_whole = multiplier is None and passes == 1 and self._world.size == 1
+        if self._buckets:
+            self._buckets.begin()
 
     def accumulate(self, compute: Callable[[], Loss]) -> None:
-        """A micro-batch that is not this worker's last."""
         counted = partial(self._count_in, compute)
-        if (objective := self.buckets.forward_alone(counted) if self.buckets else counted()) is not None:
+        objective = self._buckets.forward_alone(counted) if self._buckets else counted()
+        if objective is not None:
             torch.autograd.backward([objective], [self._gradient_of(objective)])
             self._masters.accumulate_gradients()
 
-    def last(
-        self,
-        compute: Callable[[], Loss] | None,
-        votes: Callable[[], tuple[Votes, Flags]],
-        fetch: Fetch,
-        head_start: FusedStep | None,
+    def reduce(
+        self, compute: Callable[[], Loss] | None, ballot: Ballot, fetch: Fetch, fused_step: FusedStep | None
     ) -> Reduced:
-        """This worker's last micro-batch, or None if it has none at all. The votes are cast after the forward pass.
-
-        `fetch` brings a tensor to the host, and is the step's one wait for the device.
-        """
         self._masters.return_gradients()
         counted = partial(self._count_in, compute)
-        objective, carrier = self.buckets.forward(counted) if self.buckets else (counted(), self._tally)
-        own = self._own_numbers(*votes())
+        objective, carrier = self._buckets.forward(counted) if self._buckets else (counted(), self._tally)
+        own = self._own_numbers(*ballot())
         roots, gradients = ([objective], [self._gradient_of(objective)]) if objective is not None else ([], [])
-        if self.buckets:
-            self.buckets.backward([*roots, carrier], [*gradients, own])
+        if self._buckets:
+            self._buckets.backward([*roots, carrier], [*gradients, own])
         elif roots:
             torch.autograd.backward(roots, gradients)
         for parameter in self._others:
@@ -129,7 +98,14 @@ class Reduction:
         if self._masters:
             self._masters.widen_gradients()
             self._masters.pull()
-        return self._read(self._tally.grad if self._tally.grad is not None else own, fetch, head_start)
+        return self._read(self._tally.grad if self._tally.grad is not None else own, fetch, fused_step)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"gradient_order": self._buckets.order if self._buckets else None}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if self._buckets:
+            self._buckets.order = state.get("gradient_order")
 
     def _count_in(self, compute: Callable[[], Loss] | None) -> torch.Tensor | None:
         """Returns what to backpropagate, and notes with which weight."""
@@ -171,13 +147,13 @@ class Reduction:
                 own[slot] = value
         return own
 
-    def _read(self, tally: torch.Tensor, fetch: Fetch, head_start: FusedStep | None) -> Reduced:
+    def _read(self, tally: torch.Tensor, fetch: Fetch, fused_step: FusedStep | None) -> Reduced:
         gradients = [parameter.grad for parameter in self._updated if parameter.grad is not None]
-        norms = torch._foreach_norm(gradients, 2) if gradients else []
+        norms = foreach_norm(gradients, 2) if gradients else []
         found = torch.cat([tally, torch.stack(list(norms))]) if norms else tally
-        if head_start and norms:
-            divisor, veto = head_start.judge(*self._on_device(found.double()))
-            *numbers, vetoed = fetch(torch.cat([found, veto.view(1)]), lambda: head_start.update(divisor, veto))
+        if fused_step and norms:
+            divisor, veto = fused_step.judge(*self._on_device(found.double()))
+            *numbers, vetoed = fetch(torch.cat([found, veto.view(1)]), lambda: fused_step.update(divisor, veto))
         else:
             numbers, vetoed = fetch(found, None), True
         size = self._world.size  # DDP has divided by it

@@ -17,12 +17,13 @@ from torch.nn.parallel import DistributedDataParallel
 
 from distrain.config.sections.run import Config
 from distrain.errors import InputError
+from distrain.torch_internals import ddp_has_reduced, forget_ddp_buckets, gradient_hooks, prepare_ddp_backward
 
 Objective = Callable[[], torch.Tensor | None]
 FIRST_BUCKET = 1 << 20  # bytes, in DDP
 
 
-class _Passenger(nn.Module):
+class _ParameterHolder(nn.Module):
     """All that DDP sees. Without buffers, DDP broadcasts none."""
 
     def __init__(self, parameters: Sequence[nn.Parameter], tally: nn.Parameter, traced: bool) -> None:
@@ -36,24 +37,27 @@ class _Passenger(nn.Module):
 
 @contextlib.contextmanager
 def _without_hooks(parameters: Sequence[nn.Parameter]) -> Iterator[None]:
-    """A task's gradient hook may have state, which must not depend on the number of starts. DDP's own are elsewhere."""
+    """A task's gradient hook may have state, which must not depend on the number of starts."""
     with contextlib.ExitStack() as afterwards:
         for parameter in parameters:
-            for hooks in filter(None, (parameter._backward_hooks, parameter._post_accumulate_grad_hooks)):
+            for hooks in gradient_hooks(parameter):
                 afterwards.callback(hooks.update, dict(hooks))
                 hooks.clear()
         yield
 
 
 class DdpBuckets:
-    """`order` numbers the parameters as their gradients arrive, once that has been seen. Worker 0's counts."""
+    """torch's DistributedDataParallel, with its buckets in a known order.
+
+    `order` numbers the parameters as their gradients arrive, once that has been seen. Worker 0's counts.
+    """
 
     def __init__(self, parameters: dict[str, nn.Parameter], tally: nn.Parameter, config: Config, workers: int) -> None:
         self._names, self._parameters, self._tally = list(parameters), list(parameters.values()), tally
         self._find_unused, self._compiled = config.find_unused_parameters, config.compile
-        passenger = _Passenger(self._parameters, tally, self._find_unused)
+        holder = _ParameterHolder(self._parameters, tally, self._find_unused)
         self._ddp: Any = DistributedDataParallel(
-            passenger, gradient_as_bucket_view=True, find_unused_parameters=self._find_unused
+            holder, gradient_as_bucket_view=True, find_unused_parameters=self._find_unused
         )
         several = sum(parameter.nbytes for parameter in self._parameters) > FIRST_BUCKET
         self._order_matters = workers > 1 and several and not self._find_unused  # with which DDP keeps its first layout
@@ -64,7 +68,7 @@ class DdpBuckets:
 
     def begin(self) -> None:
         if self._order_matters and self.order is not self._laid_out:
-            self._ddp.reducer._reset_state()  # so that it lays them out once more (torch 2.13)
+            forget_ddp_buckets(self._ddp)
             self._lay_out()
 
     def forward_alone(self, objective: Objective) -> torch.Tensor | None:
@@ -79,10 +83,7 @@ class DdpBuckets:
         if self._compiled or self._find_unused:
             return self._ddp(lambda: self._or_nothing(objective()))
         result = self._or_nothing(objective())
-        # With its buckets settled and no buffers, this is all that DDP's forward does (torch 2.13). The Python
-        # around it takes a twentieth of a small model's step.
-        self._ddp.reducer.prepare_for_forward()
-        self._ddp.reducer.prepare_for_backward([])
+        prepare_ddp_backward(self._ddp)
         return result, self._tally
 
     def backward(self, roots: list[torch.Tensor], gradients: list[torch.Tensor]) -> None:
@@ -92,15 +93,13 @@ class DdpBuckets:
             except RuntimeError as error:
                 self._explain(error)
                 raise
-        try:
-            self._ddp._check_reducer_finalized()  # or DDP would only notice a step later, with this update unreduced
-        except RuntimeError:
+        if not ddp_has_reduced(self._ddp):
             unused = [name for name, each in zip(self._names, self._parameters, strict=True) if each.grad is None]
             raise InputError(
                 f"the loss of a micro-batch did not depend on {', '.join(unused[:5]) or 'every trained parameter'}; "
                 "set find_unused_parameters: true, or list what is never used under `freeze`. If it is inside "
                 "activation checkpointing, call that with use_reentrant=False"
-            ) from None
+            )
 
     def _explain(self, error: RuntimeError) -> None:
         """DDP numbers the parameters from the tally on, and advises a static graph, which is not on offer."""

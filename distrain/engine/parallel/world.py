@@ -18,7 +18,10 @@ def is_lost_peer(error: BaseException) -> bool:
 
 @dataclass(frozen=True)
 class World:
-    """`joined` says whether the default process group is this team's. A team of one need not have a group."""
+    """The group of workers as one of them sees it. `joined` says that they are the default process group.
+
+    A lone worker need not have a process group.
+    """
 
     device: torch.device
     rank: int = 0

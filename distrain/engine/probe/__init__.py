@@ -4,14 +4,14 @@ from distrain.data.source import Source
 from distrain.engine.parallel.world import World
 from distrain.engine.probe.comparison import Comparison, compare
 from distrain.engine.probe.same_rows import require_same_rows
-from distrain.engine.train_state import TrainState
 from distrain.errors import InputError
 from distrain.runs.attempt import Attempt
+from distrain.task import Task
 
 MAX_ROWS = 8
 
 
-def probe_first_step(attempt: Attempt, world: World, train_state: TrainState, source: Source) -> str | None:
+def probe_first_step(attempt: Attempt, world: World, task: Task, source: Source) -> str | None:
     """A collective. Refuses a task whose objective the cluster would decide. Returns what there is to say, if any."""
     plan, size = attempt.plan, attempt.micro_batch_size
     require_same_rows(attempt.config.data, world, source, min(size, plan.epoch_rows, MAX_ROWS))
@@ -21,9 +21,7 @@ def probe_first_step(attempt: Attempt, world: World, train_state: TrainState, so
     found = None
     if world.is_rank_zero:
         rows = min(largest_step, 2 * size, MAX_ROWS)  # more might not fit where a micro-batch does
-        found = tuple(
-            compare(train_state.task, attempt.config, source, world.device, rows, attempt.curve_steps, brief=True)
-        )
+        found = tuple(compare(task, attempt.config, source, world.device, rows, attempt.curve_steps, brief=True))
     return _verdict(Comparison(*world.share(found)), size, attempt.micro_batch_size_is_set)
 
 

@@ -13,7 +13,7 @@ import torch
 from distrain.config.sections.run import Config
 from distrain.data.loading.functions import building
 from distrain.data.source import Source
-from distrain.engine.forward import context
+from distrain.engine.model.forward import training_context
 from distrain.engine.model.object_snapshot import ObjectSnapshot
 from distrain.engine.probe.passes import Conditions, Measured, Passes, Piece
 from distrain.engine.probe.slicing import rows_of
@@ -60,7 +60,7 @@ def compare(
     with building(config.seed), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         for turn in config.turns:
-            passes = Passes(task, config, device, context(config, length=length, turn=turn), snapshot)
+            passes = Passes(task, config, device, training_context(config, length=length, turn=turn), snapshot)
             found.append(_Inquiry(passes, config, source, rows, turn, brief).conclude())
     return Comparison(
         next(filter(None, (each.difference for each in found)), ""),

@@ -13,15 +13,16 @@ from torch import nn
 
 from distrain.checkpoint.weights import plain_name
 from distrain.config.sections.run import Config
-from distrain.engine.forward import Forward
 from distrain.engine.metrics.loss_outputs import LossOutputs
 from distrain.engine.model.attributes import Attributes
+from distrain.engine.model.forward import Forward
 from distrain.engine.model.object_snapshot import ObjectSnapshot
 from distrain.engine.optim.scheduled_optimizer import trained_parameters
 from distrain.engine.probe.steady import Obstacle, Steady
 from distrain.schedule.plan import MicroBatch
 from distrain.seeding import OwnGenerators, Purpose, derive
 from distrain.task import Context, Task
+from distrain.torch_internals import BatchNorm
 
 SKETCH = 1021  # numbers that stand for a larger gradient; a prime, so as not to line up with its rows
 WATCHED_VALUES = 1 << 18  # biases and norms show what the large matrices would, for much less work
@@ -86,7 +87,7 @@ class Passes:
         self.batch_norms = {
             plain_name(path): module
             for path, module in task.named_modules()
-            if isinstance(module, nn.modules.batchnorm._BatchNorm) and (module.training or module.running_mean is None)
+            if isinstance(module, BatchNorm) and (module.training or module.running_mean is None)
         }
 
     def measure(self, piece: Piece, conditions: Conditions, earlier: list[Piece]) -> Measured:
@@ -118,8 +119,8 @@ class Passes:
         row_levels = [0.999 if row % 3 else 0.001 for row in rows]
         steady = Steady(conditions.level, row_levels, conditions.jitter, self._snapshot.before_write)
         with _in_plain_operators(self._device), steady:  # the backward pass too, which may compute dropout again
-            where, results = MicroBatch(0, 0, 0, 0, piece.rows), LossOutputs(self._config.task.name)
-            loss = self._forwards[key](piece.batch, where, self._ctx, results)
+            where, outputs = MicroBatch(0, 0, 0, 0, piece.rows), LossOutputs(self._config.task.name)
+            loss = self._forwards[key](piece.batch, where, self._ctx, outputs)
             if loss.objective is not None and loss.count:
                 gradients = self._gradients_of(loss.objective.float() * loss.weight)
         unheld = self._has_generators or _drew_from_globals(derive(key[1], Purpose.FORWARD, 0, 0, 0))

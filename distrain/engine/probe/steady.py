@@ -4,7 +4,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+
+from distrain.torch_internals import TorchDispatchMode, operator_schema
 
 MAX_DRAWS = 50_000  # a loop that draws until it gets a number that it likes would never end
 FP32_JITTER = {"cpu": 1e-5, "cuda": 1e-3}  # the order of a long sum; on a GPU, TF32
@@ -42,7 +43,7 @@ class Steady(TorchDispatchMode):
         name, kwargs = func.overloadpacket.__name__.rstrip("_"), kwargs or {}
         if "c10d" in func.namespace:
             raise Obstacle("the task communicates with the other workers by itself")
-        if func._schema.is_mutable:
+        if operator_schema(func).is_mutable:
             for tensor in _written(func, args, kwargs):
                 self._before_write(tensor)
         if name == "native_dropout":
@@ -56,7 +57,7 @@ class Steady(TorchDispatchMode):
         if not isinstance(out, torch.Tensor):
             return out
         if torch.Tag.nondeterministic_seeded in func.tags:
-            self._hold_still(name, args, out, in_place=func._schema.is_mutable)
+            self._hold_still(name, args, out, in_place=operator_schema(func).is_mutable)
         if out.is_floating_point():
             self.epsilon = max(self.epsilon, torch.finfo(out.dtype).eps)
             if self._jitter and name in _PRODUCTS:
@@ -96,7 +97,7 @@ def _makes_indices(name: str, args: Any, out: Any) -> bool:
 
 
 def _written(func: Any, args: Any, kwargs: dict[str, Any]) -> list[torch.Tensor]:
-    arguments = func._schema.arguments
+    arguments = operator_schema(func).arguments
     given = dict(zip((each.name for each in arguments), args, strict=False)) | kwargs
     values = [given.get(each.name) for each in arguments if each.alias_info and each.alias_info.is_write]
     flat = [item for value in values for item in (value if isinstance(value, list | tuple) else [value])]

@@ -6,6 +6,8 @@ from collections.abc import Iterator
 import torch
 from torch import nn
 
+from distrain.torch_internals import buffer_table, parameter_table
+
 SAMPLES = 1024
 GROWTH = 1.2
 PLAIN = (torch.Tensor, nn.Parameter)
@@ -20,7 +22,7 @@ class CallbackEdits:
     """
 
     def __init__(self, task: nn.Module, device: torch.device) -> None:
-        self._tables = [table for each in task.modules() for table in (each._parameters, each._buffers)]
+        self._tables = [table for each in task.modules() for table in (parameter_table(each), buffer_table(each))]
         self._addresses: list[int] = []
         self._views: list[torch.Tensor] = []
         self._last = torch.tensor(-1, device=device)

@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Literal, NamedTuple
 
 import torch
@@ -10,20 +10,19 @@ import torch.distributed as dist
 
 from distrain.data.source import Source
 from distrain.engine.metrics.loss_outputs import LossOutputs, to_host
+from distrain.engine.model.forward import training_context
 from distrain.engine.model.object_snapshot import ObjectSnapshot
-from distrain.engine.parallel.world import World
+from distrain.engine.parallel.strategy import Strategy
 from distrain.engine.train_state import TrainState, Turn
 from distrain.runs.attempt import Attempt
-from distrain.schedule.plan import Step, deal
+from distrain.schedule.plan import Step
 from distrain.spikes.guard import Doubt
-from distrain.task import Context
 
 Cause = Literal["unknown", "data", "objective", "weights", "course", "edit"]
-ContextAt = Callable[[Step, Turn], Context]
 
 
 class Diagnosis(NamedTuple):
-    """For damaged weights: the step whose `batch` shows it, their `loss` on that, and the `usual` loss before."""
+    """A spike's cause. For damaged weights, also the `batch` that shows it, its `loss`, and the `usual` loss."""
 
     cause: Cause
     batch: Step | None = None
@@ -31,19 +30,12 @@ class Diagnosis(NamedTuple):
     usual: float = math.nan
 
 
-class Probe:
-    """Every worker takes part, and gets the same answers."""
+class SpikeProbe:
+    """Computes losses of earlier batches without training. Every worker takes part, and gets the same answers."""
 
-    def __init__(
-        self, attempt: Attempt, world: World, train_state: TrainState, source: Source, ctx_at: ContextAt
-    ) -> None:
-        self._attempt, self._world, self._train_state, self._source, self._ctx_at = (
-            attempt,
-            world,
-            train_state,
-            source,
-            ctx_at,
-        )
+    def __init__(self, attempt: Attempt, state: TrainState, strategy: Strategy, source: Source) -> None:
+        self._attempt, self._state, self._source = attempt, state, source
+        self._strategy, self._world = strategy, strategy.world
 
     def diagnose(self, turn: Turn, step: Step, doubt: Doubt) -> Diagnosis:
         """`step` is the latest. The known batch is one that the weights took calmly before the trouble."""
@@ -72,18 +64,17 @@ class Probe:
 
     def scalar_buffers(self) -> dict[str, torch.Tensor]:
         """Counters and the weights of a loss's terms: these belong to the objective, and not to what was learned."""
-        return {name: each.clone() for name, each in self._train_state.task.named_buffers() if each.numel() == 1}
+        return {name: each.clone() for name, each in self._state.task.named_buffers() if each.numel() == 1}
 
     def loss(self, turn: Turn, batch: Step, at: Step, buffers: Mapping[str, torch.Tensor] | None = None) -> float:
         """The mean loss of one step's batch under the `ctx` of step `at`, and with these buffers if any are given."""
-        share = deal(batch, self._attempt.micro_batch_size, self._world.rank, self._world.size)
-        ctx, totals = self._ctx_at(at, turn), torch.zeros(2, dtype=torch.float64)
+        share = self._strategy.passes(batch, self._attempt.micro_batch_size)
+        ctx = training_context(self._attempt.config, at.index, at.epoch, self._attempt.curve_steps, turn.name)
+        totals = torch.zeros(2, dtype=torch.float64)
         with self._leaving_no_trace(buffers or {}), contextlib.closing(self._source.read(share)) as batches:
             for where, rows in zip(share, batches, strict=True):
                 # Gradients stay on, as a loss may use them.
-                loss = self._train_state.forward(
-                    rows, where, ctx, LossOutputs(self._attempt.config.task.name), turn.number
-                )
+                loss = self._state.forward(rows, where, ctx, LossOutputs(self._attempt.config.task.name), turn.number)
                 value, count = to_host([loss.value, loss.count])
                 if count:  # or its value may be NaN
                     totals += torch.tensor([value * loss.weight, count], dtype=torch.float64)
@@ -95,11 +86,11 @@ class Probe:
 
     @contextlib.contextmanager
     def _leaving_no_trace(self, buffers: Mapping[str, torch.Tensor]) -> Iterator[None]:
-        task = self._train_state.task
-        self._train_state.buffers.remember()  # the snapshot leaves large ones out
+        task = self._state.task
+        self._state.buffers.remember()  # the snapshot leaves large ones out
         with ObjectSnapshot(task, lazy=True).restored():
             for name, own in task.named_buffers():
                 if name in buffers and own.numel() == 1:
                     own.detach().copy_(buffers[name].reshape(own.shape))
             yield
-        self._train_state.buffers.restore()
+        self._state.buffers.restore()

@@ -14,7 +14,7 @@ from distrain.checkpoint.weights import plain_name, weights_of
 from distrain.checkpoint.writer import CheckpointWriter
 from distrain.engine.parallel.world import World
 from distrain.engine.rollback.callback_edits import CallbackEdits
-from distrain.engine.rollback.snapshots import MAX, Snapshots
+from distrain.engine.rollback.snapshots import MAX_SNAPSHOTS, Snapshots
 from distrain.engine.rollback.weight_movement import WeightMovement
 from distrain.engine.train_state import TrainState
 from distrain.errors import InputError
@@ -33,25 +33,25 @@ _NO_ROOM = {
 }
 
 
-class Rollback(NamedTuple):
-    """`to` is the step whose state was restored, if any. It is `futile` if that state was tried and did no better."""
+class RollbackResult(NamedTuple):
+    """What came of a rollback: the step it went back `to`, if any. It is `futile` if that state did no better."""
 
     to: int | None = None
     futile: bool = False
 
 
-class Recovery:
-    """Knows the last two snapshots and the last two checkpoints whose weights went on to take a step with no alarm.
+class Rollback:
+    """The last two snapshots and the last two checkpoints whose weights went on to take a step with no alarm.
 
     Every worker knows their steps. Only worker 0 holds snapshots, and knows which of them it has, after a restart or
     where memory is short.
     """
 
-    def __init__(self, attempt: Attempt, world: World, train_state: TrainState, writer: CheckpointWriter) -> None:
-        self.attempt, self.world, self.train_state, self._writer = attempt, world, train_state, writer
+    def __init__(self, attempt: Attempt, world: World, state: TrainState, writer: CheckpointWriter) -> None:
+        self._attempt, self._world, self._state, self._writer = attempt, world, state, writer
         spike = attempt.config.spike
         self.rolls_back, self._every = spike.rolls_back, spike.snapshot_every
-        guard = train_state.turns[0].guard
+        guard = state.turns[0].guard
         self._early = [guard.rule.warmup]
         if guard.weighs_alarms:  # it finds grave damage in the warm-up too
             self._early = [min(guard.rule.warmup, FIRST_STEPS), min(guard.rule.warmup, WARMUP)]
@@ -60,9 +60,9 @@ class Recovery:
         self._proven: list[int] = []
         self._just_saved: int | None = None
         self._to_store: int | None = None
-        self._said: set[str] = set()
-        self.movement = WeightMovement(train_state.task)
-        self.edits = CallbackEdits(train_state.task, world.device)
+        self._warned: set[str] = set()
+        self.movement = WeightMovement(state.task)
+        self.edits = CallbackEdits(state.task, world.device)
 
     @property
     def good_checkpoint(self) -> int | None:
@@ -83,19 +83,19 @@ class Recovery:
         due = self.wants_snapshot(step)
         if not due and self._just_saved != step.index:
             return
-        guards = [turn.guard for turn in self.train_state.turns]
-        # Weights on probation must not push out the older point, which is what a relapse goes back to.
+        guards = [turn.guard for turn in self._state.turns]
+        # Weights on probation must not push out the older snapshot, which is what a relapse goes back to.
         if any(guard.streak or guard.is_wrecked or guard.on_probation(step.index) for guard in guards):
             return
         if self._just_saved == step.index:
             self._proven = [*self._proven[-1:], step.index]
         if due:
-            self._taken = [*self._taken[1 - MAX :], step.index]
+            self._taken = [*self._taken[1 - MAX_SNAPSHOTS :], step.index]
             self.movement.mark(step.index)
-            if self.world.is_rank_zero:
+            if self._world.is_rank_zero:
                 self._writer.wait_until_ready()  # the checkpoint's copy has the first claim on memory
                 self._snapshots.keep_only(self._taken)
-                self._snapshots.add(step.index, self.train_state.state_dict())
+                self._snapshots.add(step.index, self._state.state_dict())
 
     def _next_snapshot(self) -> int:
         """The early ones; then at multiples of the spacing, at least half of it apart."""
@@ -113,58 +113,60 @@ class Recovery:
         """What is yet to be said about memory. Only worker 0 ever has something."""
         self._writer.wait_until_ready()
         found = [] if self._writer.has_room else [_NO_ROOM["checkpoint"]]
-        if self._snapshots.most < MAX:
-            found.append(_NO_ROOM[self._snapshots.most])
-        fresh = [message for message in found if message not in self._said]
-        self._said.update(fresh)
+        if self._snapshots.capacity < MAX_SNAPSHOTS:
+            found.append(_NO_ROOM[self._snapshots.capacity])
+        fresh = [message for message in found if message not in self._warned]
+        self._warned.update(fresh)
         return fresh
 
-    def roll_back(self, now: Step, further: bool, grave: bool, helps: Callable[[], bool] | None = None) -> Rollback:
-        """To the newest point or, if `further`, the one before. It is undone unless the restored state `helps`.
+    def roll_back(
+        self, now: Step, further: bool, grave: bool, helps: Callable[[], bool] | None = None
+    ) -> RollbackResult:
+        """Goes back to the newest sound state or, if `further`, the one before.
 
-        Only `grave` damage is worth a long way back, or a rollback that there is no memory to undo.
+        It is undone unless the restored state `helps`. Only `grave` damage is worth a long way back,
+        or a rollback that there is no memory to undo.
         """
         copies = self._copies_that_fit()
         can_try = helps is not None and copies >= 2
         if not (copies and (can_try or grave)):
-            return Rollback()
+            return RollbackResult()
         earliest = 0 if grave else now.index - NEAR * max(self._every, WARMUP)
-        found = self.world.share(self._load(further, earliest) if self.world.is_rank_zero else None)
+        found = self._world.share(self._load(further, earliest) if self._world.is_rank_zero else None)
         if found is None:
-            return Rollback()
+            return RollbackResult()
         step, is_snapshot, state = found
         undo = self._remember_present() if can_try else None
-        self.train_state.rewind(*state)
+        self._state.rewind(*state)
         if undo and helps and not helps():
             undo()
-            return Rollback(futile=True)
+            return RollbackResult(futile=True)
         self._taken = [each for each in self._taken if each <= step]
         self._snapshots.keep_only(self._taken)
         if not is_snapshot:  # otherwise a later checkpoint may be the only good one on storage
             self._proven = [each for each in self._proven if each <= step]
-        return Rollback(step)
+        return RollbackResult(step)
 
     def would_undo_an_edit(self) -> bool:
         """Whether a callback has changed the model on purpose since the newest snapshot."""
-        return self.world.any(self.edits.since(max(self._taken, default=0)))
+        return self._world.any(self.edits.since(max(self._taken, default=0)))
 
     def _copies_that_fit(self) -> int:
         """How many more copies of the state every worker can hold at once."""
         own = (socket.gethostname(), free_bytes())
-        shares = [own] * self.world.size
-        if self.world.size > 1:
+        shares = [own] * self._world.size
+        if self._world.size > 1:
             dist.all_gather_object(shares, own)
         hosts = [host for host, _ in shares]
-        return max(min(free // hosts.count(host) for host, free in shares), 0) // bytes_of(
-            self.train_state.state_dict()
-        )
+        least_free = min(free // hosts.count(host) for host, free in shares)
+        return max(least_free, 0) // bytes_of(self._state.state_dict())
 
     def _remember_present(self) -> Callable[[], None]:
-        state = map_tensors(self.train_state.state_dict(), lambda tensor: tensor.to("cpu", copy=True))
-        guards = [(turn.guard, turn.guard.state_dict()) for turn in self.train_state.turns]
+        state = map_tensors(self._state.state_dict(), lambda tensor: tensor.to("cpu", copy=True))
+        guards = [(turn.guard, turn.guard.state_dict()) for turn in self._state.turns]
 
         def undo() -> None:
-            self.train_state.rewind(*state)
+            self._state.rewind(*state)
             for guard, its_state in guards:  # a rewind ends the streak
                 guard.load_state_dict(its_state)
 
@@ -173,7 +175,7 @@ class Recovery:
     def count_rollback(self, step: Step) -> bool:
         """It took every optimizer back, so it counts for them all. Returns whether the budget is now spent."""
         self.movement.start_from(step.index + 1)
-        spent = [turn.guard.count_rollback(step.index) for turn in self.train_state.turns]
+        spent = [turn.guard.count_rollback(step.index) for turn in self._state.turns]
         return any(spent)
 
     def _ways_back(self, further: bool) -> list[int]:
@@ -194,14 +196,14 @@ class Recovery:
 
     def _fits_task(self, weights: dict[str, Any]) -> bool:
         """A callback may have renamed, added or removed parameters since, as `torch.nn.utils.prune` does."""
-        task = self.train_state.task
+        task = self._state.task
         buffers = {plain_name(name) for name, _ in task.named_buffers(remove_duplicate=False)}
         buffers |= {name for name, value in weights.items() if is_late_buffer(value)}
         return weights.keys() ^ weights_of(task).keys() <= buffers
 
     def _load_checkpoint(self, step: int) -> Any:
         self._writer.wait_for_commit()  # or the way back would depend on how fast the storage is
-        for checkpoint in reversed(store.committed(self.attempt.folder)):
+        for checkpoint in reversed(store.committed(self._attempt.folder)):
             if checkpoint.step == step:
                 try:
                     weights, training = checkpoint.load(store.WEIGHTS), checkpoint.load(store.TRAINING)
@@ -235,5 +237,5 @@ class Recovery:
             self.movement.start_from(step)
         if "edited" in state:
             self.edits.load_state_dict(state["edited"])
-        if (stored := state.get("way_back")) and self.world.is_rank_zero:
+        if (stored := state.get("way_back")) and self._world.is_rank_zero:
             self._snapshots.adopt(stored["step"], stored["state"])

@@ -7,13 +7,15 @@ from typing import Any, Literal
 from distrain import layout
 from distrain.data.source import Source
 from distrain.engine.metrics.reporter import Reporter
-from distrain.engine.rollback.diagnosis import ContextAt, Diagnosis, Probe
-from distrain.engine.rollback.rollback import Recovery, Rollback
-from distrain.engine.train_state import Turn
+from distrain.engine.parallel.strategy import Strategy
+from distrain.engine.rollback.diagnosis import Diagnosis, SpikeProbe
+from distrain.engine.rollback.rollback import Rollback, RollbackResult
+from distrain.engine.train_state import TrainState, Turn
 from distrain.errors import SpikeError
 from distrain.runs import events
+from distrain.runs.attempt import Attempt
 from distrain.runs.outcome import DIVERGED_HEADLINE
-from distrain.schedule.plan import Plan, Step
+from distrain.schedule.plan import Step
 from distrain.schedule.progress import Counts, Position
 from distrain.spikes.guard import MAX_NON_FINITE, MAX_ROLLBACKS, PROBE_AT, ROLLBACK_STEPS, Doubt, Verdict
 
@@ -35,19 +37,20 @@ _BEFORE = {
 
 
 class SpikeHandler:
-    """Every worker comes here at the same steps, and does the same."""
+    """Acts on the guard's alarms. Every worker comes here at the same steps, and does the same."""
 
     def __init__(
         self,
-        plan: Plan,
+        attempt: Attempt,
+        state: TrainState,
+        strategy: Strategy,
         source: Source,
         reporter: Reporter,
-        recovery: Recovery,
-        ctx_at: ContextAt,
+        rollback: Rollback,
     ) -> None:
-        self._plan, self._source, self._reporter = plan, source, reporter
-        self._recovery, self._world, self._turns = recovery, recovery.world, recovery.train_state.turns
-        self._probe = Probe(recovery.attempt, recovery.world, recovery.train_state, source, ctx_at)
+        self._plan, self._turns, self._world = attempt.plan, state.turns, strategy.world
+        self._source, self._reporter, self.rollback = source, reporter, rollback
+        self._probe = SpikeProbe(attempt, state, strategy, source)
         self._recent: deque[dict[str, Any]] = deque(maxlen=MAX_NON_FINITE)
         self.error: SpikeError | None = None
 
@@ -66,7 +69,7 @@ class SpikeHandler:
         rows = self._source.row_ids(step.epoch, step.start, step.stop)
         kind = "quiet_skip" if verdict.action == "pass" else "alarm"
         self._recent.append(self.note(step, turn, kind, action=verdict.action, **alarm._asdict(), rows=rows))
-        self._recovery.note_alarm(step)
+        self.rollback.note_alarm(step)
         if verdict.action == "raise" and step.index:
             self._record_skip(self._plan.step(step.index - 1), "the step before a spike")
         if not verdict.applies:
@@ -85,10 +88,10 @@ class SpikeHandler:
 
         A periodic checkpoint may come at any step, so it must not change the run: it takes the way back along instead.
         """
-        for message in self._recovery.shortages():  # here, since all workers report next, whatever worker 0 has to say
+        for message in self.rollback.shortages():  # here, since all workers report next, whatever worker 0 has to say
             where = {"step": position.step, "epoch": position.epoch}
             self._reporter.events.append({"kind": "memory", **where, "message": message})
-        if not (self._recovery.rolls_back and position.step):
+        if not (self.rollback.rolls_back and position.step):
             return
         if occasion != "checkpoint" and not self.error:
             self._probe_between_steps(position, occasion)
@@ -99,7 +102,7 @@ class SpikeHandler:
         weighs_alarms = self._turns[0].guard.weighs_alarms
         if occasion == "stop" and not weighs_alarms:
             return  # these alarms may be slight, and the unbroken run may get over them
-        moved = weighs_alarms and self._world.any(self._recovery.movement.is_unusual(position.step))
+        moved = weighs_alarms and self._world.any(self.rollback.movement.is_unusual(position.step))
         for turn in self._turns:
             if self.error or not (moved or turn.guard.has_large_alarm()):
                 continue
@@ -118,9 +121,9 @@ class SpikeHandler:
         in_doubt = wanted and (
             probation
             or any(guard.has_large_alarm() for guard in guards)
-            or self._recovery.movement.is_unusual(position.step)
+            or self.rollback.movement.is_unusual(position.step)
         )
-        self._recovery.store_way_back(in_doubt, further=probation)
+        self.rollback.store_way_back(in_doubt, further=probation)
 
     def _record_skip(self, step: Step, reason: str) -> None:
         rows = self._source.row_ids(step.epoch, step.start, step.stop)
@@ -136,7 +139,7 @@ class SpikeHandler:
         doubt = self._completed(doubt, turn)
         diagnosis = self._probe.diagnose(turn, step, doubt)
         cause, grave = diagnosis.cause, not math.isfinite(diagnosis.loss) or diagnosis.loss > doubt.severe
-        if cause == "weights" and not grave and self._recovery.would_undo_an_edit():
+        if cause == "weights" and not grave and self.rollback.would_undo_an_edit():
             cause = "edit"
         if cause == "weights":
             rollback = self._roll_back(step, turn, diagnosis, doubt.relapse, grave)
@@ -161,17 +164,17 @@ class SpikeHandler:
         """With what the guard of one optimizer cannot know."""
         if len(self._turns) > 1:  # one loss rises because another falls, as in a GAN
             doubt = doubt._replace(limit=doubt.severe)
-        if doubt.known is None and (step := self._recovery.newest_sound_step) is not None:
+        if doubt.known is None and (step := self.rollback.newest_sound_step) is not None:
             doubt = doubt._replace(known=(step, doubt.limit))
         return doubt
 
-    def _roll_back(self, step: Step, turn: Turn, diagnosis: Diagnosis, relapse: bool, grave: bool) -> Rollback:
+    def _roll_back(self, step: Step, turn: Turn, diagnosis: Diagnosis, relapse: bool, grave: bool) -> RollbackResult:
         """If the earlier weights take back at least half of the rise."""
         batch = diagnosis.batch
         if batch is None or not math.isfinite(diagnosis.loss):
-            return self._recovery.roll_back(step, relapse, grave=True)
+            return self.rollback.roll_back(step, relapse, grave=True)
         buffers, halfway = self._probe.scalar_buffers(), (diagnosis.usual + diagnosis.loss) / 2
-        return self._recovery.roll_back(
+        return self.rollback.roll_back(
             step, relapse, grave, lambda: self._probe.loss(turn, batch, step, buffers) < halfway
         )
 
@@ -179,14 +182,14 @@ class SpikeHandler:
         counts.rollbacks += 1
         message = f"{why}, and {_FOUND['weights']}; rolled back to those of step {to}"
         self.note(step, turn, "rollback", to=to, message=message)
-        if self._recovery.count_rollback(step) and grave:
+        if self.rollback.count_rollback(step) and grave:
             headline = f"{DIVERGED_HEADLINE}: {MAX_ROLLBACKS} rollbacks in {ROLLBACK_STEPS:,} steps did not help"
             self._end(headline, PROBE_AT)
 
     def _end(self, headline: str, alarms: int, can_go_on: bool = True) -> None:
         lines = [events.describe(event) for event in list(self._recent)[-alarms:]]
         lines = lines if len(lines) <= 5 else [*lines[:2], "...", *lines[-2:]]
-        good = self._recovery.good_checkpoint
+        good = self.rollback.good_checkpoint
         saved = "No checkpoint is known to be good"
         if good is not None:
             saved = f"The last good checkpoint is of step {good}, and init_from can start another run from it"

@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from distrain.torch_internals import foreach_norm
+
 SAMPLES = 64
 TIMES = 3.0
 
@@ -23,7 +25,7 @@ class WeightMovement:
         """Each tensor's norm shows a few weights that blew up, and a sample of it shows all of them moving a little."""
         real = [torch.view_as_real(each) if each.is_complex() else each for each in self._trained]
         samples = [each.reshape(-1)[:: each.numel() // SAMPLES + 1] for each in real]
-        return torch.cat([torch.stack(torch._foreach_norm(real)), *samples]).float()
+        return torch.cat([torch.stack(foreach_norm(real)), *samples]).float()
 
     def mark(self, step: int) -> None:
         """These weights are sound, so the way here shows how fast training moves them."""

@@ -8,7 +8,7 @@ from typing import Any
 import ray
 import ray.train
 
-from distrain.engine.loop import Loop
+from distrain.engine.job import prepare_job
 from distrain.engine.parallel.world import World, is_lost_peer
 from distrain.hub.messages import WAITING, Heartbeat
 from distrain.ray.upload.job import Job
@@ -61,6 +61,6 @@ def serve(hub: Any, shares_gpu: bool, store_file: str) -> None:
 
 def _work(attempt: Attempt, world: World, link: ActorLink) -> Outcome:
     lease.probe(attempt.folder, attempt.token, f"worker {world.rank}")
-    loop = Loop(attempt, world, link)
+    job = prepare_job(attempt, world, link)
     link.start_clock()
-    return loop.run()
+    return job.run()

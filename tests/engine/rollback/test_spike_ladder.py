@@ -23,9 +23,9 @@ from spikekit import (
 
 from distrain.checkpoint.store import Checkpoint
 from distrain.checkpoint.writer import CheckpointWriter
-from distrain.engine.loop import Loop
-from distrain.engine.parallel.ddp import Votes
-from distrain.engine.rollback.rollback import Recovery
+from distrain.engine.loop import TrainingLoop
+from distrain.engine.parallel.strategy import Votes
+from distrain.engine.rollback.rollback import Rollback
 from distrain.errors import SpikeError
 from distrain.launch.hub_thread import HostLink
 from distrain.storage import Location
@@ -171,7 +171,7 @@ def test_weights_that_only_the_second_optimizer_finds_damaged_are_no_snapshot(tm
 
 
 def test_a_run_whose_time_is_up_in_a_streak_does_not_end_on_damaged_weights(tmp_path, monkeypatch):
-    monkeypatch.setattr(Loop, "_vote", lambda loop: Votes(time_up=loop._position.step >= 64))
+    monkeypatch.setattr(TrainingLoop, "_vote", lambda loop: Votes(time_up=loop._position.step >= 64))
     run = gauge(tmp_path, 100, hurt=[61], by=2, spike=OFTEN).train()
     assert (run.status, rollbacks(run), run.weights()["harm"]) == ("finished", [(65, 60)], 0)
 
@@ -214,15 +214,15 @@ def test_a_rollback_waits_for_a_stand_in_that_is_still_being_written(tmp_path, m
     until_crash(project)
     wanted, write, close = threading.Event(), CheckpointWriter._write, CheckpointWriter.close
 
-    def write_late(saver, index, step, files):
+    def write_late(writer, index, step, files):
         writing.append(step)
         wanted.wait()
-        write(saver, index, step, files)
+        write(writer, index, step, files)
 
     writing = []
     monkeypatch.setattr(CheckpointWriter, "_write", write_late)
-    monkeypatch.setattr(CheckpointWriter, "close", lambda saver: (writing and wanted.set(), close(saver)))
-    monkeypatch.setattr(Recovery, "wants_snapshot", lambda recovery, step: False)
+    monkeypatch.setattr(CheckpointWriter, "close", lambda writer: (writing and wanted.set(), close(writer)))
+    monkeypatch.setattr(Rollback, "wants_snapshot", lambda rollback, step: False)
     assert rollbacks(project.train()) == [(57, 50)]
 
 
@@ -241,7 +241,7 @@ def test_a_rollback_waits_for_a_stand_in_that_the_hub_has_yet_to_commit(tmp_path
         HostLink, "saved", lambda *call: held.append(call) if call[1].name == "step-50" else saved(*call)
     )
     monkeypatch.setattr(Location, "exists", commit_once_missed)
-    monkeypatch.setattr(Recovery, "wants_snapshot", lambda recovery, step: False)
+    monkeypatch.setattr(Rollback, "wants_snapshot", lambda rollback, step: False)
     assert rollbacks(project.train()) == [(57, 50)]
 
 

@@ -7,7 +7,8 @@ import torch
 from distrain.config.sections.run import Config
 from distrain.data.loading.moving import to_device
 from distrain.data.source import ShortBatch
-from distrain.engine.metrics.loss_outputs import NO_LOSS, Loss, LossOutputs
+from distrain.engine.metrics.loss_outputs import NO_LOSS, LossOutputs
+from distrain.engine.parallel.strategy import Loss
 from distrain.errors import InputError
 from distrain.schedule.plan import MicroBatch
 from distrain.seeding import OwnGenerators, Purpose, derive, seed_globals
@@ -16,8 +17,8 @@ from distrain.task import Context, Task
 _AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
-def context(config: Config, step: int = 0, epoch: int = 0, length: int = 1, turn: str = "") -> Context:
-    """In training. `length` is the number of steps that the curves span."""
+def training_context(config: Config, step: int = 0, epoch: int = 0, length: int = 1, turn: str = "") -> Context:
+    """The `ctx` of a training step. `length` is the number of steps that the curves span."""
     params = {name: curve.at(step, length) for name, curve in config.params.items()}
     return Context(step, epoch, params, turn or None)
 
@@ -28,18 +29,20 @@ def validation_context(config: Config, step: int = 0, epoch: int = 0, length: in
 
 
 class Forward:
+    """Calls the task's `loss` on a micro-batch: seeded, on the device, and under any autocast and compilation."""
+
     def __init__(self, task: Task, config: Config, device: torch.device) -> None:
         self._loss = torch.compile(task.loss) if config.compile else task.loss
         self._seed, self._device, self._dtype = config.seed, device, _AUTOCAST.get(config.precision)
         self._generators = OwnGenerators(task)
 
-    def __call__(self, batch: Any, where: MicroBatch, ctx: Context, results: LossOutputs, turn: int = 0) -> Loss:
-        """The micro-batch's loss. It is counted in `results`, with the task's metrics."""
+    def __call__(self, batch: Any, where: MicroBatch, ctx: Context, outputs: LossOutputs, turn: int = 0) -> Loss:
+        """The micro-batch's loss. It is counted in `outputs`, with the task's metrics."""
         batch, rows = batch if isinstance(batch, ShortBatch) else (batch, where.rows)
         if not rows:
             return NO_LOSS
         prefix = f"{ctx.optimizer}/" if ctx.optimizer else ""
-        return results.take(self._call_task(batch, where, ctx, turn), rows, prefix)
+        return outputs.take(self._call_task(batch, where, ctx, turn), rows, prefix)
 
     def _call_task(self, batch: Any, where: MicroBatch, ctx: Context, turn: int) -> Any:
         seed = derive(self._seed, Purpose.FORWARD, where.step, where.part, turn)

@@ -1,0 +1,41 @@
+"""The engine's entry point, where a worker's three lifetimes are put together.
+
+The model lasts as long as the process, the strategy as long as the group of workers, and a job until it has trained or
+evaluated.
+"""
+
+from dataclasses import replace
+from typing import Protocol
+
+from distrain import data
+from distrain.engine.evaluation import Evaluation
+from distrain.engine.loop import TrainingLoop
+from distrain.engine.micro_batch_sizing import largest_that_fits
+from distrain.engine.model.model import Model
+from distrain.engine.parallel.ddp import Ddp
+from distrain.engine.parallel.world import World
+from distrain.engine.train_state import TrainState
+from distrain.hub.messages import Link
+from distrain.runs.attempt import Attempt
+from distrain.runs.outcome import Outcome
+
+
+class Job(Protocol):
+    def run(self) -> Outcome:
+        """Every worker calls it. On a lone worker, an exception from the user's code passes through as it is."""
+
+
+def prepare_job(attempt: Attempt, world: World, link: Link) -> Job:
+    """A collective that does the slow part of a start: it opens the data, builds the model and loads any checkpoint."""
+    config, pin = attempt.config, world.device.type == "cuda"
+    strategy = Ddp(config, world)
+    valid = data.open_valid(config, attempt.cache, pin=pin)
+    if attempt.evaluating:
+        model = Model(config, world.device, strategy.wrap)
+        return Evaluation(attempt, attempt.evaluating, model, world, valid, link)
+    train = data.open_train(config, attempt.cache, pin=pin)
+    if config.micro_batch_size == "auto":
+        attempt = replace(attempt, micro_batch_size=largest_that_fits(attempt, world, train))
+    state = TrainState(attempt, world.device, strategy.wrap)
+    strategy.connect(state.task, [turn.optimizer for turn in state.turns])
+    return TrainingLoop(attempt, state, strategy, train, valid, link)

@@ -1,0 +1,76 @@
+"""The user's task on one device, with the parts that look after its forward passes."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import nn
+
+from distrain.checkpoint.weights import load_into
+from distrain.config.schema import Place
+from distrain.config.sections.run import Config
+from distrain.engine.metrics.torchmetrics import TorchMetrics
+from distrain.engine.model import modes
+from distrain.engine.model.attributes import Attributes
+from distrain.engine.model.buffers import Buffers
+from distrain.engine.model.forward import Forward
+from distrain.engine.optim.scheduled_optimizer import matching
+from distrain.errors import InputError
+from distrain.results.init_from import read_weights
+from distrain.seeding import Purpose, derive, seed_globals
+from distrain.storage import Location
+from distrain.task import Task
+
+Wrap = Callable[[nn.Module], None]
+
+
+def build_task(config: Config, device: torch.device, resuming: bool = False) -> Task:
+    """The task with its first weights and what is frozen, still in the modes that its constructor gave it."""
+    seed_globals(derive(config.seed, Purpose.BUILD), device)
+    task = config.task.build()
+    if not isinstance(task, Task):
+        config.task.place.fail(f"{config.task.name} gave a {type(task).__name__}; it must give a distrain.Task")
+    if config.init_from and not resuming:
+        load_into(task, read_weights(Location(config.init_from)), config.init_from)
+    for parameter in matching(task, config.freeze, Place("freeze")):
+        parameter.requires_grad_(False)
+    if all(each.module for each in config.turns.values()):
+        modules = [matching(task, each.module, each.maker.place / "module") for each in config.turns.values()]
+        for parameter in set(task.parameters()).difference(*modules):
+            parameter.requires_grad_(False)
+    if any(isinstance(each, nn.Embedding | nn.EmbeddingBag) and each.sparse for each in task.modules()):
+        raise InputError("the task has an embedding with sparse=True; sparse gradients are not supported")
+    return task.to(device)
+
+
+class Model:
+    """All that a forward pass needs. It keeps nothing of the process group, so it can outlive one.
+
+    `wrap` is the strategy's, and is called once on the new task.
+    """
+
+    def __init__(self, config: Config, device: torch.device, wrap: Wrap, resuming: bool = False) -> None:
+        self.task = build_task(config, device, resuming)
+        self.eval_mode_parts = modes.EvalModeParts(self.task)
+        wrap(self.task)
+        self.torchmetrics = TorchMetrics(self.task)
+        self.forward = Forward(self.task, config, device)
+        self.attributes = Attributes(self.task, device)
+        self.buffers = Buffers(self.task, self.attributes)
+
+    @contextlib.contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Within, the task is as it would be exported: in eval mode, with its final weights, and with no gradients."""
+        modes_before = [(module, module.training) for module in self.task.modules()]
+        self.task.eval()
+        try:
+            with self.final_weights(), torch.no_grad():
+                yield
+        finally:
+            self.task.train()
+            for module, training in modes_before:
+                module.training = training
+
+    def final_weights(self) -> contextlib.AbstractContextManager[None]:
+        """A model that is not being trained has them already."""
+        return contextlib.nullcontext()

@@ -1,0 +1,90 @@
+"""Every private part of torch that distrain uses. Each has a test that fails if torch changes it.
+
+Run those tests before raising the ceiling on torch's version.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+from torch.utils.data._utils import worker as _loader_worker
+
+# One kernel for a list of tensors. torch's own optimizers are built on these.
+foreach_copy_ = torch._foreach_copy_
+foreach_lerp_ = torch._foreach_lerp_
+foreach_mul_ = torch._foreach_mul_
+foreach_norm = torch._foreach_norm
+
+# The precision of fp32 arithmetic, by backend and operator. The public attributes do not reach every one of them.
+get_fp32_precision = torch._C._get_fp32_precision_getter
+set_fp32_precision = torch._C._set_fp32_precision_setter
+
+BatchNorm = nn.modules.batchnorm._BatchNorm  # the base of all kinds, SyncBatchNorm and the lazy ones included
+
+# A module's own tables, which can be written to and, unlike `named_buffers`, show the entries that are None.
+buffer_table: Callable[[nn.Module], dict[str, Any]] = attrgetter("_buffers")
+parameter_table: Callable[[nn.Module], dict[str, Any]] = attrgetter("_parameters")
+non_persistent_buffers: Callable[[nn.Module], set[str]] = attrgetter("_non_persistent_buffers_set")
+
+write_count: Callable[[torch.Tensor], int] = attrgetter("_version")  # it grows with each change in place
+operator_schema: Callable[[Any], Any] = attrgetter("_schema")  # of what a dispatch mode is given
+
+
+def gradient_hooks(tensor: torch.Tensor) -> list[dict[int, Any]]:
+    """The live tables of the hooks that Python code has put on its gradient. DDP's own are elsewhere."""
+    return [hooks for hooks in (tensor._backward_hooks, tensor._post_accumulate_grad_hooks) if hooks]
+
+
+def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    return bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
+
+
+def step_unless_vetoed(optimizer: Any, divisor: torch.Tensor, veto: torch.Tensor) -> None:
+    """A fused optimizer's step on gradients / `divisor`, which does nothing if `veto` is 1. GradScaler does this."""
+    optimizer.grad_scale, optimizer.found_inf = divisor, veto
+    try:
+        optimizer.step()
+    finally:
+        del optimizer.grad_scale, optimizer.found_inf
+
+
+def scheduler_steps(state: dict[str, Any]) -> int:
+    """How often the scheduler with this state_dict has stepped. A ChainedScheduler leaves the count to its parts."""
+    return int(state["last_epoch"]) if "last_epoch" in state else scheduler_steps(state["_schedulers"][0])
+
+
+@contextlib.contextmanager
+def as_loader_worker(info: Any) -> Iterator[None]:
+    """Within, `torch.utils.data.get_worker_info()` returns `info`."""
+    before, _loader_worker._worker_info = _loader_worker._worker_info, info
+    try:
+        yield
+    finally:
+        _loader_worker._worker_info = before
+
+
+def prepare_ddp_backward(ddp: Any) -> None:
+    """All that DDP's forward does once its buckets are settled, if it has no buffers and no unused parameters.
+
+    The Python around these two calls takes a twentieth of a small model's step.
+    """
+    ddp.reducer.prepare_for_forward()
+    ddp.reducer.prepare_for_backward([])
+
+
+def ddp_has_reduced(ddp: Any) -> bool:
+    """After a backward pass: False if a parameter got no gradient, which DDP itself notices only a step later."""
+    try:
+        ddp._check_reducer_finalized()
+    except RuntimeError:
+        return False
+    return True
+
+
+def forget_ddp_buckets(ddp: Any) -> None:
+    """Makes DDP lay its buckets out once more, in the order of the next backward pass."""
+    ddp.reducer._reset_state()

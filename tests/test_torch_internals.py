@@ -1,0 +1,189 @@
+"""Each private part of torch that distrain uses does what distrain expects of it."""
+
+import ast
+import gc
+
+import pytest
+import torch
+import torch.distributed as dist
+import torchmetrics
+from kit import ROOT
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from distrain import torch_internals as internals
+
+
+@pytest.fixture
+def group():
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    yield
+    gc.collect()
+    dist.destroy_process_group()
+
+
+def test_no_other_file_names_a_private_part_of_torch():
+    for file in set((ROOT / "distrain").rglob("*.py")) - {ROOT / "distrain/torch_internals.py"}:
+        for node in ast.walk(ast.parse(file.read_text())):
+            if isinstance(node, ast.Attribute | ast.ImportFrom):
+                name = node.module if isinstance(node, ast.ImportFrom) else ast.unparse(node)
+                first, *rest = name.partition("(")[0].split(".")
+                private = [part for part in rest if part.startswith("_") and not part.startswith("__")]
+                assert not (first in ("torch", "nn", "dist") and private), f"{file}: {name}"
+
+
+def test_the_foreach_kernels_do_what_a_loop_does():
+    values, others = [torch.tensor([3.0, 4.0]), torch.tensor([2.0])], [torch.zeros(2), torch.tensor([8.0])]
+    assert [each.item() for each in internals.foreach_norm(values, 2)] == [5, 2]
+    internals.foreach_mul_(values, 2)
+    internals.foreach_lerp_(values, others, 0.25)
+    internals.foreach_copy_(others, values)
+    assert [each.tolist() for each in others] == [[4.5, 6], [5]]
+
+
+def test_every_kind_of_batch_norm_is_known_and_no_other_norm():
+    kinds = (nn.BatchNorm1d, nn.BatchNorm3d, nn.SyncBatchNorm, nn.LazyBatchNorm2d, nn.InstanceNorm1d, nn.LayerNorm)
+    assert [issubclass(kind, internals.BatchNorm) for kind in kinds] == [True] * 4 + [False] * 2
+
+
+def test_a_modules_tables_are_live_and_show_what_is_none():
+    module = nn.Linear(1, 1, bias=False)
+    module.register_buffer("later", None)
+    module.register_buffer("cache", torch.ones(1), persistent=False)
+    assert list(internals.parameter_table(module)) == ["weight", "bias"]
+    assert list(internals.buffer_table(module)) == ["later", "cache"]
+    assert internals.non_persistent_buffers(module) == {"cache"}
+    internals.buffer_table(module)["later"] = torch.tensor(7)
+    assert module.state_dict()["later"] == 7
+
+
+def test_a_write_in_place_is_counted():
+    tensor = torch.zeros(2)
+    before = internals.write_count(tensor)
+    tensor[0] = 1
+    assert internals.write_count(tensor) > before
+
+
+def test_a_dispatch_mode_sees_which_argument_an_operator_writes_to():
+    written = []
+
+    class Watch(internals.TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            if (schema := internals.operator_schema(func)).is_mutable:
+                written.extend(each.name for each in schema.arguments if each.alias_info and each.alias_info.is_write)
+            return func(*args, **kwargs or {})
+
+    tensor = torch.zeros(1)
+    with Watch():
+        tensor.add(1).mul_(2)
+    assert written == ["self"]
+
+
+def test_gradient_hooks_can_be_taken_off_through_their_tables():
+    parameter, calls = nn.Parameter(torch.ones(1)), []
+    parameter.register_hook(lambda _: calls.append("before"))
+    parameter.register_post_accumulate_grad_hook(lambda _: calls.append("after"))
+    parameter.sum().backward()
+    for hooks in internals.gradient_hooks(parameter):
+        hooks.clear()
+    parameter.sum().backward()
+    assert calls == ["before", "after"]
+
+
+@pytest.mark.parametrize("register", ["register_step_pre_hook", "register_step_post_hook"])
+def test_an_optimizers_hooks_are_seen(register):
+    optimizer = torch.optim.SGD([nn.Parameter(torch.ones(1))])
+    assert not internals.has_step_hooks(optimizer)
+    getattr(optimizer, register)(print)
+    assert internals.has_step_hooks(optimizer)
+
+
+def test_fused_adam_divides_the_gradient_and_obeys_a_veto():
+    parameter = nn.Parameter(torch.ones(1))
+    optimizer = torch.optim.Adam([parameter], lr=0.5, betas=(0.0, 0.9), fused=True)
+    parameter.grad = torch.tensor([8.0])
+    internals.step_unless_vetoed(optimizer, torch.tensor(4.0), torch.tensor(1.0))
+    assert (parameter.item(), optimizer.state[parameter]["step"]) == (1, 0)
+    internals.step_unless_vetoed(optimizer, torch.tensor(4.0), torch.tensor(0.0))
+    assert (parameter.item(), optimizer.state[parameter]["exp_avg"]) == (pytest.approx(0.5), 2)
+
+
+def test_the_steps_of_plain_and_chained_schedulers_are_counted():
+    optimizer = torch.optim.SGD([nn.Parameter(torch.ones(1))])
+    plain = torch.optim.lr_scheduler.StepLR(optimizer, 1)
+    chained = torch.optim.lr_scheduler.ChainedScheduler([plain])
+    for _ in range(3):
+        optimizer.step()
+        chained.step()
+    assert [internals.scheduler_steps(each.state_dict()) for each in (plain, chained)] == [3, 3]
+
+
+def test_get_worker_info_can_be_set_for_a_while():
+    with internals.as_loader_worker("a loader"):
+        assert torch.utils.data.get_worker_info() == "a loader"
+    assert torch.utils.data.get_worker_info() is None
+
+
+def test_each_fp32_precision_can_be_read_and_set():
+    before = internals.get_fp32_precision("cuda", "matmul")
+    try:
+        internals.set_fp32_precision("cuda", "matmul", "tf32")
+        assert torch.backends.cuda.matmul.fp32_precision == internals.get_fp32_precision("cuda", "matmul") == "tf32"
+    finally:
+        internals.set_fp32_precision("cuda", "matmul", before)
+
+
+class Recorded:
+    """Notes the methods that are called on DDP's reducer."""
+
+    def __init__(self, reducer):
+        self.reducer, self.calls = reducer, []
+
+    def __getattr__(self, name):
+        self.calls.append(name)
+        return getattr(self.reducer, name)
+
+
+def test_going_around_ddps_forward_skips_none_of_its_duties(group):
+    ddp = DistributedDataParallel(nn.Linear(2, 1), gradient_as_bucket_view=True)
+    for _ in range(2):
+        ddp(torch.ones(2)).backward()
+    ddp.reducer = recorded = Recorded(ddp.reducer)
+    ddp(torch.ones(2)).backward()
+    by_ddp, recorded.calls = recorded.calls, []
+    internals.prepare_ddp_backward(ddp)
+    ddp.module(torch.ones(2)).backward()
+    assert [name for name in by_ddp if name != "_rebuild_buckets"] == recorded.calls  # that one acts only once
+
+
+@pytest.mark.parametrize("uses_bias", [True, False])
+def test_a_parameter_without_a_gradient_is_noticed_at_once(group, uses_bias):
+    layer = nn.Linear(2, 1)
+    ddp = DistributedDataParallel(layer)
+    internals.prepare_ddp_backward(ddp)
+    (layer.weight.sum() + (layer.bias.sum() if uses_bias else 0)).backward()
+    assert internals.ddp_has_reduced(ddp) == uses_bias
+
+
+def test_ddp_can_be_made_to_lay_its_buckets_out_again(group):
+    class InOrder(nn.Module):
+        def forward(self, order):
+            return sum(self.weights[number].sum() for number in order)
+
+    module = InOrder()
+    module.weights = nn.ParameterList([torch.ones(1), torch.ones(1)])
+    ddp = DistributedDataParallel(module, gradient_as_bucket_view=True)
+
+    def offsets(order):
+        for _ in range(2):
+            ddp(order).backward()
+        return [each.grad.storage_offset() for each in module.weights]
+
+    first = offsets([0, 1])
+    assert offsets([1, 0]) == first
+    internals.forget_ddp_buckets(ddp)
+    assert offsets([1, 0]) == first[::-1]
+
+
+def test_torchmetrics_has_the_private_attributes_that_merging_uses():
+    assert {"_to_sync", "_reductions", "_update_count", "_computed"} <= vars(torchmetrics.MeanMetric()).keys()
