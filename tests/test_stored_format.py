@@ -58,7 +58,10 @@ def test_a_manifest_of_format_1_is_written_back_as_it_was(file):
 )
 def test_a_folders_records_of_format_1_are_written_back_as_they_were(tmp_path, record, file, added):
     record.read(Location(str(file.parent))).write(Location(str(tmp_path)))
-    assert read(tmp_path / file.name) == read(file) | added
+    stored = read(file)
+    for trial in stored.get("trials", []):
+        del trial["told"]  # format 1 wrote it, and nothing reads it
+    assert read(tmp_path / file.name) == stored | added
 
 
 def test_a_record_that_lacks_a_key_is_called_damaged(tmp_path):

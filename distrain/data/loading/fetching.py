@@ -9,13 +9,13 @@ from types import SimpleNamespace
 from typing import Any, Generic, TypeVar
 
 from torch.utils.data import ConcatDataset, Subset
-from torch.utils.data._utils import worker as torch_worker
 
 from distrain.data.loading.dropped import BatchMaker, Others, Rows
 from distrain.data.loading.epochs import Epochs
 from distrain.data.loading.generators import Generators, seed_all, seeded_entropy, settled
 from distrain.schedule.plan import MicroBatch
 from distrain.seeding import Purpose, derive, seed_globals
+from distrain.torch_internals import as_loader_worker
 
 Steps = list[tuple[str, Callable[[Any], Any]]]
 
@@ -101,13 +101,10 @@ def _part_with(dataset: Any, index: int) -> Any:
 
 @contextmanager
 def _as_only_loader(dataset: Any) -> Iterator[SimpleNamespace]:
-    """`get_worker_info` gives the same in any process. torch 2.13 has no public way to set it."""
-    real, loader = torch_worker._worker_info, SimpleNamespace(id=0, num_workers=1, seed=0, dataset=dataset)
-    torch_worker._worker_info = loader  # type: ignore[assignment]
-    try:
+    """Within, `get_worker_info` gives the same in any process."""
+    loader = SimpleNamespace(id=0, num_workers=1, seed=0, dataset=dataset)
+    with as_loader_worker(loader):
         yield loader
-    finally:
-        torch_worker._worker_info = real
 
 
 Job = TypeVar("Job", bound=tuple[MicroBatch, Any])

@@ -26,6 +26,7 @@ from distrain.data.loading.variables import ATOMS, Identity, Variable, name_of, 
 from distrain.data.source import ShortBatch
 from distrain.errors import InputError
 from distrain.schedule.plan import MicroBatch
+from distrain.torch_internals import write_count
 
 Result = list[tuple[str, Leaf, bool]] | None  # each field, and whether it is a stamp; None if it raised
 
@@ -164,7 +165,7 @@ def _state(value: Any) -> Any:
         if isinstance(value, io.IOBase):
             return os.lseek(value.fileno(), 0, os.SEEK_CUR) if isinstance(value, io.TextIOBase) else value.tell()
         if isinstance(value, torch.Tensor):
-            return id(value), value._version
+            return id(value), write_count(value)
         if isinstance(value, np.ndarray):
             return zlib.crc32(value.flat[:_HASHED].tobytes())
         if isinstance(value, list | deque):

@@ -51,9 +51,7 @@ def connect(url: str) -> "JobClient":
             return JobClient(url)
         except AuthenticationError:  # Ray found no token
             if file := os.environ.get("RAY_AUTH_TOKEN_PATH"):
-                raise InputError(
-                    f"cannot read Ray's auth token from {file}: it does not open, or is empty"
-                ) from None
+                raise InputError(f"cannot read Ray's auth token from {file}: it does not open, or is empty") from None
             return JobClient(url, headers={"Authorization": ""})  # the cluster may need none
     except Unreachable as error:
         fix = "give the address of the head's dashboard (port 8265), and check that any tunnel to it is open"

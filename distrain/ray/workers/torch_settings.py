@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch.backends import cuda, cudnn
 
+from distrain.torch_internals import get_fp32_precision, set_fp32_precision
+
 Setting = tuple[Callable[[], Any], Callable[[Any], object]]
 
 
@@ -16,7 +18,7 @@ def _attributes(owner: object, *names: str) -> list[Setting]:
 
 
 def _precisions(backend: str, *operators: str) -> list[Setting]:
-    get, put = torch._C._get_fp32_precision_getter, torch._C._set_fp32_precision_setter
+    get, put = get_fp32_precision, set_fp32_precision
     return [(partial(get, backend, operator), partial(put, backend, operator)) for operator in operators]
 
 
