@@ -22,7 +22,9 @@ class Mean(NamedTuple):
 
 @dataclass(frozen=True)
 class Context:
-    """`step` and `epoch` count from 0; in validation they are those of the step just taken.
+    """The `ctx` that `loss` is given.
+
+    `step` and `epoch` count from 0; in validation they are those of the step just taken.
 
     `params` holds the config's scheduled values. `optimizer` names whose turn it is, when there are several.
     """

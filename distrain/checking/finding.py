@@ -5,7 +5,9 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Finding:
-    """`detail` says what was compared and, if the promise is not kept, the likely cause.
+    """Whether a task keeps one promise.
+
+    `detail` says what was compared and, if the promise is not kept, the likely cause.
 
     One that could not be `tried` counts as kept.
     """

@@ -7,7 +7,7 @@ from distrain.checking.finding import Finding
 from distrain.config.sections.run import Config
 from distrain.engine.model.model import build_task
 from distrain.engine.model.modes import EvalModeParts
-from distrain.engine.probe.comparison import compare
+from distrain.engine.split_probe.comparison import compare
 from distrain.storage import Location
 
 

@@ -18,7 +18,7 @@ class FileRecord(NamedTuple):
 
 @dataclass(frozen=True)
 class Saved:
-    """Worker 0 has written the files of the checkpoint that report `index` announced."""
+    """Worker 0's word to the hub that it has written the files of the checkpoint that report `index` announced."""
 
     index: int
     name: str

@@ -63,7 +63,7 @@ class CheckpointWriter:
         """So that the first checkpoint stalls no longer than the others."""
         if self._thread:  # a resumed run may have saved already, and the memory may be in use
             return
-        self._preparing = threading.Thread(target=self._make_room, args=(files,), name="distrain-saver", daemon=True)
+        self._preparing = threading.Thread(target=self._make_room, args=(files,), name="distrain-writer", daemon=True)
         self._preparing.start()
 
     def _make_room(self, files: dict[str, Any]) -> None:
@@ -83,7 +83,7 @@ class CheckpointWriter:
             self._write(index, step, files)
             return
         arguments = (index, step, self._copy.take(files))
-        self._thread = threading.Thread(target=self._write, args=arguments, name="distrain-saver", daemon=True)
+        self._thread = threading.Thread(target=self._write, args=arguments, name="distrain-writer", daemon=True)
         self._thread.start()
 
     def close(self) -> None:

@@ -21,6 +21,8 @@ from distrain.runs.outcome import Outcome
 
 
 class Job(Protocol):
+    """What a group of workers is asked to do with a model: train it, or evaluate it."""
+
     def run(self) -> Outcome:
         """Every worker calls it. On a lone worker, an exception from the user's code passes through as it is."""
 

@@ -8,16 +8,16 @@ from typing import Any
 from distrain.checkpoint.writer import CheckpointWriter
 from distrain.data.source import Source
 from distrain.engine.callbacks import Callbacks
-from distrain.engine.checkpointing import CheckpointContents
+from distrain.engine.checkpoint_contents import CheckpointContents
 from distrain.engine.deferred_errors import DeferredErrors, Stranded, WorkerFailed
 from distrain.engine.metrics.reporter import Reporter
 from distrain.engine.model.forward import validation_context
 from distrain.engine.parallel.strategy import Strategy, Votes
 from distrain.engine.parallel.world import World
-from distrain.engine.probe import probe_first_step
 from distrain.engine.profiling import Profile
 from distrain.engine.rollback.rollback import Rollback
 from distrain.engine.rollback.spike_handler import Occasion, SpikeHandler
+from distrain.engine.split_probe import probe_first_step
 from distrain.engine.step import StepRunner, advance_scheduler
 from distrain.engine.train_state import TrainState
 from distrain.engine.validation import Validator, leaving_no_trace

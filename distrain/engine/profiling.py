@@ -10,7 +10,7 @@ from distrain.storage import Location
 
 
 class Profile:
-    """`steps` are the first and the last to trace, counted from 1."""
+    """The trace of a range of steps. `steps` are the first and the last to trace, counted from 1."""
 
     def __init__(self, steps: list[int] | None, world: World, run: Location) -> None:
         self._first, self._last = steps or (0, 0)

@@ -20,7 +20,7 @@ PEER_SECONDS = 1800.0  # as long as gloo waits in a collective
 
 
 class HostLink:
-    """Worker 0's end."""
+    """Worker 0's link to the hub, whose thread it runs."""
 
     def __init__(self, hub: Hub, halted: Callable[[], bool], workers: int, store: dist.Store | None) -> None:
         self._hub, self._halted, self._workers, self._store = hub, halted, workers, store
@@ -105,7 +105,7 @@ class HostLink:
 
 
 class GuestLink:
-    """The end of any other worker."""
+    """Any other worker's link to the hub, through the key-value store."""
 
     def __init__(self, halted: Callable[[], bool], store: dist.Store) -> None:
         self._halted, self._store = halted, store

@@ -11,7 +11,10 @@ from distrain.errors import Interrupted
 
 
 class Signals:
-    """`received` is the first signal. While not `patient`, or at a second Ctrl-C, it is raised at once."""
+    """The handler of SIGTERM and SIGINT.
+
+    `received` is the first signal. While not `patient`, or at a second Ctrl-C, it is raised at once.
+    """
 
     def __init__(self) -> None:
         self.received: int | None = None

@@ -101,7 +101,7 @@ class TorchrunWorker:
     def announce(self, outcome: Outcome) -> None:
         """Worker 0 says how the run ended, also to those that still wait for it to begin."""
         self._post("attempt", None)
-        self._post("ending", outcome)
+        self._post("outcome", outcome)
         if not _broken:  # without torchrun's agent, the store lives in this process
             with contextlib.suppress(dist.DistError):
                 self._store.wait([f"heard/{rank}" for rank in range(1, self.world.size)], timedelta(seconds=30))
@@ -115,7 +115,7 @@ class TorchrunWorker:
                 job = prepare_job(replace(attempt, config=config), self.world, GuestLink(signals.__bool__, self._store))
                 with signals.caught(patient=True):
                     job.run()
-        outcome: Outcome = self._read("ending")
+        outcome: Outcome = self._read("outcome")
         self._store.set(f"heard/{self.world.rank}", "")
         return outcome
 

@@ -33,7 +33,10 @@ def plan_of(config: Config, rows: int) -> Plan:
 
 @dataclass(frozen=True)
 class Attempt:
-    """`cache` holds prepared data. `curve_steps` is the length that curves span. `token` names the lease."""
+    """All that a group of workers needs in order to start on a run.
+
+    `cache` holds prepared data. `curve_steps` is the length that curves span. `token` names the lease.
+    """
 
     config: Config
     folder: Location

@@ -56,6 +56,8 @@ def read(folder: Location, name: str) -> Iterator[dict[str, Any]]:
 
 
 class Journal:
+    """A file of JSON lines that grows, and that a resumed run cuts back to its checkpoint."""
+
     def __init__(self, folder: Location, name: str, keep: int) -> None:
         """Opens it for writing, with only its first `keep` lines."""
         self._folder, self._name = folder, name

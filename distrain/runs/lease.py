@@ -91,7 +91,10 @@ def probe(folder: Location, token: str, who: str) -> None:
 
 
 class Lease:
-    """`lost` becomes true if another process takes over, as it may after this one was cut off from the storage."""
+    """One process's right to write a run's folder.
+
+    `lost` becomes true if another process takes over, as it may after this one was cut off from the storage.
+    """
 
     def __init__(self, folder: Location, log: Callable[[str], None]) -> None:
         self._folder, self._log = folder, log

@@ -10,7 +10,10 @@ TWO_ENDED = ("linear", "cosine", "exponential")
 
 @dataclass(frozen=True)
 class Curve:
-    """`warmup` is a number of steps, or below 1 a share of the run. `eval` is the value during validation."""
+    """A value that changes over the run, such as a learning rate.
+
+    `warmup` is a number of steps, or below 1 a share of the run. `eval` is the value during validation.
+    """
 
     shape: str
     first: float

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 
 class Step(NamedTuple):
-    """The places `start` to `stop` in an epoch's order. `index` and `epoch` count from 0."""
+    """One step's rows: the places `start` to `stop` in an epoch's order. `index` and `epoch` count from 0."""
 
     index: int  # type: ignore[assignment]
     epoch: int

@@ -26,10 +26,12 @@ class Counts:
 
 @dataclass
 class Position:
-    """`step` steps are taken, the last in `epoch` up to place `row` of its order.
+    """How far a run has come.
 
-    It is `settled` once whatever follows that step (a validation, an epoch's end) has been done too.
-    `validated` is the step of the last validation. `micro_batch_size` is here for when the workers have chosen it.
+    `step` steps are taken, the last in `epoch` up to place `row` of its order.
+
+    It is `settled` once whatever follows that step (a validation, an epoch's end) has been done too. `validated` is the
+    step of the last validation. `micro_batch_size` is here for when the workers have chosen it.
     """
 
     step: int = 0

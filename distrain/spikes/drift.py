@@ -19,7 +19,7 @@ def _loss_limit(ordered: list[float]) -> float:
 
 
 class Drift:
-    """Every 32 steps, compares their median with the best earlier window of 128."""
+    """The detector of slow divergence. Every 32 steps, compares their median with the best earlier window of 128."""
 
     def __init__(self) -> None:
         self._losses: list[float] = []

@@ -36,7 +36,9 @@ class Doubt(NamedTuple):
 
 
 class Verdict(NamedTuple):
-    """An action that is not `SKIPPING` applies the update, `clip` after clipping the gradient's norm to `clip_to`.
+    """The guard's decision on one step.
+
+    An action that is not `SKIPPING` applies the update, `clip` after clipping the gradient's norm to `clip_to`.
 
     `pass` skips a non-finite step that is not to count as an alarm. With a `doubt`, a probe is to follow.
     """

@@ -54,7 +54,10 @@ class Signal:
 
 
 class QuantileRule:
-    """Judges only all-reduced numbers, so its verdict does not depend on the number of workers."""
+    """The default rule for alarms.
+
+    Judges only all-reduced numbers, so its verdict does not depend on the number of workers.
+    """
 
     def __init__(self, window: int | None = None, warmup: int | None = None) -> None:
         self._window, self.warmup = window or WINDOW, WARMUP if warmup is None else warmup

@@ -29,7 +29,7 @@ class Reading(NamedTuple):
 
 
 class Alarm(NamedTuple):
-    """`signal` is "loss" or "grad_norm". A non-finite value has no `limit`."""
+    """A value that is past its limit. `signal` is "loss" or "grad_norm". A non-finite value has no `limit`."""
 
     signal: str
     value: float

@@ -11,7 +11,10 @@ from distrain.spikes.readings import Alarm, Reading
 
 
 class RunningMeanRule:
-    """Every worker sees every worker's loss and keeps all the histories, so one vote needs no further exchange."""
+    """The rule that compares each worker's loss with its running mean.
+
+    Every worker sees every worker's loss and keeps all the histories, so one vote needs no further exchange.
+    """
 
     def __init__(self, options: Spike, workers: int) -> None:
         self._options = options

@@ -22,7 +22,9 @@ WRONG_AND_SURE_TIMES = 3000.0
 
 
 class Levels(NamedTuple):
-    """A loss past `large` has lost much of what was learned, and one past `severe` is far worse than no training.
+    """The losses at which an alarm becomes serious.
+
+    A loss past `large` has lost much of what was learned, and one past `severe` is far worse than no training.
 
     A gradient norm past `norm` is out of all proportion to the run's.
     """

@@ -218,7 +218,7 @@ def test_a_checkpoint_that_a_resumed_run_begins_with_is_written_untouched(tmp_pa
             if state.step == 2:  # step 3, which ends an epoch, is finished first
                 os.kill(os.getpid(), signal.SIGINT)
             elif state.step == 4:
-                for thread in (each for each in threading.enumerate() if each.name == "distrain-saver"):
+                for thread in (each for each in threading.enumerate() if each.name == "distrain-writer"):
                     thread.join(0.5)
                 stepped.set()
                 raise KeyError("walrus")

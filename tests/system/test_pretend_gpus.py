@@ -13,7 +13,7 @@ pytestmark = pytest.mark.skipif(torch.backends.cuda.is_built(), reason="only a C
 FILES = [
     "engine/test_cuda.py",
     "engine/test_habits.py",
-    "engine/test_probe.py",
+    "engine/test_split_probe.py",
     "engine/optim/test_fused_step.py",
     "launch/test_exact_resume.py",
     "data/tables/test_table_columns.py",

@@ -14,6 +14,8 @@ from distrain.metrics.totals import Totals
 
 
 class Reporter:
+    """The metrics, events and timings that a worker has gathered since its last report."""
+
     def __init__(self, config: Config, world: World) -> None:
         self._world = world
         self.outputs = LossOutputs(config.task.name, frozenset([*ENGINE_METRICS, *config.params, *config.derived]))

@@ -23,7 +23,9 @@ _ABSENT = object()
 
 
 class Attributes:
-    """Three kinds: numbers and tensors that training has changed, objects with a `state_dict`, and extra state.
+    """The task's state outside its parameters and persistent buffers.
+
+    Three kinds: numbers and tensors that training has changed, objects with a `state_dict`, and extra state.
 
     Flags and text are left out, since they often say that this process has set something up.
     """

@@ -38,7 +38,7 @@ _ABSENT = object()
 
 
 class ObjectSnapshot:
-    """Of all that the roots hold, and the global variables that the user's code among them names.
+    """A copy of all that the roots hold, and of the global variables that the user's code among them names.
 
     If `lazy`, a parameter or a large tensor is copied only once `before_write` is called for it.
     """

@@ -15,7 +15,9 @@ KINDS = (torch.float64, torch.float32, torch.bfloat16, torch.float16, torch.bool
 
 
 class CallbackEdits:
-    """Compares the first values of each parameter and buffer. Only `since` waits for a GPU.
+    """The last step at which a callback edited the model.
+
+    Compares the first values of each parameter and buffer. Only `since` waits for a GPU.
 
     Pruning, masking and resetting leave the values that they change no larger than they were, or than the model's
     others. Noise and blow-ups make them larger, and are no edit.

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from distrain.engine.probe.steady import Obstacle
+from distrain.engine.split_probe.constant_noise import Obstacle
 
 
 def rows_of(batch: Any, span: slice, rows: int) -> Any:

@@ -15,9 +15,9 @@ from distrain.data.loading.functions import building
 from distrain.data.source import Source
 from distrain.engine.model.forward import training_context
 from distrain.engine.model.object_snapshot import ObjectSnapshot
-from distrain.engine.probe.passes import Conditions, Measured, Passes, Piece
-from distrain.engine.probe.slicing import rows_of
-from distrain.engine.probe.steady import Obstacle
+from distrain.engine.split_probe.constant_noise import Obstacle
+from distrain.engine.split_probe.passes import Conditions, FreshBatch, Measured, Passes
+from distrain.engine.split_probe.slicing import rows_of
 from distrain.errors import InputError
 from distrain.schedule.plan import MicroBatch
 from distrain.task import Task
@@ -26,7 +26,9 @@ TOLERANCE = 1e-3
 
 
 class Comparison(NamedTuple):
-    """`difference` says how the split changes the objective, and why. `obstacle` says why that could not be told.
+    """What came of computing a batch whole and in parts.
+
+    `difference` says how the split changes the objective, and why. `obstacle` says why that could not be told.
 
     The rest are clauses on what follows the split all the same: `noise`, and the task's `statistics` and weights.
     """
@@ -78,7 +80,10 @@ def sizes_of_parts(rows: int) -> list[int]:
 
 
 class _Inquiry:
-    """A difference counts only once rounding, noise and moving buffers have each been ruled out."""
+    """The search for the cause of a difference.
+
+    A difference counts only once rounding, noise and moving buffers have each been ruled out.
+    """
 
     def __init__(self, passes: Passes, config: Config, source: Source, rows: int, turn: str, brief: bool) -> None:
         self._passes, self._config, self._source, self._rows, self._turn = passes, config, source, rows, turn
@@ -112,7 +117,7 @@ class _Inquiry:
             conditions = replace(conditions, level=0.01)
             whole, parts = self._measure_splits(conditions)
         if _is_telling(whole) and self._agree(whole, parts, conditions):
-            return self._difference_under_uneven_masks(conditions) if whole.steady.mask else ""
+            return self._difference_under_uneven_masks(conditions) if whole.observed.mask else ""
         if self._data_is_random(whole, conditions):
             return self._find_difference(conditions)
         if not _is_telling(whole) and not whole.noise:
@@ -144,19 +149,19 @@ class _Inquiry:
                 if in_eval_mode == "parts":
                     return ""
                 break
-            is_final = in_eval_mode == "all" and not (whole.steady.batch_norm or self._is_unsteady(whole, conditions))
+            is_final = in_eval_mode == "all" and not (whole.observed.batch_norm or self._is_unsteady(whole, conditions))
             if is_final or not self._may_be_harmless(whole, conditions) or self._dwarfs_noise(whole, parts, conditions):
                 return self._describe(whole, parts)
         raise Obstacle("its random numbers or its statistics cannot be held still")
 
     def _dwarfs_noise(self, whole: Measured, parts: list[Measured], conditions: Conditions) -> bool:
         gap = _gap(whole, parts).loss
-        if not whole.unheld_noise or whole.moved_buffers or whole.steady.batch_norm or not 0.2 < gap < math.inf:
+        if not whole.unheld_noise or whole.moved_buffers or whole.observed.batch_norm or not 0.2 < gap < math.inf:
             return False
         spread = [_gap(whole, [self._whole(replace(conditions, seed=seed))]).loss for seed in range(1, 6)]
         return 0 < 10 * max(spread) < gap
 
-    def _read(self, spans: list[tuple[int, int]], draw: int = 0) -> list[Piece]:
+    def _read(self, spans: list[tuple[int, int]], draw: int = 0) -> list[FreshBatch]:
         """`draw` decides the random numbers in the making of a batch."""
         if not spans:
             return []
@@ -165,7 +170,7 @@ class _Inquiry:
         batches = list(self._source.read([MicroBatch(draw, number, 0, *span) for number, span in enumerate(read)]))
         if self._cuts_batches:
             batches = [rows_of(batches[0], slice(*span), rows) for span in spans]
-        return [Piece(batch, start, stop - start) for batch, (start, stop) in zip(batches, spans, strict=True)]
+        return [FreshBatch(batch, start, stop - start) for batch, (start, stop) in zip(batches, spans, strict=True)]
 
     def _measure(self, spans: list[tuple[int, int]], conditions: Conditions, draw: int = 0) -> list[Measured]:
         return [
@@ -188,7 +193,7 @@ class _Inquiry:
     def _note_what_varies(self, whole: Measured, conditions: Conditions) -> None:
         if whole.noise:
             _add(self._noise, "the task draws random numbers")
-        if whole.steady.batch_norm:
+        if whole.observed.batch_norm:
             _add(self._statistics, "the task normalises by a micro-batch's statistics")
         for name in whole.moved_buffers[:1]:
             _add(self._statistics, f"each forward pass changes the buffer {name}")
@@ -217,8 +222,8 @@ class _Inquiry:
         return True
 
     def _may_be_harmless(self, whole: Measured, conditions: Conditions) -> bool:
-        has_statistics = whole.steady.batch_norm or whole.moved_buffers or whole.written_parameters
-        if has_statistics or whole.steady.choice or whole.unheld_noise or not _is_telling(whole):
+        has_statistics = whole.observed.batch_norm or whole.moved_buffers or whole.written_parameters
+        if has_statistics or whole.observed.choice or whole.unheld_noise or not _is_telling(whole):
             return True
         return self._is_unsteady(whole, conditions)
 
@@ -289,7 +294,7 @@ def _is_telling(whole: Measured) -> bool:
 
 def _tolerance(whole: Measured) -> Gap:
     """In a gradient of only a few numbers, rounding does not average out."""
-    rounding = whole.steady.epsilon * (4 if len(whole.gradient) < 32 else 1)
+    rounding = whole.observed.epsilon * (4 if len(whole.gradient) < 32 else 1)
     return Gap(*(max(TOLERANCE, times * rounding) for times in (2, 4, 2)))
 
 

@@ -20,8 +20,10 @@ class Obstacle(BaseException):
     """Why no comparison can be made. It is no Exception, so that it gets past the handlers in the user's code."""
 
 
-class Steady(TorchDispatchMode):
-    """Each uniform number is `level`, or as `row_levels` has it for its row, if they are given and it has one.
+class ConstantNoise(TorchDispatchMode):
+    """The dispatch mode that replaces random draws with constants.
+
+    Each uniform number is `level`, or as `row_levels` has it for its row, if they are given and it has one.
 
     With `jitter`, matrix products are disturbed by as much as rounding may. It notes whether there was `noise`, whether
     any may have been a `choice` among rows or places or a `mask` of each row's own, and the coarsest `epsilon`.

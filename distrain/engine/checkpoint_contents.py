@@ -13,7 +13,7 @@ from distrain.engine.train_state import TrainState
 
 @dataclass
 class CheckpointContents:
-    """The keys here are a stored format."""
+    """The engine's stateful parts, as the files of one checkpoint. The keys here are a stored format."""
 
     state: TrainState
     strategy: Strategy

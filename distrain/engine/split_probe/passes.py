@@ -18,7 +18,7 @@ from distrain.engine.model.attributes import Attributes
 from distrain.engine.model.forward import Forward
 from distrain.engine.model.object_snapshot import ObjectSnapshot
 from distrain.engine.optim.scheduled_optimizer import trained_parameters
-from distrain.engine.probe.steady import Obstacle, Steady
+from distrain.engine.split_probe.constant_noise import ConstantNoise, Obstacle
 from distrain.schedule.plan import MicroBatch
 from distrain.seeding import OwnGenerators, Purpose, derive
 from distrain.task import Context, Task
@@ -30,11 +30,13 @@ WATCHED_VALUES = 1 << 18  # biases and norms show what the large matrices would,
 
 @dataclass(frozen=True)
 class Conditions:
-    """`seed` decides the random numbers that cannot be held still; `level` and `jitter` are those of `Steady`.
+    """How one pass is run.
+
+    `seed` decides the random numbers that cannot be held still; `level` and `jitter` are those of `ConstantNoise`.
 
     `in_eval_mode` is "" for nothing, "parts" for the task's submodules, or "all". With `uneven_masks`, random masks
-    cover every third row and none of the others.
-    `earlier_parts` is the number of passes that come first, and leave their traces for the one that is measured.
+    cover every third row and none of the others. `earlier_parts` is the number of passes that come first, and leave
+    their traces for the one that is measured.
     """
 
     precision: str = "fp32"
@@ -46,7 +48,7 @@ class Conditions:
     earlier_parts: int = 0
 
 
-class Piece(NamedTuple):
+class FreshBatch(NamedTuple):
     """A micro-batch that has not been used yet: a task may change it in place."""
 
     batch: Any
@@ -61,7 +63,7 @@ class Measured(NamedTuple):
     gradient: torch.Tensor
     count: float  # type: ignore[assignment]
     is_mean: bool
-    steady: Steady
+    observed: ConstantNoise
     unheld_noise: bool
     moved_buffers: list[str]
     written_parameters: list[str]
@@ -69,11 +71,14 @@ class Measured(NamedTuple):
 
     @property
     def noise(self) -> bool:
-        return self.steady.noise or self.unheld_noise
+        return self.observed.noise or self.unheld_noise
 
 
 class Passes:
-    """Of one optimizer's turn. BatchNorm modules use their running statistics, so that the rest can be judged."""
+    """Trial passes of one optimizer's turn.
+
+    BatchNorm modules use their running statistics, so that the rest can be judged.
+    """
 
     def __init__(
         self, task: Task, config: Config, device: torch.device, ctx: Context, snapshot: ObjectSnapshot
@@ -90,9 +95,9 @@ class Passes:
             if isinstance(module, BatchNorm) and (module.training or module.running_mean is None)
         }
 
-    def measure(self, piece: Piece, conditions: Conditions, earlier: list[Piece]) -> Measured:
+    def measure(self, piece: FreshBatch, conditions: Conditions, earlier: list[FreshBatch]) -> Measured:
         with self._snapshot.restored():
-            with Steady(conditions.level, (), False, self._snapshot.before_write):  # `eval` may merge weights
+            with ConstantNoise(conditions.level, (), False, self._snapshot.before_write):  # `eval` may merge weights
                 self._set_modes(conditions)
             return [self._measure(each, conditions) for each in (*earlier, piece)][-1]
 
@@ -109,7 +114,7 @@ class Passes:
         for parameter in self._task.parameters():
             parameter.requires_grad_(parameter in trained)
 
-    def _measure(self, piece: Piece, conditions: Conditions) -> Measured:
+    def _measure(self, piece: FreshBatch, conditions: Conditions) -> Measured:
         gradients: Sequence[torch.Tensor | None] = [None] * len(self._watched)
         key = (conditions.precision, conditions.seed)
         if key not in self._forwards:
@@ -117,8 +122,8 @@ class Passes:
             self._forwards[key] = Forward(self._task, replace(self._config, **changes), self._device)
         rows = range(piece.start, piece.start + piece.rows) if conditions.uneven_masks else ()
         row_levels = [0.999 if row % 3 else 0.001 for row in rows]
-        steady = Steady(conditions.level, row_levels, conditions.jitter, self._snapshot.before_write)
-        with _in_plain_operators(self._device), steady:  # the backward pass too, which may compute dropout again
+        observed = ConstantNoise(conditions.level, row_levels, conditions.jitter, self._snapshot.before_write)
+        with _in_plain_operators(self._device), observed:  # the backward pass too, which may compute dropout again
             where, outputs = MicroBatch(0, 0, 0, 0, piece.rows), LossOutputs(self._config.task.name)
             loss = self._forwards[key](piece.batch, where, self._ctx, outputs)
             if loss.objective is not None and loss.count:
@@ -129,7 +134,7 @@ class Passes:
         buffers = {name: each for name, each in self._task.named_buffers() if id(each) not in in_norms}
         moved = (self._changed(buffers), self._changed(dict(self._task.named_parameters())), self._attributes.names())
         total = float(loss.value) * loss.weight if loss.count else 0.0
-        return Measured(total, gradient, float(loss.count), loss.weight == 1, steady, unheld, *moved)
+        return Measured(total, gradient, float(loss.count), loss.weight == 1, observed, unheld, *moved)
 
     def _gradients_of(self, total: torch.Tensor) -> Sequence[torch.Tensor | None]:
         """Not through `backward` if it can be helped: DDP would count what that reaches as used in the first step."""

@@ -2,8 +2,8 @@
 
 from distrain.data.source import Source
 from distrain.engine.parallel.world import World
-from distrain.engine.probe.comparison import Comparison, compare
-from distrain.engine.probe.same_rows import require_same_rows
+from distrain.engine.split_probe.comparison import Comparison, compare
+from distrain.engine.split_probe.same_rows import require_same_rows
 from distrain.errors import InputError
 from distrain.runs.attempt import Attempt
 from distrain.task import Task

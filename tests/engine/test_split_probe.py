@@ -18,8 +18,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import distrain
-from distrain.engine.probe.comparison import sizes_of_parts
-from distrain.engine.probe.passes import SKETCH, _sketch
+from distrain.engine.split_probe.comparison import sizes_of_parts
+from distrain.engine.split_probe.passes import SKETCH, _sketch
 
 SPLIT = {"accumulate": 2, "steps": 2}  # two micro-batches in one process, with micro_batch_size unset
 
@@ -190,7 +190,7 @@ def jitter(batch, library: str):
 
 @pytest.mark.parametrize("library", ["torch", "numpy"])
 def test_a_random_transform_is_noise_and_hides_no_wrong_loss(tmp_path, library):
-    transform = f"data.transform={{use: 'test_probe:jitter', library: {library}}}"
+    transform = f"data.transform={{use: 'test_split_probe:jitter', library: {library}}}"
     [note] = notes(project(tmp_path / "a", Varied, "rows", **SPLIT).train(transform))
     assert "data.transform draws random numbers" in note
     with pytest.raises(distrain.InputError, match="mean over tokens"):
@@ -348,5 +348,5 @@ def own_share():
 
 
 def test_workers_that_make_other_rows_of_the_same_indices_are_refused(tmp_path):
-    started = launch(project(tmp_path, Base), "data.train=test_probe:own_share", ranks=2)
+    started = launch(project(tmp_path, Base), "data.train=test_split_probe:own_share", ranks=2)
     assert started.wait() == [2, 2] and "picks its own share by rank" in started.output
