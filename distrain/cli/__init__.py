@@ -8,23 +8,23 @@ from typing import Any, NoReturn
 
 import typer
 
-from distrain.cli import report, results, runs, submit, trying
+from distrain.cli import commands, submit
 from distrain.errors import DistrainError, Interrupted
 
-COMMANDS: list[Callable[..., None]] = [
-    runs.train,
-    runs.tune,
-    runs.resume,
-    trying.check,
-    trying.evaluate,
-    results.show,
-    results.export,
-    report.report,
-    submit.submit,
-]
+COMMANDS: dict[str, Callable[..., None]] = {
+    "train": commands.train,
+    "tune": commands.tune,
+    "resume": commands.resume,
+    "check": commands.check,
+    "eval": commands.evaluate,
+    "show": commands.show,
+    "export": commands.export,
+    "report": commands.report,
+    "submit": submit.submit,
+}
 
 
-def _with_statuses(command: Callable[..., None]) -> Callable[..., None]:
+def _with_exit_status(command: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(command)
     def run(**arguments: Any) -> None:
         try:
@@ -62,6 +62,6 @@ def main() -> None:
         add_completion=False,
         pretty_exceptions_enable=False,
     )
-    for command in COMMANDS:
-        app.command(command.__name__.replace("evaluate", "eval"))(_with_statuses(command))
+    for name, command in COMMANDS.items():
+        app.command(name)(_with_exit_status(command))
     app(prog_name="distrain")

@@ -5,6 +5,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+from distrain.config.changes import Change
 from distrain.config.sections.run import ENGINE_METRICS
 from distrain.redaction import MASK, redact
 
@@ -31,16 +32,24 @@ def duration(seconds: float) -> str:
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
+def clock(stamp: str) -> str:
+    return stamp.replace("T", " ").replace("+00:00", " UTC")
+
+
+def status(name: str) -> str:
+    return name.replace("_", " ")
 
 
 def short_path(path: str) -> str:
-    """Relative to the current folder, if it lies below that."""
+    """The path relative to the current folder, if it lies below that."""
     return path.removeprefix(os.getcwd().rstrip(os.sep) + os.sep)
 
 
 def printable(text: str) -> str:
-    """Names from users reach a terminal, where a control character would be a command. Secrets are masked."""
+    """The text with its secrets masked, and its control characters escaped, which a terminal would obey."""
     return "".join(c if c.isprintable() or c in "\n\t" else repr(c)[1:-1] for c in redact(text))
 
 
@@ -48,7 +57,7 @@ def metrics(values: Mapping[str, float | None]) -> str:
     return "  ".join(f"{name} {number(value)}" for name, value in values.items())
 
 
-def change(record: Mapping[str, Any]) -> str:
+def run_change(record: Mapping[str, Any]) -> str:
     """One of a run's `changes`."""
     if record["key"] == "code":
         return f"{record['file']} is edited"
@@ -59,10 +68,18 @@ def change(record: Mapping[str, Any]) -> str:
     return f"{record['key']} is {'another secret' if record['new'] == MASK else record['new']}"
 
 
+def sweep_change(record: Mapping[str, Any]) -> str:
+    """One of a sweep's `changes`."""
+    if record["key"] == "code":
+        return f"the code in {record['file']}"
+    return str(Change(record["key"], record["old"], record["new"]))
+
+
 def history_line(line: Mapping[str, Any], steps: int) -> str:
     label = "epoch mean" if line.get("summary") else f"{line['phase']} {line.get('set', '')}".strip()
     hidden = ENGINE_METRICS if line.get("summary") else ("batch_rows",)
     shown = {name: value for name, value in line["metrics"].items() if name.rpartition("/")[2] not in hidden}
     speed = line.get("time", {}).get("rows_per_second")
     where = f"epoch {line['epoch']:<3} step {line['step']:>{len(str(steps))}}/{steps}"
-    return f"{where}  {label:<10}  {metrics(shown)}" + (f"  {speed:,.0f} rows/s" if speed else "")
+    text = f"{where}  {label:<10}  {metrics(shown)}"
+    return f"{text}  {speed:,.0f} rows/s" if speed else text

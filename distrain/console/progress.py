@@ -18,8 +18,12 @@ from distrain.runs.attempt import Attempt
 
 
 class Console:
+    """The watcher that prints a run's progress.
+
+    `signals` becomes true when the user asks the run to end. If `quiet`, only warnings get out, on stderr.
+    """
+
     def __init__(self, signals: object = None, quiet: bool = False) -> None:
-        """`signals` becomes true when the user asks the run to end. If `quiet`, only warnings get out, on stderr."""
         self._quiet = quiet
         self.screen = rich.console.Console(highlight=False, soft_wrap=True, force_jupyter=False, stderr=quiet)
         self._lock = threading.RLock()
@@ -66,24 +70,29 @@ class Console:
                 self._bar = None
 
     def emit(self, event: dict[str, Any]) -> None:
-        """Takes the hub's news."""
         match event["kind"]:
             case "progress":
                 self._advance(event)
-            case "line" if not self._bar or event["line"]["phase"] == "valid" or event["line"].get("summary"):
-                line = formatting.history_line(event["line"], self._steps)
-                self.log(f"{line}  (best)" if event["best"] else line, "green" if event["best"] else "")
+            case "line":
+                self._log_line(event["line"], event["best"])
             case "event":
                 self.warn(events.describe(event["event"]))
             case "warning":
                 self.warn(event["message"])
             case "output":
+                stream = sys.stderr if self._quiet or event["stream"] == "stderr" else sys.stdout
                 with self._lock, contextlib.suppress(OSError):
-                    print(
-                        redact(event["text"]),
-                        file=sys.stderr if self._quiet or event["stream"] == "stderr" else sys.stdout,
-                        flush=True,
-                    )
+                    print(redact(event["text"]), file=stream, flush=True)
+
+    def _log_line(self, line: dict[str, Any], is_best: bool) -> None:
+        is_window = line["phase"] != "valid" and not line.get("summary")
+        if is_window and self._bar:  # the bar shows the loss
+            return
+        text = formatting.history_line(line, self._steps)
+        if is_best:
+            self.log(f"{text}  (best)", "green")
+        else:
+            self.log(text)
 
     def _advance(self, event: dict[str, Any]) -> None:
         if self._signals:

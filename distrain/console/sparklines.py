@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from distrain.console.formatting import number
-from distrain.results.series import EPOCH, TRAIN, History, Series, is_engines, is_lopsided
+from distrain.results.series import EPOCH, TRAIN, History, Series, is_engine_metric, needs_log_scale
 
 BLOCKS, PLAIN, GAP = "▁▂▃▄▅▆▇█", "_.-=*#", "?"
 WIDTH = 40
@@ -15,7 +15,7 @@ LONGEST_LABEL = 32
 
 
 def curves(history: History, metric: str, encoding: str) -> list[str]:
-    """`encoding` is that of the output, which may lack the block characters."""
+    """A line for each series. `encoding` is that of the output, which may lack the block characters."""
     levels = BLOCKS if BLOCKS.encode(encoding, "replace").decode(encoding) == BLOCKS else PLAIN
     rows = [
         (_label(group, name), series)
@@ -25,24 +25,25 @@ def curves(history: History, metric: str, encoding: str) -> list[str]:
     ]
     shown = rows[:MAX_CURVES]
     width = max((len(label) for label, _ in shown), default=0)
-    lines = [f"  {label:<{width}}  {_drawn(series, levels)}" for label, series in shown]
-    rest = len(rows) - len(shown)
-    return [*lines, f"  and {rest} more, which `distrain report` draws"] if rest else lines
+    lines = [f"  {label:<{width}}  {_sparkline(series, levels)}" for label, series in shown]
+    if len(rows) > MAX_CURVES:
+        lines.append(f"  and {len(rows) - MAX_CURVES} more, which `distrain report` draws")
+    return lines
 
 
 def _label(group: str, name: str) -> str:
-    label = " ".join((name if is_engines(name) else f"{group} {name}").split())
+    label = " ".join((name if is_engine_metric(name) else f"{group} {name}").split())
     return label if len(label) <= LONGEST_LABEL else f"{label[: LONGEST_LABEL - 3]}..."
 
 
 def _ends(series: Series) -> str:
-    first, last = (number(None if math.isnan(value) else value) for value in (series.values[0], series.values[-1]))
+    first, last = number(series.values[0]), number(series.values[-1])
     return f"{first} -> {last}" if len(series.values) > 1 else last
 
 
-def _drawn(series: Series, levels: str) -> str:
-    cells = [_mean(values) for values in _shares(series)]
-    if is_lopsided(np.array([cell for cell in cells if not math.isnan(cell)])):
+def _sparkline(series: Series, levels: str) -> str:
+    cells = [_mean(values) for values in _buckets(series)]
+    if needs_log_scale(np.array([cell for cell in cells if not math.isnan(cell)])):
         return f"{_blocks([math.log(cell) for cell in cells], levels)}  {_ends(series)} (log)"
     return f"{_blocks(cells, levels)}  {_ends(series)}"
 
@@ -57,17 +58,17 @@ def _blocks(cells: list[float], levels: str) -> str:
     return "".join(GAP if math.isnan(cell) else levels[round((cell / 2 - low / 2) / span * top)] for cell in cells)
 
 
-def _shares(series: Series) -> list[list[float]]:
+def _buckets(series: Series) -> list[list[float]]:
     """The values that each character stands for."""
     if len(series.steps) <= WIDTH:
         return [[series.values[index * len(series.steps) // WIDTH]] for index in range(WIDTH)]
     first, length = series.steps[0], series.steps[-1] - series.steps[0] + 1
-    shares: list[list[float]] = [[] for _ in range(WIDTH)]
+    buckets: list[list[float]] = [[] for _ in range(WIDTH)]
     for step, value in zip(series.steps, series.values, strict=True):
-        shares[(step - first) * WIDTH // length].append(value)
+        buckets[(step - first) * WIDTH // length].append(value)
     for index in range(1, WIDTH):
-        shares[index] = shares[index] or shares[index - 1][-1:]
-    return shares
+        buckets[index] = buckets[index] or buckets[index - 1][-1:]
+    return buckets
 
 
 def _mean(values: Sequence[float]) -> float:

@@ -3,8 +3,8 @@
 import sys
 
 from distrain.console import sparklines
-from distrain.console.formatting import change, counted, duration, number, short_path
-from distrain.results import sampling
+from distrain.console.formatting import counted, duration, number, run_change, short_path, status
+from distrain.results import excerpts
 from distrain.results.run import Run
 from distrain.results.series import History
 from distrain.runs import events
@@ -13,9 +13,9 @@ SHOWN_EVENTS = 8
 
 
 def outcome(run: Run) -> list[str]:
-    status = run.status.replace("_", " ") + (f" ({run.reason})" if run.reason else "")
-    where = f"step {run.step:,}" + (f" of {run.steps:,}" if run.steps else "")
-    lines = [f"{short_path(run.dir)}: {status} at {where}, epoch {run.epoch}, after {duration(run.seconds)}"]
+    state = f"{status(run.status)} ({run.reason})" if run.reason else status(run.status)
+    where = f"step {run.step:,} of {run.steps:,}" if run.steps else f"step {run.step:,}"
+    lines = [f"{short_path(run.dir)}: {state} at {where}, epoch {run.epoch}, after {duration(run.seconds)}"]
     counts = [counted(run.updates, "update"), f"{run.skipped:,} skipped", counted(run.rollbacks, "rollback")]
     lines.append(f"  steps   {', '.join(counts)}, {counted(max(len(run.attempts) - 1, 0), 'restart')}")
     if run.best:
@@ -26,21 +26,28 @@ def outcome(run: Run) -> list[str]:
 
 
 def details(run: Run) -> list[str]:
-    lines = [f"  from step {each['step']} on, {change(each)}" for each in run.changes]
+    lines = [f"  from step {each['step']} on, {run_change(each)}" for each in run.changes]
     lines += [f"  restarted from step {each['step']}: {each['reason']}" for each in run.attempts if each["reason"]]
-    history = History(sampling.sample(run, 2 * sparklines.WIDTH))
+    history = History(excerpts.sample(run, 2 * sparklines.WIDTH))
     curves = sparklines.curves(history, run.metric, getattr(sys.stdout, "encoding", None) or "ascii")
     for paragraph in (curves, _events(run), [run.error.rstrip()] if run.error else []):
-        lines += ["", *paragraph] if paragraph else []
+        if paragraph:
+            lines += ["", *paragraph]
     return lines
 
 
 def _events(run: Run) -> list[str]:
-    found, whole = sampling.last_events(run)
+    found, are_all = excerpts.last_events(run)
     if not found:
         return []
-    heading = f"The last {SHOWN_EVENTS} of {len(found):,} events:" if len(found) > SHOWN_EVENTS else "Events:"
-    lines = [heading if whole else "The last of many events:"]
+    if not are_all:
+        lines = ["The last of many events:"]
+    elif len(found) > SHOWN_EVENTS:
+        lines = [f"The last {SHOWN_EVENTS} of {len(found):,} events:"]
+    else:
+        lines = ["Events:"]
     lines += [f"  {events.describe(event)}" for event in found[-SHOWN_EVENTS:]]
-    earlier = [event for event in found[:-SHOWN_EVENTS] if event["kind"] not in sampling.COMMON_EVENTS][-SHOWN_EVENTS:]
-    return [*lines, "Before those:", *(f"  {events.describe(event)}" for event in earlier)] if earlier else lines
+    earlier = [event for event in found[:-SHOWN_EVENTS] if event["kind"] not in excerpts.COMMON_EVENTS][-SHOWN_EVENTS:]
+    if earlier:
+        lines += ["Before those:", *(f"  {events.describe(event)}" for event in earlier)]
+    return lines

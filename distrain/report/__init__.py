@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from distrain.errors import InputError
 from distrain.report.drawing import SOFTWARE
-from distrain.report.gallery import Gallery
+from distrain.report.gallery import Gallery, Plot
 from distrain.report.run_page import run_page
 from distrain.report.sweep_page import sweep_page
 from distrain.results.file_names import FileNames
@@ -19,12 +19,14 @@ PAGE = "report.html"
 PLOTS = "plots"
 REQUESTS = 16  # at once, for an object store
 
-_OWN_PAGE = re.compile(rb'<!doctype html>\n<html lang="en"><head>[^\n]*? - distrain</title>')
+_OWN_PAGE = re.compile(
+    rb'<!doctype html>\n<html lang="en">\s*<head>\s*(<meta [^>]*>\s*)+<title>[^<]* - distrain</title>'
+)
 _OWN_PLOT = f"tEXtSoftware\0{SOFTWARE}".encode()
 
 
 def write_report(opened: Run | Sweep) -> tuple[str, int]:
-    """Returns the page's path, and the number of plots."""
+    """Write the page and its plots. Returns the page's path, and the number of plots."""
     folder, gallery = Location(opened.dir), Gallery()
     register_secrets(folder)
     try:
@@ -45,8 +47,8 @@ def _earlier_page(file: Location) -> bytes:
     return content
 
 
-def _write_plots(folder: Location, plots: list[tuple[str, bytes]], earlier_page: bytes) -> None:
-    """A plot whose name the user has taken gets another."""
+def _write_plots(folder: Location, plots: list[Plot], earlier_page: bytes) -> None:
+    """Write each plot to a file. One whose name the user has taken gets another."""
 
     def is_users(name: str) -> bool:
         if not (folder / name).info().is_file:
@@ -62,5 +64,5 @@ def _write_plots(folder: Location, plots: list[tuple[str, bytes]], earlier_page:
         for name, is_taken in zip(present, pool.map(is_users, present), strict=True):
             if is_taken:
                 names.of(name[: -len(".png")])
-        files = {folder / f"{names.of(name)}.png": picture for name, picture in plots}
+        files = {folder / f"{names.of(plot.name)}.png": plot.png for plot in plots}
         list(pool.map(lambda file: file.write(files[file], durable=False), files))

@@ -14,7 +14,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from distrain.console.formatting import printable
-from distrain.results.series import Series, is_lopsided
+from distrain.results.series import Series, needs_log_scale
 
 WIDTH, HEIGHT, DPI = 1200, 700, 200
 BLUE, ORANGE, GREEN, RED, PURPLE, GREY = "#2563eb", "#ea7317", "#16934f", "#d92d2d", "#8b46d6", "#b4bcc9"
@@ -68,7 +68,7 @@ class Marks:
 
 @dataclass(frozen=True)
 class Dot:
-    """`place` is a number, or the name of a choice."""
+    """A trial on a scatter plot. Its `place` is a number, or the name of a choice."""
 
     place: float | str
     score: float
@@ -76,20 +76,19 @@ class Dot:
     hollow: bool
 
 
-def curves(title: str, drawn: Sequence[PlottedCurve], marks: Marks, star: tuple[int, float] | None = None) -> bytes:
-    """Curves with no label lie behind the others. `star` is the best checkpoint's point, if it is on this plot."""
+def curves(title: str, plotted: Sequence[PlottedCurve], marks: Marks, star: tuple[int, float] | None = None) -> bytes:
+    """A PNG of curves. Those with no label lie behind the others. `star` is the best checkpoint's point."""
     picture = io.BytesIO()
     with _axes(title, "step", picture) as axes:
-        for curve in drawn:
+        for curve in plotted:
             _draw(axes, curve)
-        values = np.concatenate([np.asarray(curve.series.values) for curve in drawn])
-        if is_lopsided(values[np.isfinite(values)]):
-            _use_logarithm(axes, "y")
+        values = np.concatenate([np.asarray(curve.series.values) for curve in plotted])
+        if needs_log_scale(values[np.isfinite(values)]):
+            _use_log_scale(axes, "y")
         elif not np.isfinite(values).any():
             axes.text(0.5, 0.5, "no finite value", color=FAINT, ha="center", transform=axes.transAxes)
             axes.set_yticks([])
-        # What ends a run comes after its last logged point.
-        last = max(*(curve.series.steps[-1] for curve in drawn), *marks.skips, *marks.rollbacks, *marks.restarts, 1)
+        last = last_step(plotted, marks)
         _mark(axes, marks, last, star)
         axes.set_xlim(0, last * 1.02)
         axes.xaxis.set_major_locator(ticker.MaxNLocator(7, integer=True, steps=[1, 2, 2.5, 5, 10]))
@@ -97,7 +96,7 @@ def curves(title: str, drawn: Sequence[PlottedCurve], marks: Marks, star: tuple[
 
 
 def scatter(title: str, key: str, dots: Sequence[Dot]) -> bytes:
-    """The first dot is the best."""
+    """A PNG of scores against the values of `key`. The first dot is the best."""
     picture = io.BytesIO()
     with _axes(title, key, picture) as axes:
         places = _lay_out(axes, [dot.place for dot in dots])
@@ -109,8 +108,8 @@ def scatter(title: str, key: str, dots: Sequence[Dot]) -> bytes:
                 axes.scatter([], [], 30, "white" if hollow else FAINT, edgecolors=FAINT, label=name)
         axes.scatter(places[:1], scores[:1], 170, "none", edgecolors=INK, linewidths=0.9, label="best")
         axes.margins(y=0.1)
-        if is_lopsided(scores):
-            _use_logarithm(axes, "y")
+        if needs_log_scale(scores):
+            _use_log_scale(axes, "y")
     return picture.getvalue()
 
 
@@ -132,6 +131,11 @@ def _axes(title: str, along: str, picture: io.BytesIO) -> Iterator[Axes]:
         figure.savefig(picture, format="png", metadata={"Software": SOFTWARE})
 
 
+def last_step(plotted: Sequence[PlottedCurve], marks: Marks) -> int:
+    """Where a plot ends. What ends a run is marked after its last logged point."""
+    return max(*(curve.series.steps[-1] for curve in plotted), *marks.skips, *marks.rollbacks, *marks.restarts, 1)
+
+
 def label(text: str, longest: int) -> str:
     text = " ".join(printable(text).split())
     return text if len(text) <= longest else f"{text[: longest // 2 - 1]}…{text[-longest // 2 :]}"
@@ -143,7 +147,7 @@ def tick(value: float, position: object = None) -> str:
     return f"{value:.7g}".replace("e-0", "e-").replace("e+0", "e").replace("e+", "e")
 
 
-def _use_logarithm(axes: Axes, name: str) -> None:
+def _use_log_scale(axes: Axes, name: str) -> None:
     axes.set(**{f"{name}scale": "log"})
     axis = getattr(axes, f"{name}axis")
     low, high = axis.get_data_interval()
@@ -154,7 +158,7 @@ def _use_logarithm(axes: Axes, name: str) -> None:
 
 
 def _draw(axes: Axes, curve: PlottedCurve) -> None:
-    """A long series becomes its means over equal stretches, in a band that keeps every spike in sight."""
+    """Draw a curve. A long one becomes its means over equal stretches, in a band that keeps every spike in sight."""
     steps, values = np.asarray(curve.series.steps), np.clip(curve.series.values, -LARGEST, LARGEST)
     depth = 2 + curve.width / 10 if curve.label else 1
     if len(steps) > MAX_POINTS:
@@ -206,7 +210,7 @@ def _lay_out(axes: Axes, places: list[float | str]) -> np.ndarray:
     distinct = sorted(set(numbers))
     axes.update_datalim([(distinct[0], 0), (distinct[-1], 0)], updatey=False)
     if distinct[0] > 0 and distinct[-1] >= 15 * distinct[0]:
-        _use_logarithm(axes, "x")
+        _use_log_scale(axes, "x")
     if len(distinct) <= 6 and len(distinct) < len(numbers):  # a grid
         axes.set_xticks(distinct, [tick(float(f"{value:.4g}")) for value in distinct])
         axes.set_xticks([], minor=True)

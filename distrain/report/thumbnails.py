@@ -11,7 +11,7 @@ from PIL import Image, ImageColor, ImageDraw, ImageFont, PngImagePlugin
 
 from distrain.report import drawing
 from distrain.report.drawing import Marks, PlottedCurve
-from distrain.results.series import is_lopsided
+from distrain.results.series import needs_log_scale
 
 WIDTH, HEIGHT = drawing.WIDTH // 2, drawing.HEIGHT // 2
 LEFT, TOP, RIGHT, BOTTOM = 76, 36, WIDTH - 20, HEIGHT - 54
@@ -23,25 +23,25 @@ _PALETTE += [grey for grey in range(len(_COLOURS), 256) for _ in "rgb"]
 _INK, _FAINT, _GRID, _PAPER = 35, 100, 238, 255
 
 
-def curves(title: str, drawn: Sequence[PlottedCurve], marks: Marks, star: tuple[int, float] | None = None) -> bytes:
-    """Takes what `drawing.curves` takes. The best checkpoint is marked by a line."""
+def curves(title: str, plotted: Sequence[PlottedCurve], marks: Marks, star: tuple[int, float] | None = None) -> bytes:
+    """A plainer PNG than `drawing.curves` gives. The best checkpoint is marked by a line."""
     image = Image.new("L", (WIDTH, HEIGHT), _PAPER)
     pen = ImageDraw.Draw(image)
     pen.text((LEFT, 8), drawing.label(title, 52), _INK, _font(16))
-    last = max(*(curve.series.steps[-1] for curve in drawn), *marks.skips, *marks.rollbacks, *marks.restarts, 1)
+    last = drawing.last_step(plotted, marks)
     x_scale = (RIGHT - LEFT) / last
     for step in _ticks(0, last, integer=True):
         pen.line([(LEFT + step * x_scale, TOP), (LEFT + step * x_scale, BOTTOM)], _GRID)
         _write(image, drawing.tick(step), LEFT + step * x_scale, BOTTOM + 4, 0.5)
-    _legend(image, drawn)
-    values = np.concatenate([np.asarray(curve.series.values) for curve in drawn])
+    _legend(image, plotted)
+    values = np.concatenate([np.asarray(curve.series.values) for curve in plotted])
     finite = np.clip(values[np.isfinite(values)], -drawing.LARGEST, drawing.LARGEST)
     if finite.size:
         axis = _YAxis(finite)
         for value in axis.ticks():
             pen.line([(LEFT, y := float(axis.place(np.array(value)))), (RIGHT, y)], _GRID)
             _write(image, drawing.tick(value), LEFT - 6, y - 8, 1)
-        for curve in sorted(drawn, key=lambda curve: (bool(curve.label), curve.width)):
+        for curve in sorted(plotted, key=lambda curve: (bool(curve.label), curve.width)):
             _draw(pen, curve, axis, x_scale)
     else:
         _write(image, "no finite value", (LEFT + RIGHT) / 2, (TOP + BOTTOM) / 2, 0.5)
@@ -55,7 +55,7 @@ def curves(title: str, drawn: Sequence[PlottedCurve], marks: Marks, star: tuple[
 
 class _YAxis:
     def __init__(self, values: np.ndarray) -> None:
-        self._is_logarithmic = is_lopsided(values)
+        self._is_logarithmic = needs_log_scale(values)
         low, high = self._scaled(values.min()), self._scaled(values.max())
         margin = 0.05 * ((high - low) if high - low > 1e-9 * abs(high) else abs(high) or 1)
         self._low, self._high = float(low - margin), float(high + margin)
@@ -79,7 +79,7 @@ def _ticks(low: float, high: float, integer: bool) -> list[float]:
 
 
 def _draw(pen: ImageDraw.ImageDraw, curve: PlottedCurve, axis: _YAxis, x_scale: float) -> None:
-    """A long series becomes the least and the greatest value in each column of pixels, so every spike shows."""
+    """Draw a curve. A long one becomes its least and greatest value in each column of pixels, so spikes show."""
     xs, ys = LEFT + np.asarray(curve.series.steps) * x_scale, axis.place(np.asarray(curve.series.values))
     if len(xs) > 2 * WIDTH:
         starts = np.linspace(0, len(xs), WIDTH, endpoint=False).astype(int)
@@ -101,9 +101,9 @@ def _mark(pen: ImageDraw.ImageDraw, marks: Marks, best: int | None, x_scale: flo
             pen.line([(x, top), (x, BOTTOM)], _COLOURS.index(colour))
 
 
-def _legend(image: Image.Image, drawn: Sequence[PlottedCurve]) -> None:
+def _legend(image: Image.Image, plotted: Sequence[PlottedCurve]) -> None:
     pen, x, y = ImageDraw.Draw(image), 12, HEIGHT - 26
-    for curve in (curve for curve in drawn if curve.label):
+    for curve in (curve for curve in plotted if curve.label):
         name = drawing.label(curve.label.removeprefix("trial "), 24)
         pen.line([(x, y + 8), (x + 14, y + 8)], _COLOURS.index(curve.colour), 3)
         _write(image, name, x + 18, y, 0)
@@ -111,14 +111,14 @@ def _legend(image: Image.Image, drawn: Sequence[PlottedCurve]) -> None:
 
 
 def _write(image: Image.Image, text: str, x: float, y: float, anchor: float) -> None:
-    """`anchor` is the share of the text that lies left of `x`."""
+    """Write a label. `anchor` is the share of the text that lies left of `x`."""
     mask = _lettering(text)
     image.paste(_FAINT, (round(x - anchor * mask.width), round(y)), mask)
 
 
 @functools.lru_cache(maxsize=4096)
 def _lettering(text: str) -> Image.Image:
-    """Most labels are the same on every plot, and setting text is the slowest part."""
+    """A label as a mask. Most labels are the same on every plot, and setting text is the slowest part."""
     mask = Image.new("L", (int(_font(13).getlength(text)) + 1, 17))
     ImageDraw.Draw(mask).text((0, 0), text, 255, _font(13))
     return mask

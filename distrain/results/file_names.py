@@ -6,7 +6,7 @@ LONGEST = 50  # characters of up to four bytes each, and a file's name holds 255
 
 
 class FileNames:
-    """Each call gives a name that stays inside its folder, and differs from the others even where case is ignored."""
+    """Hands out file names that stay inside their folder, and differ from each other even where case is ignored."""
 
     def __init__(self) -> None:
         self._taken: set[str] = set()

@@ -37,7 +37,7 @@ class Run:
 
     def __init__(self, folder: Location, metadata: RunMetadata) -> None:
         self._folder, self.metadata = folder, metadata
-        held = lease.is_held(folder)  # first: a run that ends now has written its status before it lets go
+        is_live = lease.is_held(folder)  # first: a run that ends now writes its status before it lets go
         status = RunStatus.read(folder)
         self.dir = str(folder)
         self.error = text.decode((folder / layout.ERROR).read()) if (folder / layout.ERROR).exists() else None
@@ -45,7 +45,7 @@ class Run:
             register_secrets(folder)  # the error of an older run may quote them
             self.error = redact(self.error)
         self.status = status.status
-        if self.status == "running" and not held:
+        if self.status == "running" and not is_live:
             self.status = "failed" if self.error else "interrupted"
         self.reason = redact(status.reason) if self.error else status.reason
         self.steps, self.step, self.epoch = status.steps, status.step, status.epoch
@@ -97,7 +97,7 @@ class Run:
         return ranked(scores, lambda score: score["value"], self.metadata.mode)
 
     def checkpoint(self, which: Which = None) -> Checkpoint:
-        """By default the best, or the latest if no validation has given a score."""
+        """The chosen checkpoint: by default the best, or the latest if no validation has given a score."""
         if which not in ("best", "latest", None):
             raise InputError(f"which: it is {which!r}; the choices are best and latest")
         if not self.latest:

@@ -14,14 +14,14 @@ TRAIN, EPOCH, TIME = "train", "epoch mean", "time"
 
 
 class Series:
-    """Values that were not finite are NaN."""
+    """The steps and values of one metric. A value that was not finite is NaN."""
 
     def __init__(self) -> None:
         self.steps, self.values = array("q"), array("d")
 
 
 class History:
-    """`groups` are train, epoch mean, time, and valid or `valid SET`; the first validation set is `watched`."""
+    """A run's series by group: train, epoch mean, time, and valid or `valid SET`. `watched` is the first valid one."""
 
     def __init__(self, lines: Iterable[dict[str, Any]]) -> None:
         self.groups: dict[str, dict[str, Series]] = {}
@@ -49,24 +49,25 @@ class History:
         return self.groups.get(group or "", {}).get(name)
 
     def of(self, name: str) -> dict[str, Series]:
-        """By group, training first."""
+        """A metric's series by group, training first."""
         groups = dict.fromkeys([TRAIN, EPOCH, *self.groups])
         return {group: series for group in groups if group != TIME and (series := self.get(group, name))}
 
     def metrics(self, first: str) -> list[str]:
         """Every metric's name: `first`, the losses, the task's others, and then those that distrain adds."""
         names = dict.fromkeys(name for group, known in self.groups.items() if group != TIME for name in known)
-        return sorted(names, key=lambda name: (name != first, not is_loss(name), is_engines(name)))
+        return sorted(names, key=lambda name: (name != first, not is_loss(name), is_engine_metric(name)))
 
 
 def is_loss(name: str) -> bool:
     return name.rpartition("/")[2] == "loss"
 
 
-def is_engines(name: str) -> bool:
+def is_engine_metric(name: str) -> bool:
+    """Whether distrain logs it, and not the task."""
     return name.rpartition("/")[2] in ENGINE_METRICS
 
 
-def is_lopsided(values: np.ndarray) -> bool:
+def needs_log_scale(values: np.ndarray) -> bool:
     """Whether a few large values would press the rest flat, unless drawn on a log scale. All must be finite."""
     return bool(values.size and values.min() > 0 and values.max() / 20 > np.median(values))

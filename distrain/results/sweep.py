@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Trial:
-    """`run` is None until it has begun. `value` and `best_step` are those of its best validation.
+    """One trial of a sweep. `run` is None until it has begun. `value` and `best_step` are of its best validation.
 
     `params` are the values that gave that validation, which under PBT may since have been replaced.
     """
@@ -37,11 +37,15 @@ class Trial:
 
     @property
     def status(self) -> str:
-        return "failed" if self.error else self.run.status if self.run else "pending"
+        if self.error:
+            return "failed"
+        return self.run.status if self.run else "pending"
 
     @property
     def reason(self) -> str:
-        return self.error.partition("\n")[0] if self.error else self.run.reason if self.run else ""
+        if self.error:
+            return self.error.partition("\n")[0]
+        return self.run.reason if self.run else ""
 
     @property
     def value(self) -> float | None:
@@ -52,7 +56,7 @@ class Trial:
         return self.run.best.step if self.run and self.run.best else None
 
     def summary(self, metric: str) -> dict[str, Any]:
-        """It has a run's fields, whether or not it has a run. Its paths are relative to its own `dir`."""
+        """What `show --json` prints of it: a run's fields, even if it has no run. Paths are relative to its `dir`."""
         blank: dict[str, Any] = {"step": 0, "steps": None, "epoch": 0, "updates": 0, "skipped": 0, "rollbacks": 0}
         blank |= {"metric": metric, "best": None, "latest": None, "progress": {}, "changes": [], "attempts": []}
         return (self.run.summary() if self.run else blank) | {
@@ -74,7 +78,7 @@ class Sweep:
         self.dir = str(folder)
         register_secrets(folder)
         gone = metadata.status == "running" and not lease.is_held(folder)
-        if gone:  # it may have ended well since `metadata` were read
+        if gone:  # it may have ended well since `metadata` was read
             metadata = SweepMetadata.read(folder) or metadata
         self.status: str = "interrupted" if gone and metadata.status == "running" else metadata.status
         self.reason: str = redact(metadata.reason)
@@ -82,18 +86,18 @@ class Sweep:
         self.mode: str = metadata.mode
         self.seconds: float = metadata.seconds
         self.changes: list[dict[str, Any]] = metadata.changes
-        self._trials = [self._open(folder / layout.TRIALS / entry.name, entry) for entry in metadata.trials]
+        self._trials = [self._open(folder / layout.TRIALS / record.name, record) for record in metadata.trials]
         self.keys = list(dict.fromkeys([*metadata.keys, *(key for trial in self._trials for key in trial.params)]))
         self.best = next((trial for trial in self.ranking() if trial.value is not None), None)
 
     @staticmethod
-    def _open(folder: Location, entry: TrialRecord) -> Trial:
+    def _open(folder: Location, record: TrialRecord) -> Trial:
         metadata = RunMetadata.read(folder)
         run = Run(folder, metadata) if metadata else None
-        params = entry.params
+        params = record.params
         if run and run.best:  # one that was set aside is of no step in the run's present history
-            params = run.best.manifest.params or entry.params_at(run.best.step)
-        return Trial(entry.name, redacted(params, arguments=True), run, entry.error and redact(entry.error))
+            params = run.best.manifest.params or record.params_at(run.best.step)
+        return Trial(record.name, redacted(params, arguments=True), run, record.error and redact(record.error))
 
     def __repr__(self) -> str:
         return f"Sweep({self.dir!r}, status={self.status!r}, trials={len(self._trials)})"
@@ -149,12 +153,14 @@ class Sweep:
 
 
 def named(trials: list[str]) -> str:
+    """A phrase for some trials, such as `trials 000, 001`."""
+    noun = "trials" if len(trials) > 1 else "trial"
     more = f" and {len(trials) - 8} more" if len(trials) > 8 else ""
-    return f"trial{'s' * (len(trials) > 1)} {', '.join(trials[:8])}{more}"
+    return f"{noun} {', '.join(trials[:8])}{more}"
 
 
 def _column(values: list[Any]) -> pa.Array:
-    """Values of mixed or nested kinds become JSON text."""
+    """An Arrow column. Values of mixed or nested kinds become JSON text."""
     kinds = {type(value) for value in values if value is not None}
     uniform = kinds <= {int, float} or kinds in ({str}, {bool})
     return pa.array(values if uniform else [json.dumps(value) for value in values])

@@ -8,7 +8,7 @@ from outputkit import levels, long_run
 
 import distrain
 from distrain.console import summary
-from distrain.results import sampling
+from distrain.results import excerpts
 from distrain.runs.journal import Journal
 from distrain.storage import Location
 
@@ -72,7 +72,7 @@ def test_show_needs_no_heavy_package_and_no_unicode(tmp_path, monkeypatch):
 def test_a_long_history_is_sampled_and_its_rare_validations_are_found(tmp_path, bytes_read, every):
     run = long_run(tmp_path, 80_000, 20_000, lambda step: step, validate={"every": every}).open()
     sizes = bytes_read()
-    lines = sampling.sample(run, 80)
+    lines = excerpts.sample(run, 80)
     assert sum(sizes) < (tmp_path / "out" / "metrics.jsonl").stat().st_size / 8
     wanted = sorted({*range(20_000, 80_001, 20_000), *(range(every, 80_001, every) if every else ())})
     assert [line["step"] for line in lines if line["phase"] == "valid"] == wanted

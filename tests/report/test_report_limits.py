@@ -12,7 +12,7 @@ from outputkit import levels
 from PIL import Image, ImageColor
 
 import distrain
-from distrain.cli.report import report
+from distrain.cli.commands import report
 from distrain.report import drawing, gallery, thumbnails
 from distrain.results.series import Series
 
@@ -40,7 +40,7 @@ def inked(values):
     series = Series()
     series.steps.extend(range(1, len(values) + 1))
     series.values.extend(values)
-    picture = thumbnails.curves("a", [drawing.Curve("", series, drawing.BLUE)], drawing.Marks())
+    picture = thumbnails.curves("a", [drawing.PlottedCurve("", series, drawing.BLUE)], drawing.Marks())
     pixels = np.asarray(Image.open(io.BytesIO(picture)).convert("RGB"))
     return np.nonzero((pixels == ImageColor.getrgb(drawing.BLUE)).all(-1))[::-1]
 
@@ -57,6 +57,15 @@ def test_a_small_plot_shows_a_spike_and_a_gap_where_they_are():
 @pytest.mark.parametrize("values", [[0.0], [3.0, 3.0], [-1e308, 1e308], [1e-300, 1e-300, 1e300], [5e-324, 0.0]])
 def test_a_small_plot_takes_any_values(values):
     assert inked(values)[0].size
+
+
+def test_the_page_of_an_earlier_release_is_replaced(tmp_path, quick):
+    project = levels(tmp_path, [1.0])
+    project.train()
+    head = '<meta charset="utf-8"><meta name="viewport" content="width=device-width"><title>out - distrain</title>'
+    (project.dir / "report.html").write_text(f'<!doctype html>\n<html lang="en"><head>{head}</head></html>\n')
+    report(str(project.dir))
+    assert "<h2>Metrics</h2>" in (project.dir / "report.html").read_text()
 
 
 def test_a_report_replaces_its_own_files_and_none_of_the_users(tmp_path, quick):

@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from outputkit import levels, long_run
 
 import distrain
-from distrain.cli.report import report
+from distrain.cli.commands import report
 from distrain.storage import Location
 
 SCRIPT = '"><script>alert(1)</script>'
@@ -180,8 +180,10 @@ def test_a_sweeps_page_ranks_the_trials_and_plots_their_curves_and_scores(tmp_pa
         entries.append({"name": name, "params": {"lr": lr, "note": note}, "error": None})
     entries.append({"name": "2", "params": {"lr": 0.5, "note": [1, 2]}, "error": "no <b>such</b> width"})
     entries.append({"name": "3", "params": {"lr": 0.7}, "error": None})
-    facts = {"format": 1, "status": "interrupted", "reason": "", "metric": "loss", "mode": "min", "seconds": 3.0}
-    (tmp_path / "sweep" / "sweep.json").write_text(json.dumps(facts | {"keys": ["lr", "note"], "trials": entries}))
+    metadata = {"format": 1, "status": "interrupted", "reason": "", "metric": "loss", "mode": "min", "seconds": 3.0}
+    metadata |= {"base": str(tmp_path), "dir": str(tmp_path / "sweep"), "keys": ["lr", "note"]}
+    metadata["trials"] = [entry | {"point": entry["params"]} for entry in entries]
+    (tmp_path / "sweep" / "sweep.json").write_text(json.dumps(metadata))
     report(str(tmp_path / "sweep"))
 
     page = Page(tmp_path / "sweep")

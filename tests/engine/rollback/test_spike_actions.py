@@ -8,7 +8,7 @@ import pytest
 from kit import vectors
 from spikekit import IN_ORDER, alarms, assert_equal, gauge, held_updates, regression, skipped_steps, use, witnessed
 
-from distrain.cli.results import show
+from distrain.cli.commands import show
 from distrain.errors import InputError, SpikeError
 
 NAN = math.nan

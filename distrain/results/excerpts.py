@@ -30,7 +30,8 @@ def sample(run: Run, places: int) -> list[Line]:
             lines += _parsed(file.read())
         else:
             lines += _spread(file, size, places if folder.local else REMOTE_PLACES, _validate_every(run))
-    for index in sorted({round(i * (len(segments) - 1) / (places - 1)) for i in range(places)} if segments else ()):
+    chosen = {round(place * (len(segments) - 1) / (places - 1)) for place in range(places) if segments}
+    for index in sorted(chosen):
         with contextlib.suppress(FileNotFoundError):  # the writer has just joined the segments
             lines += _parsed(segments[index].read())
     distinct = {(line["step"], line["phase"], line.get("set"), line.get("summary")): line for line in lines}
@@ -58,7 +59,10 @@ def _validate_every(run: Run) -> int | None:
 
 
 def _spread(file: IO[bytes], size: int, places: int, every: int | None) -> Iterator[Line]:
-    """Validations are too rare to be met by chance. They end an epoch or `every` steps, so bisection finds them."""
+    """The lines at evenly spread places in a file, and the next validation after each.
+
+    Validations are too rare to be met by chance. They end an epoch or `every` steps, so bisection finds them.
+    """
 
     def stretch_at(offset: int) -> tuple[int, int] | None:
         line = next(_lines_at(file, offset, 1 << 10), None)

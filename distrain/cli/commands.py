@@ -1,0 +1,96 @@
+"""The commands, except `submit`. A function's docstring is its command's help."""
+
+import json
+from typing import Annotated
+
+import typer
+
+import distrain
+from distrain.cli.arguments import AsJson, ConfigFile, Folder, Overrides, Which
+
+
+def train(config: ConfigFile, overrides: Overrides = None) -> None:
+    """Start the run in the config's dir, or continue it."""
+    distrain.train(config, overrides or ())
+
+
+def tune(config: ConfigFile, overrides: Overrides = None) -> None:
+    """Start the sweep in the config's dir, or continue it."""
+    distrain.tune(config, overrides or ())
+
+
+def resume(folder: Folder, overrides: Overrides = None) -> None:
+    """Continue a run or a sweep, failed trials included, under the config stored with it."""
+    distrain.resume(folder, overrides or ())
+
+
+def check(config: ConfigFile, overrides: Overrides = None) -> None:
+    """Run a few steps here, and say whether the task keeps the Split and Resume promises."""
+    from distrain.console.formatting import printable
+
+    findings = distrain.check(config, overrides or ())
+    for finding in findings:
+        verdict = "BROKEN"
+        if finding.kept:
+            verdict = "kept" if finding.tried else "not tried"
+        print(printable(f"{finding.promise}: {verdict}. {finding.detail}"))
+    raise typer.Exit(0 if all(finding.kept for finding in findings) else 1)
+
+
+def evaluate(
+    folder: Folder,
+    overrides: Overrides = None,
+    which: Which = None,
+    data: Annotated[
+        str | None, typer.Option(help="A table, file.py:Name or {use: ...}; default the run's data.valid.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Print a checkpoint's exact metrics. Add cluster.workers=N to spread the work."""
+    from distrain.config import text
+    from distrain.console.formatting import printable
+    from distrain.launch import torchrun
+    from distrain.metrics.totals import finite_or_none
+
+    origin = text.parse(data, "--data") if data and data.startswith("{") else data
+    metrics = distrain.evaluate(folder, overrides or (), which=which, data=origin)
+    if torchrun.is_first():
+        lines = "\n".join(f"{name}  {value:.6g}" for name, value in metrics.items())
+        print(json.dumps(finite_or_none(metrics), indent=2) if as_json else printable(lines))
+
+
+def show(folder: Folder, as_json: AsJson = False) -> None:
+    """Print status, progress and the best result. It works while training goes on."""
+    from distrain.console import formatting, summary, trial_table
+
+    run = distrain.open(folder)
+    if as_json:
+        print(json.dumps(run.summary(), indent=2))
+    elif isinstance(run, distrain.Sweep):
+        print(formatting.printable("\n".join(trial_table.outcome(run)[1:])))
+    else:
+        print(formatting.printable("\n".join([*summary.outcome(run), *summary.details(run)])))
+
+
+def export(
+    folder: Folder,
+    out: Annotated[str, typer.Argument(metavar="OUT", help="The safetensors file to write.", show_default=False)],
+    which: Which = None,
+    module: Annotated[str | None, typer.Option(help="Only this attribute of the task, under its own names.")] = None,
+) -> None:
+    """Write the task's state_dict as safetensors; for a sweep, the best trial's."""
+    checkpoint = distrain.open(folder).export(out, which, module=module)
+    print(f"wrote the weights of step {checkpoint.step} to {out}")
+
+
+def report(folder: Folder) -> None:
+    """Write DIR/report.html, one page that needs no other file, and a PNG for each metric in DIR/plots."""
+    from distrain import extras
+    from distrain.console import formatting
+
+    opened = distrain.open(folder)
+    extras.require("plots", "a report")
+    from distrain.report import write_report
+
+    page, plots = write_report(opened)
+    print(formatting.printable(f"wrote {formatting.short_path(page)} and {formatting.counted(plots, 'plot')}"))
