@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from distrain.config.relocation import carried, is_path
 from distrain.config.schema import is_section, settings_of, split_optional
 from distrain.config.sections.run import Config
 from distrain.redaction import MASK, WITHHELD, redacted
@@ -79,12 +78,3 @@ def redacted_differences(old: Any, new: Any) -> list[Change]:
         elif WITHHELD not in str(change.old):  # or it is not known to have changed
             found.append(Change(change.key, MASK, MASK))
     return found
-
-
-def followed(old: Any, old_base: str, new: Any, new_base: str) -> Any:
-    """The stored config `old`, with the paths of `new` wherever both lead the same way from their own base."""
-    if isinstance(old, dict) and isinstance(new, dict):
-        return {name: followed(item, old_base, new.get(name), new_base) for name, item in old.items()}
-    if isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
-        return [followed(a, old_base, b, new_base) for a, b in zip(old, new, strict=True)]
-    return new if is_path(old) and carried(old, old_base, new_base) == new else old

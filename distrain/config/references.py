@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from distrain.config.importing import FILES, import_source
-from distrain.config.mentions import texts
+from distrain.config.paths import texts
 from distrain.config.schema import Place, describe, is_number, read_value, split_optional
 from distrain.errors import suggest
 from distrain.redaction import WITHHELD, redacted, register

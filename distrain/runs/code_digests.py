@@ -15,7 +15,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from distrain.config.loading import storable
-from distrain.config.mentions import texts
+from distrain.config.paths import texts
 from distrain.config.sections.run import Config
 from distrain.installed import is_users_file
 

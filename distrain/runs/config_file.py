@@ -9,7 +9,7 @@ from typing import Any
 from distrain import layout
 from distrain.config import text
 from distrain.config.loading import Overrides, decode, storable
-from distrain.config.relocation import relocated
+from distrain.config.paths import relative, relative_paths, resolve, with_paths
 from distrain.config.schema import Place
 from distrain.config.sections.run import Config
 from distrain.errors import InputError
@@ -90,15 +90,38 @@ def shown_config(folder: Location) -> str:
         return ""
 
 
-def stored_values(folder: Location, metadata: Metadata) -> tuple[Any, str]:
-    """A folder's config.yaml, and the folder that its paths start from. If both were moved together, they follow."""
-    values = _read_values(folder)
-    if folder.local and not is_url(metadata.dir) and isinstance(values, dict):
-        return relocated(values, metadata.base, metadata.dir, folder.path)
-    return values, metadata.base
-
-
 def stored_config(folder: Location, metadata: Metadata, overrides: Overrides = ()) -> tuple[Config, str]:
-    values, base = stored_values(folder, metadata)
-    config = decode(values, Place(file=str(folder / layout.CONFIG), base=Path(base)), overrides)
-    return replace(config, dir=str(folder)), base
+    """A folder's config, and its project's root. If the project was moved along with the folder, the paths follow."""
+    values, root = _read_values(folder), metadata.base
+    if folder.local and not is_url(metadata.dir) and isinstance(values, dict):
+        values, root = _follow_move(values, root, metadata.dir, folder.path)
+    config = decode(values, Place(file=str(folder / layout.CONFIG), base=Path(root)), overrides)
+    return replace(config, dir=str(folder)), root
+
+
+def _follow_move(values: dict[str, Any], old_root: str, old_dir: str, new_dir: str) -> tuple[Any, str]:
+    """The values and the root of a run that may have moved. Nothing says what moved with it, so the disk is asked."""
+    new_root = resolve(relative(old_root, old_dir), new_dir)
+    if new_root == old_root:
+        return values, old_root
+    common = os.path.commonpath([old_root, old_dir])
+    project = old_root if common == os.sep else common
+
+    moved, evidence = {}, 0
+    for key, path in relative_paths(values, old_root).items():
+        old = resolve(path, old_root)
+        gain = _missing_parts(old) - _missing_parts(resolve(path, new_root))
+        if gain > 0 or (gain == 0 and Path(old).is_relative_to(old_root)):
+            moved[key] = path
+        if key != ("dir",) and Path(old).is_relative_to(project):
+            evidence += gain
+    # That the old root exists is not enough: its name may be in use for something else, as /workspace often is.
+    if os.path.exists(old_root) and evidence <= 0:
+        return values, old_root
+    return with_paths(values, moved, new_root), new_root
+
+
+def _missing_parts(path: str) -> int:
+    """How many of its last parts lead nowhere. A glob, or a file that is yet to be written, is known by its folder."""
+    file = Path(path.rpartition(":")[0] if ".py:" in path else path)
+    return sum(not os.path.exists(each) for each in (file, *file.parents))

@@ -2,27 +2,21 @@
 
 from collections.abc import Iterable, Sequence
 
-from distrain import layout
-from distrain.config.changes import Change, followed, may_change, redacted_differences
-from distrain.config.loading import decode, storable
-from distrain.config.schema import Place
+from distrain.config.changes import Change, may_change, redacted_differences
+from distrain.config.loading import storable
+from distrain.config.paths import relative_paths, resolve, texts, with_paths
 from distrain.config.sections.run import Config
 from distrain.errors import InputError
-from distrain.runs.config_file import stored_values
-from distrain.runs.metadata import Metadata
 from distrain.storage import Location
 
 
-def recall(folder: Location, metadata: Metadata) -> tuple[Config, str]:
-    """The folder's config, and the folder that its paths started from."""
-    values, base = stored_values(folder, metadata)
-    return decode(values, Place(file=str(folder / layout.CONFIG))), base
-
-
-def changes(old: Config, old_base: str, new: Config, new_base: str) -> list[Change]:
-    """A project that was moved as a whole has none. Secrets are masked."""
-    now = storable(new)
-    found = redacted_differences(followed(storable(old), old_base, now, new_base), now)
+def changes(old: Config, old_root: str, new: Config, new_root: str) -> list[Change]:
+    """How two configs differ, with secrets masked. A path that leads the same way from each root has not changed."""
+    before, now = storable(old), storable(new)
+    present = {key: text for key, text, _ in texts(now)}
+    paths = relative_paths(before, old_root)
+    moved = {key: path for key, path in paths.items() if resolve(path, new_root) == present.get(key)}
+    found = redacted_differences(with_paths(before, moved, new_root), now)
     return [change for change in found if change.key != "dir"]
 
 
@@ -44,6 +38,7 @@ def tables(config: Config) -> set[str]:
 
 
 def refusal(folder: Location, kind: str, problems: Iterable[object]) -> InputError:
+    """The error for a config that would make a "run" or a "sweep" into another."""
     lines = "".join(f"\n  {problem}" for problem in problems)
     weights = f", and to start that from these weights add init_from={folder}" if kind == "run" else ""
     if "validate.mode: min -> max" in lines:

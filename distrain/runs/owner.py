@@ -16,7 +16,7 @@ from distrain.errors import InputError
 from distrain.runs import archive, code_digests, horizon, identity, reranking, status
 from distrain.runs.attempt import Attempt, Evaluating, plan_of
 from distrain.runs.changelog import Changelog
-from distrain.runs.config_file import exposes_secrets, store_config
+from distrain.runs.config_file import exposes_secrets, store_config, stored_config
 from distrain.runs.lease import claim
 from distrain.runs.metadata import RunMetadata
 from distrain.runs.outcome import PATIENCE, SCHEDULER, TIME_LIMIT, Outcome
@@ -222,7 +222,7 @@ class OwnedRun:
 
     def _compare_configs(self, checkpoint: Checkpoint) -> list[Change]:
         """Returns the changes, if all of them are allowed."""
-        stored, base = identity.recall(self.folder, self._metadata)
+        stored, base = stored_config(self.folder, self._metadata)
         if self.config.micro_batch_size == "auto" != stored.micro_batch_size:
             self._log(f"micro_batch_size stays {stored.micro_batch_size}: `auto` is only for a new run")
         if not isinstance(self.config.micro_batch_size, int):

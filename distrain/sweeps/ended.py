@@ -5,7 +5,7 @@ from typing import Any
 
 from distrain.config.changes import differences
 from distrain.config.loading import storable
-from distrain.config.mentions import texts
+from distrain.config.paths import texts
 from distrain.config.sections.run import Config
 from distrain.errors import InputError
 from distrain.redaction import secrets_in

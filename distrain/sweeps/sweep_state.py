@@ -18,7 +18,7 @@ from distrain.errors import InputError
 from distrain.redaction import redact, redacted, secrets_in
 from distrain.results.sweep import named
 from distrain.runs import exploit, identity, lease
-from distrain.runs.config_file import store_config
+from distrain.runs.config_file import store_config, stored_config
 from distrain.runs.metadata import RunMetadata, SweepMetadata, TrialRecord
 from distrain.runs.outcome import DIVERGED, SCHEDULER, Outcome
 from distrain.runs.status import RunStatus
@@ -197,7 +197,7 @@ class SweepState:
                 metadata.write(self.folder)
 
     def _compare(self, metadata: SweepMetadata) -> None:
-        stored, base = identity.recall(self.folder, metadata)
+        stored, base = stored_config(self.folder, metadata)
         changes = identity.changes(stored, base, self.config, self.base)
         refused = identity.forbidden(changes)
         if not (_only_stops(stored) and _only_stops(self.config)):

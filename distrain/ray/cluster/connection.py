@@ -48,7 +48,7 @@ def connected(cluster: Cluster, log: Location, pools: int = 1) -> Iterator[None]
             internals.divert_worker_logs(write)
             stack.enter_context(internals.notices_diverted(write))
         if not ipaddress.ip_address(ray.util.get_node_ip_address()).is_loopback:  # or no other host could join
-            stack.enter_context(package.posting())
+            stack.enter_context(package.uploading())
         yield
 
 

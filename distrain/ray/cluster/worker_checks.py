@@ -14,11 +14,11 @@ from distrain.storage import Location, is_url, split_glob
 Address = tuple[str, int]
 Gather = Callable[[str, Any], list[Any]]
 LIBRARIES = ("torch", "numpy", "pyarrow")  # Ray refuses another Ray or Python itself
-KNOCK_SECONDS = 15.0
+CONNECT_SECONDS = 15.0
 
 
 def versions() -> dict[str, str]:
-    """distrain is among them only where it was not sent by the driver."""
+    """This host's libraries, by name. distrain is among them only where it was not sent by the driver."""
     found = {}
     for name in LIBRARIES if WAS_SENT else (*LIBRARIES, "distrain"):
         with contextlib.suppress(metadata.PackageNotFoundError):
@@ -27,10 +27,11 @@ def versions() -> dict[str, str]:
 
 
 def check_versions(drivers: Mapping[str, str]) -> None:
-    """A patch release or another build will do: the driver's torch is often one without CUDA."""
+    """Refuses another minor release than the driver's. Another build will do: the driver's torch often lacks CUDA."""
     own, host = versions(), socket.gethostname()
     for name, version in drivers.items():
-        if (name in own or name in LIBRARIES) and own.get(name, "").split(".")[:2] != version.split(".")[:2]:
+        must_match = name in own or name in LIBRARIES
+        if must_match and own.get(name, "").split(".")[:2] != version.split(".")[:2]:
             has = f"{name} {own[name]}" if name in own else f"no {name}"
             fix = f"install {name}=={version.partition('+')[0]} there, or start every host from the same image"
             raise HostError(f"{host} has {has}, and the driver has {name} {version}; {fix}")
@@ -47,7 +48,7 @@ def fault_of_host(drivers: Mapping[str, str], folder: Location, token: str) -> s
 
 
 def check_inputs(needs: Mapping[str, str], key_files: Collection[str] = ()) -> None:
-    """`needs` are paths and URLs, by setting. `key_files` are those that stayed for holding keys."""
+    """Refuses a host that does not see one of `needs`: paths and URLs, by setting. `key_files` were kept back."""
     host = socket.gethostname()
     for setting, path in needs.items():
         problem = ""
@@ -56,28 +57,35 @@ def check_inputs(needs: Mapping[str, str], key_files: Collection[str] = ()) -> N
                 continue
         except (OSError, InputError) as error:
             problem = f" ({error})"
-        shared = "put it on a file system that every host mounts at the same path, or give a URL such as s3://"
-        fix = "give every host the driver's credentials" if is_url(path) else f"it is not sent to workers, so {shared}"
         if path in key_files:
             fix = "a key file is sent only if cluster.include names it, so do that, or put it on every host"
+        elif is_url(path):
+            fix = "give every host the driver's credentials"
+        else:
+            shared = "put it on a file system that every host mounts at the same path"
+            fix = f"it is not sent to workers, so {shared}, or give a URL such as s3://"
         raise HostError(f"{setting}: {host} does not see {path}{problem}; {fix}")
 
 
 def check_peers(own: str, gather: Gather) -> None:
-    """`own` is this worker's IP address. `gather` gives every worker's value, once all have brought theirs."""
-    with socket.create_server((own, 0), family=socket.AF_INET6 if ":" in own else socket.AF_INET, backlog=4096) as door:
-        doors = gather("doors", (socket.gethostname(), door.getsockname()[:2]))
-        others = {address[0]: (host, address) for host, address in doors if address[0] != own}
+    """Refuses a group in which one host cannot connect to another.
+
+    `own` is this worker's IP address. `gather` gives every worker's value, once all have brought theirs.
+    """
+    family = socket.AF_INET6 if ":" in own else socket.AF_INET
+    with socket.create_server((own, 0), family=family, backlog=4096) as server:
+        listeners = gather("listeners", (socket.gethostname(), server.getsockname()[:2]))
+        others = {address[0]: (host, address) for host, address in listeners if address[0] != own}
         # A worker that has died brings nothing to this round, so its silence is never blamed on the network.
-        problems = gather("knocks", _knock(others.values())) if others else []
+        problems = gather("connections", _connection_problem(others.values())) if others else []
     if problem := next(filter(None, problems), None):
         raise HostError(problem)
 
 
-def _knock(doors: Iterable[tuple[str, Address]]) -> str:
-    for host, address in doors:
+def _connection_problem(listeners: Iterable[tuple[str, Address]]) -> str:
+    for host, address in listeners:
         try:
-            socket.create_connection(address, KNOCK_SECONDS).close()
+            socket.create_connection(address, CONNECT_SECONDS).close()
         except OSError as error:
             return (
                 f"{socket.gethostname()} cannot reach {host} at {address[0]}, port {address[1]} "

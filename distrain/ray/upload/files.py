@@ -1,19 +1,17 @@
-"""Which of the user's files travel to another host: code, named inputs, and what git tracks. It imports no Ray."""
+"""Which of the user's files travel to another host: code, named inputs, and what git tracks."""
 
 import contextlib
 import glob
-import io
 import os
 import re
-import zipfile
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
 from distrain import layout
-from distrain.config.mentions import Mention
+from distrain.config.paths import Mention
 from distrain.errors import InputError
 from distrain.installed import PACKAGE
 from distrain.ray.upload.git import is_ignored, tracked_files
@@ -24,7 +22,8 @@ WAS_SENT = os.path.basename(os.path.dirname(PACKAGE)).startswith("_ray_pkg_")  #
 INPUT_BYTES, INPUT_FILES = PORTABLE_BYTES, 5000  # for all inputs together
 CODE_BYTES = 30 * 10**6  # with the inputs, this stays under the 100 MiB that Ray's dashboard takes
 ASSET_BYTES, ASSETS_BYTES, ASSETS_PER_FOLDER = 10**6, 10**7, 100
-_ENTRIES, _SUBFOLDERS = 5000, 100  # a folder with more is data, and listing it could take minutes
+_MAX_ENTRIES, _MAX_SUBFOLDERS = 5000, 100  # a folder with more is data, and listing it could take minutes
+_MAX_CODELESS_DEPTH = 3
 _NEVER = ("__pycache__", "node_modules", "site-packages")
 # A folder with all the names of one of these is a run, a sweep or an environment.
 _FOREIGN = ((layout.METADATA, layout.CONFIG), (layout.SWEEP, layout.CONFIG), ("pyvenv.cfg",), ("conda-meta",))
@@ -32,38 +31,39 @@ _FOREIGN = ((layout.METADATA, layout.CONFIG), (layout.SWEEP, layout.CONFIG), ("p
 
 @dataclass
 class UploadFiles:
-    """`inputs` has the files of each path that travels, and `left` the reason for each that is here but stays.
+    """The files that are chosen to travel: the `code` in `folders`, and the files of each path in `inputs`.
 
-    `near` are the other files in and below the folders of code, and `keys` the key files that a path led to.
+    Of what stays, `refused` has the reason for each path that was named, `nearby` the other files in and below the
+    folders of code, and `key_files` the key files that a path led to.
     """
 
     folders: list[str] = field(default_factory=list)
     code: list[str] = field(default_factory=list)
     inputs: dict[str, list[str]] = field(default_factory=dict)
-    left: dict[str, str] = field(default_factory=dict)
-    near: list[str] = field(default_factory=list)
-    keys: list[str] = field(default_factory=list)
+    refused: dict[str, str] = field(default_factory=dict)
+    nearby: list[str] = field(default_factory=list)
+    key_files: list[str] = field(default_factory=list)
 
     @classmethod
-    def gather(cls, folders: Iterable[str], named: Iterable[Mention]) -> "UploadFiles":
+    def choose(cls, folders: Iterable[str], named: Iterable[Mention]) -> "UploadFiles":
         """`folders` hold code. The path of each of `named` is a file, a folder or a glob."""
-        luggage = cls([folder for folder in dict.fromkeys(folders) if os.path.isdir(folder)])
-        luggage._add_code()
+        upload = cls([folder for folder in dict.fromkeys(folders) if os.path.isdir(folder)])
+        upload._add_code()
         project_paths = []
         # Settings first: where one names the same path as an argument, it is known to be an input.
         for mention in sorted(named, key=lambda each: each.kind == "argument"):
-            if is_url(mention.path) or mention.path in luggage.inputs:
+            if is_url(mention.path) or mention.path in upload.inputs:
                 continue
-            if mention.kind == "argument" and luggage._holds_project(mention.path):
+            if mention.kind == "argument" and upload._holds_project(mention.path):
                 project_paths.append(mention.path)
             else:
-                luggage._add_input(mention.path, is_argument=mention.kind == "argument")
+                upload._add_input(mention.path, is_argument=mention.kind == "argument")
         # `root: .` says where the project is, and not that all in it is an input. It leads to what travels anyway.
         for path in project_paths:
-            if files := [file for file in luggage.files if Path(file).is_relative_to(path)]:
+            if files := [file for file in upload.files if Path(file).is_relative_to(path)]:
                 # One further up, such as /data, may be each host's own: then it is enough that the host has it.
-                luggage.inputs[path] = files if path in luggage.folders else []
-        return luggage
+                upload.inputs[path] = files if path in upload.folders else []
+        return upload
 
     @property
     def files(self) -> list[str]:
@@ -72,9 +72,9 @@ class UploadFiles:
     @property
     def unsent(self) -> list[str]:
         """The files that the code might open, and that stay."""
-        sent, too_large = set(self.files), tuple(path + os.sep for path in self.left)
-        others = [file for file in self.near if not (file + os.sep).startswith(too_large)]
-        return [file for file in dict.fromkeys([*self.keys, *others]) if file not in sent]
+        sent, refused = set(self.files), tuple(path + os.sep for path in self.refused)
+        others = [file for file in self.nearby if not (file + os.sep).startswith(refused)]
+        return [file for file in dict.fromkeys([*self.key_files, *others]) if file not in sent]
 
     def _add_code(self) -> None:
         walks = (_walk(folder, (os.path.realpath(PACKAGE),)) for folder in self.folders)
@@ -85,12 +85,13 @@ class UploadFiles:
                 f"there is {size / 1e6:.0f} MB of code in and below {', '.join(self.folders)}, and at most "
                 f"{CODE_BYTES / 1e6:.0f} MB can be sent to the cluster; move the project into a folder of its own"
             )
-        self.near = [file for listing in listings for file in listing.others[:ASSETS_PER_FOLDER]]
+        self.nearby = [file for listing in listings for file in listing.others[:ASSETS_PER_FOLDER]]
         self.code += _assets(self.folders, listings)
 
     def _add_input(self, path: str, is_argument: bool) -> None:
-        if _is_foreign(path) or _is_foreign(path.rpartition(os.sep + layout.CHECKPOINTS + os.sep)[0] or path):
-            self.left[path] = "it belongs to a run or an environment"
+        run_of_checkpoint = path.rpartition(os.sep + layout.CHECKPOINTS + os.sep)[0]
+        if _is_foreign(path) or (run_of_checkpoint and _is_foreign(run_of_checkpoint)):
+            self.refused[path] = "it belongs to a run or an environment"
             return
         if os.path.isfile(path) and not is_argument:
             files = [path]
@@ -100,7 +101,7 @@ class UploadFiles:
             files = self._without_keys(islice(found, INPUT_FILES + 1))
         wanted = {*files, *(file for taken in self.inputs.values() for file in taken)}
         if len(wanted) > INPUT_FILES or _size(wanted) > INPUT_BYTES:
-            self.left[path] = f"at most {INPUT_BYTES / 1e6:.0f} MB of inputs, in {INPUT_FILES:,} files, are sent"
+            self.refused[path] = f"at most {INPUT_BYTES / 1e6:.0f} MB of inputs, in {INPUT_FILES:,} files, are sent"
         elif files:
             self.inputs[path] = sorted(set(files))
 
@@ -109,7 +110,7 @@ class UploadFiles:
         if len(files) > INPUT_FILES:  # the listing was cut short, and must not come to look whole
             return files
         keys = {file for file in files if not _came_with_job(file) and is_key_file(file)}
-        self.keys += sorted(keys)
+        self.key_files += sorted(keys)
         return [file for file in files if file not in keys]
 
     def _holds_project(self, path: str) -> bool:
@@ -143,11 +144,11 @@ def _is_foreign(folder: str) -> bool:
     return any(all(os.path.exists(os.path.join(folder, name)) for name in names) for names in _FOREIGN)
 
 
-def _entries(folder: str, most: int) -> tuple[list[str], list[str]]:
+def _entries(folder: str, limit: int) -> tuple[list[str], list[str]]:
     """The files and folders in it that could be the user's own work."""
     files, folders = [], []
     with contextlib.suppress(OSError), os.scandir(folder) as entries:
-        for entry in islice(entries, most):
+        for entry in islice(entries, limit):
             if entry.name.startswith(".") or entry.name in _NEVER or not os.access(entry.path, os.R_OK):
                 continue
             if entry.is_file():
@@ -158,7 +159,7 @@ def _entries(folder: str, most: int) -> tuple[list[str], list[str]]:
 
 
 def _below(path: str, is_barred: Callable[[str], bool], above: tuple[str, ...] = ()) -> Iterator[str]:
-    """`is_barred` says which links to folders are not to be followed."""
+    """The files at or below a path. `is_barred` says which links to folders are not to be followed."""
     if os.path.isfile(path):
         yield path
     elif (real := os.path.realpath(path)) not in above and not _is_foreign(path):
@@ -170,26 +171,27 @@ def _below(path: str, is_barred: Callable[[str], bool], above: tuple[str, ...] =
 
 
 class _Listing(NamedTuple):
-    """`barren` are the folders with no Python in them that lead down to this one, and include it."""
+    """A folder's files. `codeless` are the folders with no Python in them that lead down to it, and include it."""
 
     folder: str
     code: list[str]
     others: list[str]
-    barren: tuple[str, ...]
+    codeless: tuple[str, ...]
 
 
-def _walk(folder: str, barred: tuple[str, ...], barren: tuple[str, ...] = ()) -> Iterator[_Listing]:
+def _walk(folder: str, barred: tuple[str, ...], codeless: tuple[str, ...] = ()) -> Iterator[_Listing]:
     """A folder of code and those below it, under every name that links give them. `barred` are real paths."""
     if (real := os.path.realpath(folder)) in barred:
         return
-    files, folders = _entries(folder, _ENTRIES)
+    files, folders = _entries(folder, _MAX_ENTRIES)
     code = [file for file in files if file.endswith(".py")]
-    barren = () if code else (*barren, folder)
-    yield _Listing(folder, code, [file for file in files if not file.endswith(".py")], barren)
-    if code or (len(barren) <= 3 and len(folders) <= _SUBFOLDERS):
+    codeless = () if code else (*codeless, folder)
+    yield _Listing(folder, code, [file for file in files if not file.endswith(".py")], codeless)
+    looks_like_data = not code and (len(codeless) > _MAX_CODELESS_DEPTH or len(folders) > _MAX_SUBFOLDERS)
+    if not looks_like_data:
         for inner in folders:
             if not _is_foreign(inner):
-                yield from _walk(inner, (*barred, real), barren)
+                yield from _walk(inner, (*barred, real), codeless)
 
 
 def _assets(folders: list[str], listings: list[_Listing]) -> list[str]:
@@ -198,20 +200,21 @@ def _assets(folders: list[str], listings: list[_Listing]) -> list[str]:
     A folder with no code goes with all its tracked files or with none: a part of a data set would pass for the whole.
     """
     tracked = tracked_files([*folders, *(each.folder for each in listings if _is_own_repository(each))])
-    lots: dict[str, list[str]] = {}
+    groups: dict[str, list[str]] = {}
     for listing in sorted(listings, key=lambda each: not each.code):
         files = [file for file in listing.others if os.path.realpath(file) in tracked or _came_with_job(file)]
-        top = next((each for each in listing.barren if each not in folders), None)
+        top = next((each for each in listing.codeless if each not in folders), None)
         if top:
-            lots.setdefault(top, []).extend(files)
+            groups.setdefault(top, []).extend(files)
         elif len(files) <= ASSETS_PER_FOLDER:
-            lots |= {file: [file] for file in files}
-    chosen, room = [], ASSETS_BYTES
-    for files in lots.values():
+            groups |= {file: [file] for file in files}
+    chosen, bytes_left = [], ASSETS_BYTES
+    for files in groups.values():
         sizes = list(map(os.path.getsize, files))
-        if len(files) <= ASSETS_PER_FOLDER and max(sizes, default=0) <= ASSET_BYTES and sum(sizes) <= room:
+        are_few_and_small = len(files) <= ASSETS_PER_FOLDER and max(sizes, default=0) <= ASSET_BYTES
+        if are_few_and_small and sum(sizes) <= bytes_left:
             chosen += files
-            room -= sum(sizes)
+            bytes_left -= sum(sizes)
     return chosen
 
 
@@ -225,23 +228,3 @@ def _is_own_repository(listing: _Listing) -> bool:
 def own_files() -> dict[str, str]:
     """distrain itself, by each file's name in an archive."""
     return {os.path.relpath(file, os.path.dirname(PACKAGE)): file for file in _below(PACKAGE, lambda link: False)}
-
-
-def zipped(files: Mapping[str, str | bytes], folders: Iterable[str] = ()) -> bytes:
-    """`files` are paths or contents, by their names in the archive. The same files always give the same bytes."""
-    buffer = io.BytesIO()
-    with zipfile.ZipFile(buffer, "w") as archive:
-        for folder in sorted(set(folders)):
-            entry = zipfile.ZipInfo(f"{folder}/")
-            entry.external_attr = 0o40755 << 16
-            archive.writestr(entry, b"")
-        for name, file in sorted(files.items()):
-            entry = zipfile.ZipInfo(name)
-            is_program = isinstance(file, str) and os.access(file, os.X_OK)
-            entry.external_attr = (0o100700 if is_program else 0o100600) << 16  # a config may hold secrets
-            try:
-                content = file if isinstance(file, bytes) else Path(file).read_bytes()
-            except OSError as error:
-                raise InputError(f"cannot read {file!s}, to send it to the cluster: {error.strerror}") from None
-            archive.writestr(entry, content, zipfile.ZIP_DEFLATED, 1)
-    return buffer.getvalue()

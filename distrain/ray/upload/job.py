@@ -3,29 +3,34 @@
 import contextlib
 import os
 import sys
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 from ray import cloudpickle
 
 from distrain.ray import internals
 from distrain.ray.cluster import worker_checks
-from distrain.ray.upload.package import Arrival, Package, parcel_for
+from distrain.ray.upload.package import LocalCopy, Package, package_for
 from distrain.runs.attempt import Attempt
 from distrain.runs.outcome import Outcome
 
 
 @dataclass(frozen=True)
 class Job:
-    """An attempt, pickled apart because it may hold the user's classes, and where the driver found those."""
+    """An attempt with the driver's import paths, working folder and package of files.
+
+    The attempt is pickled apart: it may hold the user's classes, which a worker can load only once it has the files.
+    """
 
     attempt: bytes
-    parcel: Package | None
-    import_paths: list[str] = field(default_factory=lambda: [os.path.abspath(path) for path in sys.path])
-    folder: str = field(default_factory=os.getcwd)
+    package: Package | None
+    import_paths: list[str]
+    folder: str
 
     @classmethod
     def pack(cls, attempt: Attempt) -> bytes:
-        return bytes(cloudpickle.dumps(cls(cloudpickle.dumps(attempt), parcel_for(attempt.config))))
+        import_paths = [os.path.abspath(path) for path in sys.path]
+        job = cls(cloudpickle.dumps(attempt), package_for(attempt.config), import_paths, os.getcwd())
+        return bytes(cloudpickle.dumps(job))
 
     @staticmethod
     def unpack(packed: bytes) -> "Job":
@@ -33,20 +38,24 @@ class Job:
         return job
 
     def enter(self) -> Attempt:
-        """Returns the attempt with its paths as this host has them."""
-        arrival = self.parcel.open(os.path.join(internals.session_folder(), "distrain")) if self.parcel else Arrival()
+        """Sets this process up as the driver's is. Returns the attempt, with its paths as this host has them."""
+        copy = LocalCopy()
+        if self.package:
+            copy = self.package.unpack(os.path.join(internals.session_folder(), "distrain"))
         # Copies go first: the host may have an older version of the code at the driver's path.
-        sys.path[:0] = [copy for path in self.import_paths if (copy := arrival.folder(path)) != path]
+        sys.path[:0] = [copy.folder(path) for path in self.import_paths if copy.folder(path) != path]
         sys.path += [path for path in self.import_paths if path not in sys.path and os.path.exists(path)]
         with contextlib.suppress(OSError):
-            os.chdir(arrival.folder(self.folder))
+            os.chdir(copy.folder(self.folder))
+
         attempt: Attempt = cloudpickle.loads(self.attempt)
-        if self.parcel:
-            done_with = "init_from" if attempt.checkpoint else None
-            needs = {key: path for key, path in self.parcel.needs.items() if key != done_with}
-            worker_checks.check_inputs(needs, self.parcel.key_files)
-        return replace(attempt, config=arrival.config(attempt.config))
+        if self.package:
+            needs = dict(self.package.needs)
+            if attempt.checkpoint:
+                needs.pop("init_from", None)  # only a run's first step reads it
+            worker_checks.check_inputs(needs, self.package.key_files)
+        return replace(attempt, config=copy.config(attempt.config))
 
     def explained(self, outcome: Outcome) -> Outcome:
         """A failure on this host, with its remedy if it may have come of a file that was not sent."""
-        return self.parcel.explained(outcome) if self.parcel else outcome
+        return self.package.explained(outcome) if self.package else outcome

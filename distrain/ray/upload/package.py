@@ -1,7 +1,10 @@
-"""The user's files on their way from the driver to workers whose hosts may not have them."""
+"""The user's files on their way from the driver to workers whose hosts may not have them.
+
+They go through Ray's object store. In Ray 2.61 a `runtime_env` takes local files only at `ray.init`, which the user or
+a job may have settled already, and is fixed for the life of a worker, which may run trials that need different files.
+"""
 
 import contextlib
-import functools
 import hashlib
 import io
 import os
@@ -10,7 +13,7 @@ import sys
 import tempfile
 import threading
 import zipfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from types import ModuleType
@@ -20,101 +23,207 @@ import ray
 from ray import cloudpickle
 
 from distrain.config.loading import decode, storable
-from distrain.config.mentions import Mention, mentions
+from distrain.config.paths import Mention, mentions, relative_paths, with_paths
 from distrain.config.schema import plain
 from distrain.config.sections.run import Config
+from distrain.errors import InputError
 from distrain.installed import is_users
-from distrain.ray.upload.files import UploadFiles, remedy, zipped
+from distrain.ray.upload.files import UploadFiles, remedy
 from distrain.runs.outcome import Outcome
 from distrain.storage import is_url
+
+Checksums = dict[str, str]  # by each file's path on the driver
 
 
 @dataclass(frozen=True)
 class Package:
-    """Paths are the driver's. `code` and each of `inputs` give a checksum for each file.
+    """A zip archive in the object store, and a list of its files, so that only a host that lacks some fetches it.
 
-    `needs` are the paths, by setting, that the driver has and does not send, and `unsent` other files that the
-    code might open, `key_files` among them. `content` refers to a zip archive, which only a worker that lacks something
-    fetches.
+    Paths are the driver's. `needs` are those, by setting, that the driver has and does not send. `unsent` are other
+    files that the code might open, `key_files` among them.
     """
 
+    name: str
+    archive: Any
     folders: list[str]
-    code: dict[str, str]
-    inputs: dict[str, dict[str, str]]
+    code: Checksums
+    inputs: dict[str, Checksums]
     needs: dict[str, str]
     unsent: list[str]
     key_files: list[str]
-    name: str
-    content: Any
 
-    def open(self, cache: str) -> "Arrival":
-        """What a host has already is used where it is. Anything else is unpacked below the folder `cache`."""
-        inputs = [path for path, files in self.inputs.items() if not _is_here(files, path)]
-        folders = [] if _is_here(self.code) else self.folders
-        copy = os.path.join(cache, self.name)
-        if (inputs or folders) and not os.path.exists(copy):
-            self._unpack(copy, inputs)
-        return Arrival(copy, folders, inputs)
+    @classmethod
+    def build(cls, named: Sequence[Mention]) -> "Package":
+        folders = [os.path.dirname(each.path) for each in named if each.kind == "code"]
+        folders += [os.path.dirname(str(module.__file__)) for module in _users_modules()]
+        upload = UploadFiles.choose(folders, [each for each in named if each.kind != "code"])
+        content = zipped({file.lstrip(os.sep): file for file in upload.files})
+        with zipfile.ZipFile(io.BytesIO(content)) as archive:  # not the files, which may have changed by now
+            sums = {os.sep + name: hashlib.sha256(archive.read(name)).hexdigest() for name in archive.namelist()}
+        return cls(
+            name=hashlib.sha256(content).hexdigest()[:16],
+            archive=ray.put(content),
+            folders=upload.folders,
+            code={file: sums[file] for file in upload.code if file.endswith(".py")},
+            inputs={path: {file: sums[file] for file in files} for path, files in upload.inputs.items()},
+            needs={each.setting: each.path for each in named if _is_needed(each) and each.path not in upload.inputs},
+            unsent=upload.unsent,
+            key_files=upload.key_files,
+        )
+
+    def unpack(self, cache: str) -> "LocalCopy":
+        """What this host has already is used where it is. Anything else is extracted below the folder `cache`."""
+        inputs = [path for path, files in self.inputs.items() if not _has_input(path, files)]
+        lacks_code = not _has_files(self.code)
+        folder = os.path.join(cache, self.name)
+        if (inputs or lacks_code) and not os.path.exists(folder):
+            self._extract(folder, inputs)
+        return LocalCopy(folder, lacks_code, inputs)
 
     def explained(self, outcome: Outcome) -> Outcome:
         """A failure on this host, with its remedy if it may have come of a file that was not sent."""
-        lacking = [file for file in self.unsent if not os.path.exists(file)]
-        advice = "" if "cluster.include" in outcome.message else remedy(outcome.message, lacking)
-        return replace(outcome, message=f"{outcome.message.rstrip()}\n{advice}") if advice else outcome
+        advice = remedy(outcome.message, [file for file in self.unsent if not os.path.exists(file)])
+        if not advice or "cluster.include" in outcome.message:
+            return outcome
+        return replace(outcome, message=f"{outcome.message.rstrip()}\n{advice}")
 
-    def _unpack(self, copy: str, inputs: list[str]) -> None:
-        os.makedirs(os.path.dirname(copy), exist_ok=True)
-        draft = tempfile.mkdtemp(dir=os.path.dirname(copy))
-        with zipfile.ZipFile(io.BytesIO(ray.get(self.content))) as archive:
+    def _extract(self, target: str, inputs: list[str]) -> None:
+        os.makedirs(os.path.dirname(target), exist_ok=True)
+        draft = tempfile.mkdtemp(dir=os.path.dirname(target))
+        with zipfile.ZipFile(io.BytesIO(ray.get(self.archive))) as archive:
             archive.extractall(draft)
-        # A shared folder whose code has been edited since the start still has what was not sent. But a host's stale
-        # files must not join an input.
-        below = {path.removeprefix(draft) for folder in self.folders for path, _, _ in os.walk(draft + folder)}
-        of_inputs = {str(folder) for path in inputs for file in self.inputs[path] for folder in Path(file).parents}
-        for folder in {*self.folders, *below - of_inputs}:
-            with contextlib.suppress(OSError):
-                for name in set(os.listdir(folder)) - set(os.listdir(draft + folder)):
-                    os.symlink(os.path.join(folder, name), os.path.join(draft + folder, name))
+        self._link_hosts_files(draft, inputs)
         try:
-            os.rename(draft, copy)
+            os.rename(draft, target)
         except OSError:
-            if not os.path.exists(copy):  # or another worker on this host was quicker
+            if not os.path.exists(target):  # or another worker on this host was quicker
                 raise
             shutil.rmtree(draft)
 
+    def _link_hosts_files(self, copy: str, inputs: list[str]) -> None:
+        """A shared folder whose code has been edited since the start still has the files that were not sent.
+
+        The folders of `inputs` get no links, since a host's stale files must not join an input.
+        """
+        below = {path.removeprefix(copy) for folder in self.folders for path, _, _ in os.walk(copy + folder)}
+        of_inputs = {str(folder) for path in inputs for file in self.inputs[path] for folder in Path(file).parents}
+        for folder in {*self.folders, *below - of_inputs}:
+            with contextlib.suppress(OSError):
+                for name in set(os.listdir(folder)) - set(os.listdir(copy + folder)):
+                    os.symlink(os.path.join(folder, name), os.path.join(copy + folder, name))
+
 
 @dataclass(frozen=True)
-class Arrival:
-    """`copy` mirrors the driver's file system. It stands in for these `folders` of code and these `inputs`."""
+class LocalCopy:
+    """A package on one host. `top` mirrors the driver's file system, and stands in for what the host lacked."""
 
-    copy: str = ""
-    folders: Sequence[str] = ()
+    top: str = ""
+    is_for_code: bool = False
     inputs: Sequence[str] = ()
 
     def folder(self, path: str) -> str:
         """Where this host has a folder of the driver's that code is imported from, or runs in."""
-        return self.copy + path if self.folders and os.path.isdir(self.copy + path) else path
+        if self.is_for_code and os.path.isdir(self.top + path):
+            return self.top + path
+        return path
 
     def config(self, config: Config) -> Config:
-        if not self.folders and not self.inputs:
+        """The config with its paths as this host has them."""
+        if not self.is_for_code and not self.inputs:
             return config
-        values = plain(config)
-        for mention in mentions(storable(config)):
-            if os.path.isabs(mention.path) and (
-                self.folders if mention.kind == "code" else mention.path in self.inputs
-            ):
-                holder = functools.reduce(lambda outer, name: outer[name], mention.key[:-1], values)
-                if isinstance(path := holder[mention.key[-1]], str | Path):  # and not a class given in Python
-                    holder[mention.key[-1]] = type(path)(f"{self.copy}{path}")
-        place = config.task.place
-        return decode(values, replace(place, key="", base=Path(self.folder(str(place.base)))))
+        stored, place = storable(config), config.task.place
+        root = os.path.abspath(place.base)
+        copied = {mention.key for mention in mentions(stored) if self._stands_in_for(mention)}
+        paths = {key: path for key, path in relative_paths(stored, root).items() if key in copied}
+        values = with_paths(plain(config), paths, self.top + root)
+        return decode(values, replace(place, key="", base=Path(self.folder(root))))
+
+    def _stands_in_for(self, mention: Mention) -> bool:
+        return self.is_for_code if mention.kind == "code" else mention.path in self.inputs
 
 
-def _is_here(files: dict[str, str], path: str = "") -> bool:
+class PackageCache:
+    """Packages by the paths in them. Each is built once, so restarts and later trials run the code as it was."""
+
+    def __init__(self) -> None:
+        self._packages: dict[tuple[Mention, ...], Package] = {}
+        self._lock = threading.Lock()
+
+    def get(self, config: Config) -> Package:
+        named = tuple(filter(_is_path, mentions(storable(config))))
+        with self._lock:
+            if named not in self._packages:
+                self._packages[named] = Package.build(named)
+            return self._packages[named]
+
+
+_caches: list[PackageCache] = []
+
+
+@contextlib.contextmanager
+def uploading() -> Iterator[None]:
+    """A span in which the driver is connected to a cluster that may have other hosts, and so sends its files."""
+    _caches.append(PackageCache())
+    try:
+        yield
+    finally:
+        _caches.pop()
+
+
+def package_for(config: Config) -> Package | None:
+    return _caches[-1].get(config) if _caches else None
+
+
+@contextlib.contextmanager
+def code_by_value() -> Iterator[None]:
+    """Ray Data's tasks get no package, so the user's functions must travel whole and not as names to import."""
+    modules = {module.__name__: module for module in _users_modules()} if _caches else {}
+    registered = cloudpickle.cloudpickle.list_registry_pickle_by_value()
+    with contextlib.ExitStack() as stack:
+        for name, module in modules.items():
+            if name in sys.modules and name not in registered:
+                cloudpickle.register_pickle_by_value(module)
+                stack.callback(cloudpickle.unregister_pickle_by_value, module)
+        yield
+
+
+def zipped(files: Mapping[str, str | bytes], folders: Iterable[str] = ()) -> bytes:
+    """A zip archive of `files`: paths or contents, by their names in it. The same files give the same bytes."""
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w") as archive:
+        for folder in sorted(set(folders)):
+            entry = zipfile.ZipInfo(f"{folder}/")
+            entry.external_attr = 0o40755 << 16
+            archive.writestr(entry, b"")
+        for name, file in sorted(files.items()):
+            entry = zipfile.ZipInfo(name)
+            is_program = isinstance(file, str) and os.access(file, os.X_OK)
+            entry.external_attr = (0o100700 if is_program else 0o100600) << 16  # a config may hold secrets
+            try:
+                content = file if isinstance(file, bytes) else Path(file).read_bytes()
+            except OSError as error:
+                raise InputError(f"cannot read {file!s}, to send it to the cluster: {error.strerror}") from None
+            archive.writestr(entry, content, zipfile.ZIP_DEFLATED, 1)
+    return buffer.getvalue()
+
+
+def _is_path(mention: Mention) -> bool:
+    is_whole = os.path.isabs(mention.path) or is_url(mention.path)
+    return is_whole and (mention.kind != "argument" or os.path.exists(mention.path))
+
+
+def _is_needed(mention: Mention) -> bool:
+    """Whether every host must see it. A folder among the arguments may be a cache, which each host makes for itself."""
+    return mention.kind == "input" or (mention.kind == "argument" and os.path.isfile(mention.path))
+
+
+def _has_input(path: str, files: Checksums) -> bool:
     if os.path.isdir(path) and all(map(os.path.exists, files)):
         return True  # a shared folder, in which the user's code may well be writing
-    if path and not files:
-        return False
+    return bool(files) and _has_files(files)
+
+
+def _has_files(files: Checksums) -> bool:
     return all(_checksum(file) == checksum for file, checksum in files.items())
 
 
@@ -124,72 +233,6 @@ def _checksum(file: str) -> str | None:
             return hashlib.file_digest(content, "sha256").hexdigest()
     except OSError:
         return None
-
-
-class Post:
-    """Packs each set of files once, so that restarts and later trials run the code as it was at the start."""
-
-    def __init__(self) -> None:
-        self._parcels: dict[Any, Package] = {}
-        self._lock = threading.Lock()
-
-    def parcel(self, config: Config) -> Package:
-        found = [each for each in mentions(storable(config)) if os.path.isabs(each.path) or is_url(each.path)]
-        found = [each for each in found if each.kind != "argument" or os.path.exists(each.path)]
-        with self._lock:
-            if (key := tuple(found)) not in self._parcels:
-                self._parcels[key] = _pack(found)
-            return self._parcels[key]
-
-
-_posts: list[Post] = []
-
-
-@contextlib.contextmanager
-def posting() -> Iterator[None]:
-    """For as long as the driver is connected to a cluster that may have other hosts."""
-    _posts.append(Post())
-    try:
-        yield
-    finally:
-        _posts.pop()
-
-
-def parcel_for(config: Config) -> Package | None:
-    return _posts[-1].parcel(config) if _posts else None
-
-
-@contextlib.contextmanager
-def code_by_value() -> Iterator[None]:
-    """Ray Data's tasks get no parcel, so the user's functions must travel whole and not as names to import."""
-    registered = cloudpickle.cloudpickle.list_registry_pickle_by_value()
-    with contextlib.ExitStack() as stack:
-        for module in {each.__name__: each for each in _users_modules()}.values() if _posts else ():
-            if module.__name__ in sys.modules and module.__name__ not in registered:
-                cloudpickle.register_pickle_by_value(module)
-                stack.callback(cloudpickle.unregister_pickle_by_value, module)
-        yield
-
-
-def _pack(found: list[Mention]) -> Package:
-    folders = [os.path.dirname(each.path) for each in found if each.kind == "code"]
-    folders += [os.path.dirname(str(module.__file__)) for module in _users_modules()]
-    luggage = UploadFiles.gather(folders, [each for each in found if each.kind != "code"])
-    # A folder among the arguments may be a cache, which each host makes for itself.
-    needed = [each for each in found if each.kind == "input" or (each.kind == "argument" and os.path.isfile(each.path))]
-    content = zipped({file.lstrip(os.sep): file for file in luggage.files})
-    with zipfile.ZipFile(io.BytesIO(content)) as archive:  # not the files, which may have changed by now
-        sums = {os.sep + name: hashlib.sha256(archive.read(name)).hexdigest() for name in archive.namelist()}
-    return Package(
-        luggage.folders,
-        {file: sums[file] for file in luggage.code if file.endswith(".py")},
-        {path: {file: sums[file] for file in files} for path, files in luggage.inputs.items()},
-        {each.setting: each.path for each in needed if each.path not in luggage.inputs},
-        luggage.unsent,
-        luggage.keys,
-        hashlib.sha256(content).hexdigest()[:16],
-        ray.put(content),
-    )
 
 
 def _users_modules() -> Iterator[ModuleType]:

@@ -1,4 +1,4 @@
-"""The checks that workers make at their start, and the arithmetic of room. No Ray is started."""
+"""The checks that workers make at their start, and the arithmetic of resources. No Ray is started."""
 
 import socket
 import subprocess
@@ -50,7 +50,7 @@ def test_a_peer_that_cannot_be_reached_is_named():
         peer.bind(("127.0.0.2", 0))
 
         def gather(topic, own):
-            return [own, ("gpu7", peer.getsockname()) if topic == "doors" else ""]
+            return [own, ("gpu7", peer.getsockname()) if topic == "listeners" else ""]
 
         with pytest.raises(InputError, match=rf"{HOST} cannot reach gpu7 at 127\.0\.0\.2, port .* any TCP port"):
             worker_checks.check_peers("127.0.0.1", gather)

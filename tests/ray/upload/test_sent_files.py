@@ -75,9 +75,9 @@ def git(folder, *words):
     subprocess.run(["git", "-c", "user.name=a", "-c", "user.email=a@b", *words], cwd=folder, check=True)
 
 
-def gathered(folder):
+def chosen(folder):
     return {
-        name for name in sent(upload_files.UploadFiles.gather([str(folder)], []), folder) if not name.endswith(".py")
+        name for name in sent(upload_files.UploadFiles.choose([str(folder)], []), folder) if not name.endswith(".py")
     }
 
 
@@ -92,18 +92,18 @@ def test_what_git_ignores_stays_in_and_after_a_submodule_or_a_linked_folder(tmp_
         git(folder, "init", "-q")
         git(folder, "add", ".")
         git(folder, "commit", "-qm", "first")
-    assert gathered(project) == {"linked/vocab.txt", "module/vocab.txt", "tasks/vocab.txt"}
+    assert chosen(project) == {"linked/vocab.txt", "module/vocab.txt", "tasks/vocab.txt"}
 
 
 def test_files_beside_code_stay_outside_git_and_where_git_fails(tmp_path):
     write(tmp_path, {"a.py": "", "keys.json": "1", ".gitignore": "keys.json\n"})
-    assert gathered(tmp_path) == set()
+    assert chosen(tmp_path) == set()
     write(tmp_path, {".git": f"gitdir: {tmp_path}/gone"})
-    assert gathered(tmp_path) == set()
+    assert chosen(tmp_path) == set()
     (tmp_path / ".git").unlink()
     git(tmp_path, "init", "-q")
     write(tmp_path, {".git/config": "[torn"})
-    assert gathered(tmp_path) == set()
+    assert chosen(tmp_path) == set()
 
 
 def test_a_tracked_link_sends_its_target_only_if_that_is_tracked_too(tmp_path):
@@ -114,7 +114,7 @@ def test_a_tracked_link_sends_its_target_only_if_that_is_tracked_too(tmp_path):
         (project / name).symlink_to(target)
     git(project, "init", "-q")
     git(project, "add", ".")
-    assert gathered(project) == {"short.txt", "prompts/long.txt"}
+    assert chosen(project) == {"short.txt", "prompts/long.txt"}
 
 
 def test_a_folder_of_code_travels_under_its_own_name_and_under_a_links(tmp_path):
@@ -124,7 +124,7 @@ def test_a_folder_of_code_travels_under_its_own_name_and_under_a_links(tmp_path)
     git(tmp_path, "init", "-q")
     git(tmp_path, "add", ".")
     inner = {f"{folder}/{name}" for folder in ("latest", "v2") for name in ("model.py", "vocab.txt")}
-    assert sent(upload_files.UploadFiles.gather([str(tmp_path)], []), tmp_path) == {"a.py", *inner}
+    assert sent(upload_files.UploadFiles.choose([str(tmp_path)], []), tmp_path) == {"a.py", *inner}
 
 
 def test_a_subfolder_of_a_repository_sends_what_is_tracked_in_it(tmp_path):
@@ -134,7 +134,7 @@ def test_a_subfolder_of_a_repository_sends_what_is_tracked_in_it(tmp_path):
     write(tmp_path, {"p/top.txt": "untracked", "way/in": ""})
     (tmp_path / "p/gone.txt").unlink()
     (tmp_path / "way/p").symlink_to("../p")
-    assert gathered(tmp_path / "p") == gathered(tmp_path / "way/p") == {"vocab é.txt"}
+    assert chosen(tmp_path / "p") == chosen(tmp_path / "way/p") == {"vocab é.txt"}
 
 
 @pytest.mark.parametrize(
@@ -156,10 +156,10 @@ def test_a_key_is_told_from_a_certificate_and_from_text_that_quotes_one(tmp_path
 PRIVATE = {"id_rsa": "1", "kaggle.json": "1", "renamed.json": '{"private_key": "-----BEGIN PRIVATE KEY-----"}'}
 
 
-def sent_both_ways(project, post, *overrides):
+def sent_both_ways(project, packages, *overrides):
     """The names that `submit` sends, and those that a driver sends to its workers."""
-    packed = post.parcel(preflight.check_code(load_config(project.config, overrides)))
-    names = [os.sep + name for name in zipfile.ZipFile(io.BytesIO(packed.content)).namelist()]
+    packed = packages.get(preflight.check_code(load_config(project.config, overrides)))
+    names = [os.sep + name for name in zipfile.ZipFile(io.BytesIO(packed.archive)).namelist()]
     by_driver = {os.path.relpath(name, project.folder) for name in names if name.startswith(str(project.folder.parent))}
     return sent(bundle(str(project.config), overrides), project.folder) - {"run.yaml"}, by_driver
 
@@ -170,30 +170,30 @@ def with_path_argument(folder, path, **config):
 
 
 @pytest.mark.parametrize("path", [".", "..", "../p", "itself", *PRIVATE])
-def test_an_argument_that_names_the_project_or_a_key_file_sends_neither(post, tmp_path, path):
+def test_an_argument_that_names_the_project_or_a_key_file_sends_neither(packages, tmp_path, path):
     project = with_path_argument(tmp_path / "p", path)
     write(project.folder, PRIVATE | {"diary.txt": "1", "../beside.txt": "1"})
     (project.folder / "itself").symlink_to(".")
-    assert sent_both_ways(project, post) == ({"samples.py", "t.parquet"},) * 2
+    assert sent_both_ways(project, packages) == ({"samples.py", "t.parquet"},) * 2
 
 
-def test_an_argument_that_names_the_project_leads_a_worker_to_what_was_sent(post, tmp_path):
+def test_an_argument_that_names_the_project_leads_a_worker_to_what_was_sent(packages, tmp_path):
     project = with_path_argument(tmp_path / "p", ".", cluster={"include": "vocab.txt"})
     write(project.folder, {"vocab.txt": "1", "diary.txt": "1"})
     config = preflight.check_code(load_config(project.config))
-    packed = post.parcel(config)
+    packed = packages.get(config)
     shutil.rmtree(project.folder)
-    arrived = packed.open(str(tmp_path / "shelf")).config(config)
+    arrived = packed.unpack(str(tmp_path / "copies")).config(config)
     assert set(os.listdir(arrived.task.args["notes"])) == {"samples.py", "t.parquet", "vocab.txt"}
 
 
 @pytest.mark.parametrize(("path", "is_on_host"), [("/", True), ("..", True), ("..", False)])
-def test_a_folder_above_the_project_is_the_hosts_own_if_it_has_one(post, tmp_path, path, is_on_host):
+def test_a_folder_above_the_project_is_the_hosts_own_if_it_has_one(packages, tmp_path, path, is_on_host):
     project = with_path_argument(tmp_path / "data" / "p", path)
     config = preflight.check_code(load_config(project.config))
-    packed = post.parcel(config)
+    packed = packages.get(config)
     shutil.rmtree(project.folder if is_on_host else project.folder.parent)
-    arrived = packed.open(str(tmp_path / "shelf")).config(config).task.args["notes"]
+    arrived = packed.unpack(str(tmp_path / "copies")).config(config).task.args["notes"]
     assert os.path.isdir(arrived) and (arrived == config.task.args["notes"]) == is_on_host
 
 
@@ -202,25 +202,25 @@ def test_a_tracked_folder_of_data_is_never_sent_in_part(tmp_path):
     write(tmp_path, {"images/dog/1.png": "1" * (upload_files.ASSET_BYTES + 1)})
     git(tmp_path, "init", "-q")
     git(tmp_path, "add", ".")
-    assert gathered(tmp_path) == {"prompts/en/a.txt"}
+    assert chosen(tmp_path) == {"prompts/en/a.txt"}
 
 
-def test_a_named_folder_goes_without_its_key_files_unless_each_is_included(post, tmp_path, monkeypatch):
+def test_a_named_folder_goes_without_its_key_files_unless_each_is_included(packages, tmp_path, monkeypatch):
     project = with_path_argument(tmp_path / "p", "assets")
     monkeypatch.chdir(project.folder)
     write(project.folder / "assets", PRIVATE | {"tokens.txt": "1", "tokenizer.json": "1", "../diary.txt": "1"})
     (project.folder / "assets" / "up").symlink_to("..")
     (project.folder / "assets" / "harmless").symlink_to("id_rsa")
     wanted = {"samples.py", "t.parquet", "assets/tokens.txt", "assets/tokenizer.json"}
-    assert sent_both_ways(project, post) == (wanted,) * 2
+    assert sent_both_ways(project, packages) == (wanted,) * 2
     assert "assets/id_rsa looks like a key file" in " ".join(bundle("run.yaml", []).notes)
-    assert sent_both_ways(project, post, "cluster.include=assets/id_rsa") == (wanted | {"assets/id_rsa"},) * 2
+    assert sent_both_ways(project, packages, "cluster.include=assets/id_rsa") == (wanted | {"assets/id_rsa"},) * 2
 
 
-def test_a_worker_that_lacks_a_file_names_cluster_include(post, tmp_path):
+def test_a_worker_that_lacks_a_file_names_cluster_include(packages, tmp_path):
     project = with_path_argument(tmp_path / "p", "id_rsa")
     write(project.folder, PRIVATE | {"vocab.txt": "1"})
-    packed = post.parcel(preflight.check_code(load_config(project.config)))
+    packed = packages.get(preflight.check_code(load_config(project.config)))
     shutil.rmtree(project.folder)
     with pytest.raises(distrain.InputError, match=r"task\.notes: .* only if cluster\.include names it"):
         check_inputs(packed.needs, packed.key_files)
@@ -234,7 +234,7 @@ def test_a_jobs_driver_passes_on_what_submit_sent(tmp_path, monkeypatch):
     write(tmp_path, dict.fromkeys(["job/files/a.py", "job/files/vocab.txt", "own/b.py", "own/diary.txt"], "1"))
     monkeypatch.setattr(upload_files, "WAS_SENT", True)
     monkeypatch.setattr(upload_files, "PACKAGE", str(tmp_path / "job" / "distrain"))
-    assert gathered(tmp_path) == {"job/files/vocab.txt"}
+    assert chosen(tmp_path) == {"job/files/vocab.txt"}
 
 
 def test_a_table_in_a_typed_search_space_is_sent_from_where_a_trial_looks_for_it(tmp_path, monkeypatch):
@@ -315,69 +315,69 @@ def test_an_override_that_a_job_would_ignore_is_refused(override):
 
 
 @pytest.fixture
-def post(monkeypatch):
+def packages(monkeypatch):
     """With the archive itself in place of Ray's reference to it."""
     monkeypatch.setattr(ray, "put", lambda content: content)
     monkeypatch.setattr(ray, "get", lambda content: content)
-    return package.Post()
+    return package.PackageCache()
 
 
-def test_a_worker_uses_shared_files_where_they_are(post, tmp_path):
+def test_a_worker_uses_shared_files_where_they_are(packages, tmp_path):
     config = load_config(Project(tmp_path / "p", **LEVEL).table(v=[1.0]).config)
-    assert post.parcel(config).open(str(tmp_path / "shelf")).config(config) is config
-    assert not (tmp_path / "shelf").exists()
+    assert packages.get(config).unpack(str(tmp_path / "copies")).config(config) is config
+    assert not (tmp_path / "copies").exists()
 
 
-def test_a_worker_with_other_code_at_that_path_gets_the_drivers(post, tmp_path):
+def test_a_worker_with_other_code_at_that_path_gets_the_drivers(packages, tmp_path):
     project = Project(tmp_path / "p", **LEVEL).table(v=[1.0])
     write(project.folder, {"images/1.png": "not sent"})
     config, original = load_config(project.config), (project.folder / "samples.py").read_text()
-    post.parcel(config)
+    packages.get(config)
     (project.folder / "samples.py").write_text("edited since the start")
-    arrived = post.parcel(config).open(str(tmp_path / "shelf")).config(config)
+    arrived = packages.get(config).unpack(str(tmp_path / "copies")).config(config)
     code = type(tmp_path)(arrived.task.use.rpartition(":")[0])
     assert code.read_text() == original and (code.parent / "images" / "1.png").read_text() == "not sent"
     assert (arrived.data, arrived.dir) == (config.data, config.dir)
 
 
-def test_after_an_edit_a_worker_still_finds_its_hosts_files_in_folders_that_were_sent_in_part(post, tmp_path):
+def test_after_an_edit_a_worker_still_finds_its_hosts_files_in_folders_that_were_sent_in_part(packages, tmp_path):
     project = Project(tmp_path / "p", **LEVEL).table(v=[1.0])
     write(project.folder, {"images/README.md": "", "lib/a.py": ""})
     git(project.folder, "init", "-q")
     git(project.folder, "add", ".")
     write(project.folder, {"images/1.png": "not sent", "lib/vocab.txt": "not sent"})
-    packed = post.parcel(load_config(project.config))
+    packed = packages.get(load_config(project.config))
     (project.folder / "samples.py").write_text("edited since the start")
-    copy = type(tmp_path)(packed.open(str(tmp_path / "shelf")).folder(str(project.folder)))
+    copy = type(tmp_path)(packed.unpack(str(tmp_path / "copies")).folder(str(project.folder)))
     assert copy != project.folder
     assert (copy / "images/1.png").read_text() == (copy / "lib/vocab.txt").read_text() == "not sent"
 
 
-def test_a_hosts_own_files_do_not_join_an_input_that_was_sent(post, tmp_path):
+def test_a_hosts_own_files_do_not_join_an_input_that_was_sent(packages, tmp_path):
     project = with_path_argument(tmp_path / "p", "texts")
     write(project.folder, {"texts/en/new.txt": "1"})
     config = preflight.check_code(load_config(project.config))
-    packed = post.parcel(config)
+    packed = packages.get(config)
     (project.folder / "texts/en/new.txt").rename(project.folder / "texts/en/stale.txt")
-    arrived = packed.open(str(tmp_path / "shelf")).config(config).task.args["notes"]
+    arrived = packed.unpack(str(tmp_path / "copies")).config(config).task.args["notes"]
     assert os.listdir(os.path.join(arrived, "en")) == ["new.txt"]
 
 
-def test_a_worker_finds_what_the_driver_prepared_from_a_table_that_was_sent(post, tmp_path):
+def test_a_worker_finds_what_the_driver_prepared_from_a_table_that_was_sent(packages, tmp_path):
     project = Project(tmp_path / "p", **LEVEL | {"data": {"train": "t.csv"}})
     write(project.folder, {"t.csv": "v\n" + "".join(f"{row}.25\n" for row in range(200_000))})
     config, cache = preflight.check_code(load_config(project.config)), Location(str(tmp_path / "cache"))
     data.prepare(config, cache)
-    packed, expected = post.parcel(config), data.open_train(config, cache)
+    packed, expected = packages.get(config), data.open_train(config, cache)
     assert cache.names(), "this table is long enough to be converted"
     shutil.rmtree(project.folder)
-    found = data.open_train(packed.open(str(tmp_path / "shelf")).config(config), cache)
+    found = data.open_train(packed.unpack(str(tmp_path / "copies")).config(config), cache)
     assert (found.rows, found.fingerprint) == (200_000, expected.fingerprint)
 
 
-def test_what_is_not_sent_is_asked_of_each_worker(post, tmp_path, monkeypatch):
+def test_what_is_not_sent_is_asked_of_each_worker(packages, tmp_path, monkeypatch):
     monkeypatch.setattr(upload_files, "INPUT_BYTES", 10)
     tables = {"train": "t.parquet", "valid": "s3://bucket/valid"}
     project = Project(tmp_path, **LEVEL | {"data": tables}).table(v=[1.0])
-    needs = post.parcel(load_config(project.config)).needs
+    needs = packages.get(load_config(project.config)).needs
     assert needs == {"data.train": str(tmp_path / "t.parquet"), "data.valid": "s3://bucket/valid"}
