@@ -14,8 +14,8 @@ from distrain.checking.resume import Afresh, check_resume
 from distrain.checking.split import check_split
 from distrain.config.formulas import with_derived
 from distrain.config.references import Use
-from distrain.config.relocation import on_the_side
 from distrain.config.sections.run import Config, Validate
+from distrain.config.throwaway import for_throwaway_run
 from distrain.data.loading.functions import building
 from distrain.engine.metrics.loss_outputs import LossOutputs
 from distrain.engine.metrics.torchmetrics import TorchMetrics
@@ -36,7 +36,7 @@ def check(config: Config, base: str) -> list[Finding]:
     with tempfile.TemporaryDirectory(prefix="distrain-check-") as scratch, building(config.seed):
         fitting = config.micro_batch_size if isinstance(config.micro_batch_size, int) else MAX_ROWS
         rows = max(min(config.batch_size, fitting, MAX_ROWS), 4)
-        config = preflight.check(replace(on_the_side(config, scratch), compile=False))
+        config = preflight.check(replace(for_throwaway_run(config, scratch), compile=False))
         if data.needs_ray(config):
             raise InputError("data: `check` runs without Ray; for it, give a sample as data.train=FILE data.valid=FILE")
         cache, device = Location(scratch) / layout.PREPARED, pick_device(config.cluster)

@@ -7,8 +7,8 @@ from dataclasses import replace
 from typing import Any
 
 from distrain.config.overrides import check_evaluation, check_placement
-from distrain.config.relocation import on_the_side
 from distrain.config.sections.run import Config
+from distrain.config.throwaway import for_throwaway_run
 from distrain.console.progress import Console
 from distrain.errors import InputError
 from distrain.launch import preflight, torchrun, training
@@ -72,5 +72,5 @@ def _for_validation(config: Config, weights: str) -> Config:
         first = next(iter(data.valid.values())) if isinstance(data.valid, dict) else data.valid
         data = replace(data, train=first, weights=None, group_by_length=None, exclude=None)
     # A checkpoint's weights are the averaged ones already.
-    config = replace(on_the_side(config, str(folder)), ema=None, init_from=weights)
+    config = replace(for_throwaway_run(config, str(folder)), ema=None, init_from=weights)
     return replace(config, data=replace(data, drop_last=False), callbacks=[])
