@@ -2,14 +2,14 @@
 
 import contextlib
 import socket
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from importlib import metadata
 from typing import Any
 
-from distrain.errors import HostError, InputError
+from distrain.errors import HostError
 from distrain.ray.upload.files import WAS_SENT
 from distrain.runs import lease
-from distrain.storage import Location, is_url, split_glob
+from distrain.storage import Location
 
 Address = tuple[str, int]
 Gather = Callable[[str, Any], list[Any]]
@@ -45,26 +45,6 @@ def fault_of_host(drivers: Mapping[str, str], folder: Location, token: str) -> s
     except HostError as error:
         return str(error)
     return ""
-
-
-def check_inputs(needs: Mapping[str, str], key_files: Collection[str] = ()) -> None:
-    """Refuses a host that does not see one of `needs`: paths and URLs, by setting. `key_files` were kept back."""
-    host = socket.gethostname()
-    for setting, path in needs.items():
-        problem = ""
-        try:
-            if split_glob(path)[0].exists():
-                continue
-        except (OSError, InputError) as error:
-            problem = f" ({error})"
-        if path in key_files:
-            fix = "a key file is sent only if cluster.include names it, so do that, or put it on every host"
-        elif is_url(path):
-            fix = "give every host the driver's credentials"
-        else:
-            shared = "put it on a file system that every host mounts at the same path"
-            fix = f"it is not sent to workers, so {shared}, or give a URL such as s3://"
-        raise HostError(f"{setting}: {host} does not see {path}{problem}; {fix}")
 
 
 def check_peers(own: str, gather: Gather) -> None:

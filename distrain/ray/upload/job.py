@@ -8,8 +8,7 @@ from dataclasses import dataclass, replace
 from ray import cloudpickle
 
 from distrain.ray import internals
-from distrain.ray.cluster import worker_checks
-from distrain.ray.upload.package import LocalCopy, Package, package_for
+from distrain.ray.upload.package import LocalCopy, Package, check_inputs, package_for
 from distrain.runs.attempt import Attempt
 from distrain.runs.outcome import Outcome
 
@@ -53,7 +52,7 @@ class Job:
             needs = dict(self.package.needs)
             if attempt.checkpoint:
                 needs.pop("init_from", None)  # only a run's first step reads it
-            worker_checks.check_inputs(needs, self.package.key_files)
+            check_inputs(needs, self.package.key_files)
         return replace(attempt, config=copy.config(attempt.config))
 
     def explained(self, outcome: Outcome) -> Outcome:

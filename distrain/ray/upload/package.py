@@ -9,11 +9,12 @@ import hashlib
 import io
 import os
 import shutil
+import socket
 import sys
 import tempfile
 import threading
 import zipfile
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from types import ModuleType
@@ -26,11 +27,11 @@ from distrain.config.loading import decode, storable
 from distrain.config.paths import Mention, mentions, relative_paths, with_paths
 from distrain.config.schema import plain
 from distrain.config.sections.run import Config
-from distrain.errors import InputError
+from distrain.errors import HostError, InputError
 from distrain.installed import is_users
 from distrain.ray.upload.files import UploadFiles, remedy
 from distrain.runs.outcome import Outcome
-from distrain.storage import is_url
+from distrain.storage import is_url, split_glob
 
 Checksums = dict[str, str]  # by each file's path on the driver
 
@@ -185,6 +186,26 @@ def code_by_value() -> Iterator[None]:
                 cloudpickle.register_pickle_by_value(module)
                 stack.callback(cloudpickle.unregister_pickle_by_value, module)
         yield
+
+
+def check_inputs(needs: Mapping[str, str], key_files: Collection[str] = ()) -> None:
+    """Refuses a host that does not see one of `needs`: paths and URLs, by setting. `key_files` were kept back."""
+    host = socket.gethostname()
+    for setting, path in needs.items():
+        problem = ""
+        try:
+            if split_glob(path)[0].exists():
+                continue
+        except (OSError, InputError) as error:
+            problem = f" ({error})"
+        if path in key_files:
+            fix = "a key file is sent only if cluster.include names it, so do that, or put it on every host"
+        elif is_url(path):
+            fix = "give every host the driver's credentials"
+        else:
+            shared = "put it on a file system that every host mounts at the same path"
+            fix = f"it is not sent to workers, so {shared}, or give a URL such as s3://"
+        raise HostError(f"{setting}: {host} does not see {path}{problem}; {fix}")
 
 
 def zipped(files: Mapping[str, str | bytes], folders: Iterable[str] = ()) -> bytes:

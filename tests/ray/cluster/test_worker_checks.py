@@ -29,21 +29,6 @@ def test_a_missing_torch_can_be_reported(monkeypatch):
     subprocess.run([sys.executable, "-c", f"import sys; sys.modules['torch'] = None; import {modules}"], check=True)
 
 
-def test_data_that_a_host_lacks_is_named(tmp_path):
-    worker_checks.check_inputs({"data.train": str(tmp_path / "**" / "*.parquet"), "data.valid": str(tmp_path)})
-    with pytest.raises(InputError, match=f"data.valid: {HOST} does not see .*/gone/.*every host mounts"):
-        worker_checks.check_inputs({"data.valid": str(tmp_path / "gone" / "*.parquet")})
-
-
-def test_data_in_an_object_store_is_looked_for_too(s3):
-    from distrain.storage import Location
-
-    Location(f"{s3}/table/part-0.csv").write(b"v\n1\n")
-    worker_checks.check_inputs({"data.train": f"{s3}/table", "data.valid": f"{s3}/table/*.csv"})
-    with pytest.raises(InputError, match=f"data.train: {HOST} does not see s3://"):
-        worker_checks.check_inputs({"data.train": f"{s3}/other"})
-
-
 @pytest.mark.skipif(sys.platform != "linux", reason="needs a second loopback address")
 def test_a_peer_that_cannot_be_reached_is_named():
     with socket.socket() as peer:

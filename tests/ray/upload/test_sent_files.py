@@ -3,6 +3,7 @@
 import io
 import os
 import shutil
+import socket
 import subprocess
 import sys
 import zipfile
@@ -15,7 +16,6 @@ import distrain
 from distrain import data
 from distrain.config.loading import load_config
 from distrain.launch import preflight
-from distrain.ray.cluster.worker_checks import check_inputs
 from distrain.ray.jobs.bundle import bundle
 from distrain.ray.upload import files as upload_files
 from distrain.ray.upload import package
@@ -23,6 +23,7 @@ from distrain.ray.upload.key_files import is_key_file
 from distrain.runs.outcome import Outcome
 from distrain.storage import Location
 
+HOST = socket.gethostname()
 LEVEL = {"task": "samples.py:Level", "data": {"train": "t.parquet"}, "steps": 2, "batch_size": 2}
 SCALED = """
 from pathlib import Path
@@ -223,7 +224,7 @@ def test_a_worker_that_lacks_a_file_names_cluster_include(packages, tmp_path):
     packed = packages.get(preflight.check_code(load_config(project.config)))
     shutil.rmtree(project.folder)
     with pytest.raises(distrain.InputError, match=r"task\.notes: .* only if cluster\.include names it"):
-        check_inputs(packed.needs, packed.key_files)
+        package.check_inputs(packed.needs, packed.key_files)
     said = packed.explained(Outcome.crash(OSError("Can't load 'vocab.txt'."))).message
     assert f"{project.folder}/vocab.txt. To send a file, name it in cluster.include" in said
     assert "cluster.include" in packed.explained(Outcome.crash(FileNotFoundError(".hidden"))).message
@@ -381,3 +382,16 @@ def test_what_is_not_sent_is_asked_of_each_worker(packages, tmp_path, monkeypatc
     project = Project(tmp_path, **LEVEL | {"data": tables}).table(v=[1.0])
     needs = packages.get(load_config(project.config)).needs
     assert needs == {"data.train": str(tmp_path / "t.parquet"), "data.valid": "s3://bucket/valid"}
+
+
+def test_data_that_a_host_lacks_is_named(tmp_path):
+    package.check_inputs({"data.train": str(tmp_path / "**" / "*.parquet"), "data.valid": str(tmp_path)})
+    with pytest.raises(distrain.InputError, match=f"data.valid: {HOST} does not see .*/gone/.*every host mounts"):
+        package.check_inputs({"data.valid": str(tmp_path / "gone" / "*.parquet")})
+
+
+def test_data_in_an_object_store_is_looked_for_too(s3):
+    Location(f"{s3}/table/part-0.csv").write(b"v\n1\n")
+    package.check_inputs({"data.train": f"{s3}/table", "data.valid": f"{s3}/table/*.csv"})
+    with pytest.raises(distrain.InputError, match=f"data.train: {HOST} does not see s3://"):
+        package.check_inputs({"data.train": f"{s3}/other"})
