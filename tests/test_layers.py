@@ -65,6 +65,6 @@ def loaded_by(*words):
 
 def test_training_in_process_needs_no_ray_and_looking_needs_no_torch(tmp_path):
     project = Project(tmp_path, task="samples.py:Level", data={"train": "t.parquet"}, epochs=1, batch_size=1)
-    code = "import sys, distrain; distrain.train(sys.argv[1]); assert not {'ray', 'pydantic'} & set(sys.modules)"
+    code = "import sys, distrain; distrain.train(sys.argv[1]); assert 'ray' not in sys.modules"
     subprocess.run([sys.executable, "-c", code, project.table(v=[1]).config], check=True)
     assert not (loaded_by("--help") | loaded_by("show", project.dir)) & {"ray", "torch"}

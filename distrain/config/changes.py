@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from distrain.config.schema import is_section, settings_of, split_optional
+from distrain.config.schema import settings_of
 from distrain.config.sections.run import Config
 from distrain.redaction import MASK, WITHHELD, redacted
 
@@ -27,38 +27,44 @@ class Change(NamedTuple):
 
 def may_change(key: str) -> bool:
     """Whether the setting, or a section around it, is declared free to change on resume."""
-    section: Any = Config
+    settings = settings_of(Config)
     for name in key.split("."):
-        if not is_section(section) or name not in settings_of(section):
-            break
-        _, hint, declared = settings_of(section)[name]
-        if declared.may_change:
+        if name not in settings:
+            return False
+        if settings[name].may_change:
             return True
-        section = split_optional(hint)[0]
+        settings = settings_of(settings[name].hint)
     return False
 
 
 def differences(old: Any, new: Any, key: str = "") -> Iterator[Change]:
-    """Between two stored configs."""
-    if isinstance(old, dict) and isinstance(new, dict) and key != "accumulate" and not key.startswith("tune.space."):
-        if key in ("optimizers", "data.valid") and "use" not in old and list(old) != list(new):
-            yield Change(key, list(old), list(new))  # their order has a meaning
-            return
-        for name in {**old, **new}:
-            inner = f"{key}.{name}" if key else str(name)
-            if (name in old) != (name in new) and old.get(name) is None and new.get(name) is None:
-                # An argument that is left out takes its default, which need not be None.
-                yield Change(inner, *("null" if name in each else None for each in (old, new)))
-            yield from differences(old.get(name), new.get(name), inner)
-    elif _are_lists_of_mappings(old, new):
-        for index, (one, other) in enumerate(zip(old, new, strict=True)):
-            yield from differences(one, other, f"{key}.{index}")
-    elif key == "accumulate":
+    """The changes between two stored configs, or between their values at `key`."""
+    is_compared_whole = key.startswith("tune.space.")
+    if key == "accumulate":
         old, new = ({0: 1} | (each if isinstance(each, dict) else {0: each}) for each in (old, new))
         if old != new:
             yield Change(key, old, new)
+    elif isinstance(old, dict) and isinstance(new, dict) and not is_compared_whole:
+        yield from _differences_of_mappings(old, new, key)
+    elif _are_lists_of_mappings(old, new):
+        for index, (one, other) in enumerate(zip(old, new, strict=True)):
+            yield from differences(one, other, f"{key}.{index}")
     elif old != new and repr(old) != repr(new):  # NaN equals itself here
         yield Change(key, old, new)
+
+
+def _differences_of_mappings(old: dict[Any, Any], new: dict[Any, Any], key: str) -> Iterator[Change]:
+    order_matters = key in ("optimizers", "data.valid") and "use" not in old
+    if order_matters and list(old) != list(new):
+        yield Change(key, list(old), list(new))
+        return
+    for name in old | new:
+        inner = f"{key}.{name}" if key else str(name)
+        # An argument that is left out takes its default, which need not be None.
+        is_null_against_unset = (name in old) != (name in new) and old.get(name) is None and new.get(name) is None
+        if is_null_against_unset:
+            yield Change(inner, "null" if name in old else None, "null" if name in new else None)
+        yield from differences(old.get(name), new.get(name), inner)
 
 
 def _are_lists_of_mappings(old: Any, new: Any) -> bool:
@@ -67,7 +73,7 @@ def _are_lists_of_mappings(old: Any, new: Any) -> bool:
 
 
 def redacted_differences(old: Any, new: Any) -> list[Change]:
-    """With every secret masked. Where one was replaced, added or taken away, both sides are only the mask."""
+    """The changes with every secret masked. Where one was replaced, added or removed, both sides are the mask."""
     shown = {change.key: change for change in differences(redacted(old), redacted(new))}
     found = []
     for change in differences(old, new):

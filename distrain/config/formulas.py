@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from distrain.config.schema import Place, describe
+from distrain.config.schema import Place, Readable, describe
 
 MAX_LENGTH = 200
 _FUNCTIONS: dict[str, Callable[..., float]] = {
@@ -29,9 +29,9 @@ _OPERATORS: dict[type, Callable[..., float]] = {
 }
 
 
-def _work_out(node: ast.AST, value_of: Callable[[str], float], apply: Callable[..., float]) -> float:
+def _evaluate(node: ast.AST, value_of: Callable[[str], float]) -> float:
     def of(inner: ast.AST) -> float:
-        return _work_out(inner, value_of, apply)
+        return _evaluate(inner, value_of)
 
     match node:
         case ast.Constant(value=str(name)) | ast.Name(id=name):
@@ -39,12 +39,13 @@ def _work_out(node: ast.AST, value_of: Callable[[str], float], apply: Callable[.
         case ast.Constant(value=int(number) | float(number)):
             return float(number)
         case ast.BinOp(left, op, right) if type(op) in _OPERATORS:
-            return apply(_OPERATORS[type(op)], of(left), of(right))
+            return _apply(_OPERATORS[type(op)], of(left), of(right))
         case ast.UnaryOp(op, operand) if type(op) in _OPERATORS:
-            return apply(_OPERATORS[type(op)], of(operand))
+            return _apply(_OPERATORS[type(op)], of(operand))
         case ast.Call(ast.Name(id=name), arguments, []) if name in _FUNCTIONS:
-            if len(arguments) == 1 + (name in ("min", "max")):
-                return apply(_FUNCTIONS[name], *map(of, arguments))
+            arity = 2 if name in ("min", "max") else 1
+            if len(arguments) == arity:
+                return _apply(_FUNCTIONS[name], *map(of, arguments))
     raise SyntaxError(f"it cannot contain {ast.unparse(node)}")
 
 
@@ -56,8 +57,10 @@ def _apply(function: Callable[..., float], *values: float) -> float:
 
 
 @dataclass(frozen=True)
-class Formula:
-    """`names` are the metrics that it needs. One that is not an identifier is written in quotes."""
+class Formula(Readable):
+    """Arithmetic on the metrics `names`. A name that is not an identifier is written in quotes."""
+
+    KIND = "formula"
 
     text: str
     names: tuple[str, ...]
@@ -70,7 +73,7 @@ class Formula:
             )
         names: dict[str, float] = {}
         try:
-            _work_out(ast.parse(value.strip(), mode="eval").body, lambda name: names.setdefault(name, 0), _apply)
+            _evaluate(ast.parse(value.strip(), mode="eval").body, lambda name: names.setdefault(name, 0))
         except (SyntaxError, ValueError) as error:
             allowed = f"metrics' names, numbers, + - * / ** and {', '.join(_FUNCTIONS)}"
             place.fail(f"{getattr(error, 'msg', error)}; a formula has {allowed}")
@@ -85,5 +88,5 @@ def with_derived(means: Mapping[str, float], formulas: Mapping[str, Formula]) ->
     found = dict(means)
     for name, formula in formulas.items():
         if all(needed in found for needed in formula.names):
-            found[name] = _work_out(ast.parse(formula.text, mode="eval").body, found.__getitem__, _apply)
+            found[name] = _evaluate(ast.parse(formula.text, mode="eval").body, found.__getitem__)
     return found

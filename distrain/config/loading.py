@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from distrain.config import text
+from distrain.config.decoding import read_value
 from distrain.config.direction import lower_is_better
 from distrain.config.references import Use, name_of, stand_in
-from distrain.config.schema import Place, describe, is_section, plain, read_section, settings_of
+from distrain.config.schema import Place, Section, describe, plain
 from distrain.config.sections.run import Config
 from distrain.errors import InputError
 from distrain.redaction import is_secret, register
@@ -19,44 +20,49 @@ Overrides = Iterable[str] | Mapping[str, Any]
 
 
 def load_config(given: Given, overrides: Overrides = ()) -> Config:
-    """Imports none of the user's code."""
+    """A checked config with its overrides applied and its `dir` filled in. This imports none of the user's code."""
     if isinstance(given, str | os.PathLike):
         file = Path(os.path.expanduser(given))
         values, place, name = text.read_file(file), Place(file=str(file), base=file.absolute().parent), file.stem
     else:
         values, place, name = given, Place(), None
     config = decode(values, place, overrides)
-    return config if config.dir else replace(config, dir=str(Path.cwd() / "runs" / (name or config.task.name.lower())))
+    if config.dir:
+        return config
+    return replace(config, dir=str(Path.cwd() / "runs" / (name or config.task.name.lower())))
 
 
 def decode(values: Any, place: Place, overrides: Overrides = ()) -> Config:
+    """A checked config from values that were written at `place`."""
     try:
         values = plain(values)
     except RecursionError:
         place.fail("the config contains itself, or is nested too deeply")
     if not isinstance(values, dict):
         place.fail(f"a config is a mapping of settings, not {describe(values)}")
-    changes, written_metric = parse_overrides(overrides), _validate_setting(values, "metric")
+    written_metric = _in_validate(values, "metric")
+    changes = parse_overrides(overrides)
     for key, value in changes.items():
         assign(values, key, plain(value))
     register(values)
     place = replace(place, overridden=tuple(changes))
-    config = read_section(Config, values, place)
-    _check_mode(config, _validate_setting(values, "mode"), written_metric, place / "validate")
+    config = read_value(Config, values, place)
+    _check_mode(config, _in_validate(values, "mode"), written_metric, place / "validate")
     return config
 
 
-def _validate_setting(values: dict[str, Any], name: str) -> Any:
+def _in_validate(values: dict[str, Any], name: str) -> Any:
     section = values.get("validate")
     return section.get(name) if isinstance(section, dict) else None
 
 
 def _check_mode(config: Config, written: str | None, written_metric: str | None, place: Place) -> None:
-    """A mode that was written for one metric says nothing of another that an override puts in its place."""
+    """Refuse a `validate.mode` that is missing, or was written for a metric that an override has replaced."""
     metric = config.validate.metric
     is_lower = lower_is_better(metric, config.derived)
     is_left_over = metric != (written_metric or "loss") and not (place / "mode").typed
-    if (written is None or (is_left_over and written == "min")) and not is_lower:
+    is_min_assumed = written is None or (is_left_over and written == "min")
+    if is_min_assumed and not is_lower:
         (place / "mode").fail(
             f"say which {metric} is best: add validate.mode=max if higher is better, or validate.mode=min if lower is"
         )
@@ -67,7 +73,8 @@ def _check_mode(config: Config, written: str | None, written_metric: str | None,
 def parse_overrides(overrides: Overrides) -> dict[str, Any]:
     if isinstance(overrides, Mapping):
         return dict(overrides)
-    return dict(map(_parse_override, [overrides] if isinstance(overrides, str) else overrides))
+    words = [overrides] if isinstance(overrides, str) else overrides
+    return dict(map(_parse_override, words))
 
 
 def _parse_override(word: str) -> tuple[str, Any]:
@@ -115,8 +122,8 @@ def map_uses(value: Any, change: Callable[[Use], Use]) -> Any:
         return change(value)
     if hasattr(value, "maker"):
         return replace(value, maker=change(value.maker))
-    if is_section(type(value)):
-        return replace(value, **{name: map_uses(getattr(value, name), change) for name in settings_of(type(value))})
+    if isinstance(value, Section):
+        return type(value)(**map_uses(vars(value), change))
     if isinstance(value, dict):
         return {name: map_uses(item, change) for name, item in value.items()}
     return [map_uses(item, change) for item in value] if isinstance(value, list) else value

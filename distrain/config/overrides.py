@@ -5,6 +5,7 @@ from typing import Any
 
 from distrain.config.changes import redacted_differences
 from distrain.config.loading import storable
+from distrain.config.schema import is_within
 from distrain.config.sections.cluster import Cluster
 from distrain.config.sections.run import Config
 from distrain.errors import InputError
@@ -24,35 +25,34 @@ _WHY = {
 _PLACEMENT = ("address", "accelerator", "resources", "placement")
 
 
-def _is_within(key: str, sections: Collection[str]) -> bool:
-    return any(f"{key}.".startswith(f"{section}.") for section in sections)
-
-
 def check_single_run(overrides: Mapping[str, Any]) -> None:
     for key, value in overrides.items():
-        if _is_within(key, ["tune"]) and value is not None:
+        if is_within(key, ["tune"]) and value is not None:
             raise InputError(f"{key}: a single run does not use this; for a sweep, run `distrain tune`")
 
 
 def check_placement(config: Config, overrides: Collection[str], under_torchrun: bool) -> None:
-    """Without Ray, nothing is placed."""
+    """Refuse overrides that say where workers go, if there are none on Ray."""
     if config.cluster.workers != 0 and not under_torchrun:
         return
     remedy = "run without torchrun" if under_torchrun else "add cluster.workers=N"
     for name in _PLACEMENT:
-        is_typed = any(_is_within(key, [f"cluster.{name}"]) for key in overrides)
+        is_typed = any(is_within(key, [f"cluster.{name}"]) for key in overrides)
         if is_typed and getattr(config.cluster, name) != getattr(Cluster(), name):
             raise InputError(f"cluster.{name}: this needs workers on Ray; {remedy}, or leave it out")
 
 
 def check_evaluation(stored: Config, config: Config) -> None:
-    """An override that only repeats the run's own value is let through, so that `train` and `eval` can share them."""
+    """Refuse changes to settings that `eval` does not use.
+
+    An override that only repeats the run's own value is let through, so that `train` and `eval` can share them.
+    """
     unused = _OF_TRAINING_ROWS if isinstance(config.data.valid, float) else (*_OF_TRAINING_ROWS, "data.train")
     for change in redacted_differences(storable(stored), storable(config)):
-        is_used = _is_within(change.key, _EVALUATED) and not _is_within(change.key, unused)
+        is_used = is_within(change.key, _EVALUATED) and not is_within(change.key, unused)
         is_turned_off = change.key in _OFF_IN_EVAL and not change.new
         if not (is_used or is_turned_off or change.is_secret):
-            why = next((why for key, why in _WHY.items() if _is_within(change.key, [key])), "it is only for training")
+            why = next((why for key, why in _WHY.items() if is_within(change.key, [key])), "it is only for training")
             raise InputError(f"{change.key}: this would have no effect, as {why}")
-    if config.micro_batch_size == "auto" != stored.micro_batch_size:
+    if config.micro_batch_size == "auto" and stored.micro_batch_size != "auto":
         raise InputError("micro_batch_size: `auto` is only for a new run; give a number")

@@ -3,14 +3,13 @@
 import sys
 import typing
 from collections.abc import Iterator
-from dataclasses import MISSING
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from distrain.config import text
 from distrain.config.changes import may_change
 from distrain.config.loading import storable
-from distrain.config.schema import is_required, is_section, settings_of, split_optional
+from distrain.config.schema import Readable, Reader, Setting, is_section, settings_of
 from distrain.config.sections.run import Config
 
 HEADING = "## All settings\n"
@@ -18,31 +17,44 @@ _KINDS = {int: "integer", float: "number", bool: "boolean", str: "text", list: "
 
 
 def _kind(hint: Any) -> str:
-    if typing.get_origin(hint) is Literal:
-        return ", ".join(f"`{choice}`" for choice in typing.get_args(hint))
-    return str(getattr(hint, "KIND", None) or _KINDS[typing.get_origin(hint) or hint])
+    origin, arguments = typing.get_origin(hint), typing.get_args(hint)
+    if origin is Annotated:
+        reader = arguments[-1]
+        return reader.kind if isinstance(reader, Reader) else _kind(arguments[0])
+    if origin is Literal:
+        return ", ".join(f"`{choice}`" for choice in arguments)
+    if origin in (list, dict):
+        item = _kind(arguments[-1])
+        return f"{_KINDS[origin]} of {item}s" if item.isalpha() else f"{_KINDS[origin]} of {item}"
+    return hint.KIND if issubclass(hint, Readable) else _KINDS[hint]
 
 
-def _sections(section: Any, key: str, doc: str) -> Iterator[str]:
-    lines = [f"### `{key}`\n\n{doc}\n"] if key else []
-    lines += ["| Key | Type | Default | May change | Meaning |", "|---|---|---|---|---|"]
+def _default(setting: Setting) -> str:
+    if setting.is_required:
+        return "required"
+    if setting.default is None:
+        return ""
+    in_a_list = text.dump([storable(setting.default)])  # alone, YAML would end it with a line of dots
+    return f"`{in_a_list.strip()[1:-1]}`"
+
+
+def _tables(section: Any, prefix: str = "") -> Iterator[str]:
+    """The section's own table, and then each inner section's heading and tables."""
+    lines = ["| Key | Type | Default | May change | Meaning |", "|---|---|---|---|---|"]
     inner = []
-    for name, (item, hint, declared) in settings_of(section).items():
-        hint, full = split_optional(hint)[0], f"{key}.{name}".lstrip(".")
-        if is_section(hint):
-            inner.append((hint, full, declared.doc))
-            continue
-        unset = item.default in (MISSING, None)
-        default = "required" if is_required(item) else "" if unset else f"`{text.dump([storable(item.default)])[1:-2]}`"
-        cells = (f"`{name}`", declared.kind or _kind(hint), default, "yes" * may_change(full), declared.doc)
-        lines.append(f"| {' | '.join(cells)} |")
+    for name, setting in settings_of(section).items():
+        key = prefix + name
+        if is_section(setting.hint):
+            inner += [f"### `{key}`\n\n{setting.doc}\n", *_tables(setting.hint, f"{key}.")]
+        else:
+            cells = (f"`{name}`", _kind(setting.hint), _default(setting), "yes" if may_change(key) else "", setting.doc)
+            lines.append(f"| {' | '.join(cells)} |")
     yield "\n".join(lines) + "\n"
-    for each in inner:
-        yield from _sections(*each)
+    yield from inner
 
 
 def tables() -> str:
-    return "\n".join([HEADING, *_sections(Config, "", "")])
+    return "\n".join([HEADING, *_tables(Config)])
 
 
 if __name__ == "__main__":

@@ -9,9 +9,10 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from distrain.config.decoding import read_value
 from distrain.config.importing import FILES, import_source
 from distrain.config.paths import texts
-from distrain.config.schema import Place, describe, is_number, read_value, split_optional
+from distrain.config.schema import Integer, Place, Readable, describe, is_number, without_none
 from distrain.errors import suggest
 from distrain.redaction import WITHHELD, redacted, register
 from distrain.storage import is_url
@@ -20,8 +21,8 @@ _OBJECT = "<Python object "
 
 
 @dataclass(frozen=True)
-class Use:
-    """`use` is `file.py:name`, `module:name` or the object itself."""
+class Use(Readable):
+    """A class or function with its arguments. `use` is `file.py:name`, `module:name` or the object itself."""
 
     KIND = "use"
 
@@ -54,13 +55,7 @@ class Use:
 
     def load(self) -> Any:
         """Import the class or function."""
-        for name, value in self.args.items():
-            if isinstance(value, str) and value.startswith(_OBJECT):
-                (self.place / name).fail("this was given as an object in Python, which is not stored; pass it again")
-        for key, text, _ in texts(self.args):
-            if WITHHELD in text:
-                place = self.place / ".".join(map(str, key))
-                place.fail(f"this secret is not stored where you can read it; pass it again, as {place.key}=VALUE")
+        self._require_stored_arguments()
         register(self.args, arguments=True)  # a worker may have had the config as a pickle
         if not isinstance(self.use, str):
             return self.use
@@ -74,6 +69,15 @@ class Use:
         if not callable(found):
             (self.place / "use").fail(f"{name} is {describe(found)}, not a class or a function")
         return found
+
+    def _require_stored_arguments(self) -> None:
+        for name, value in self.args.items():
+            if isinstance(value, str) and value.startswith(_OBJECT):
+                (self.place / name).fail("this was given as an object in Python, which is not stored; pass it again")
+        for key, text, _ in texts(self.args):
+            if WITHHELD in text:
+                place = self.place / ".".join(map(str, key))
+                place.fail(f"this secret is not stored where you can read it; pass it again, as {place.key}=VALUE")
 
     def checked(self, supplied: int = 0) -> "Use":
         """Check the arguments against the signature, and make those annotated `Path` absolute.
@@ -107,7 +111,7 @@ class Use:
         """Call it with its arguments, after any that distrain supplies."""
         target = self.load()
         hints = _hints(target)
-        return target(*first, **{name: _typed(hints.get(name), value) for name, value in self.args.items()})
+        return target(*first, **{name: _converted(hints.get(name), value) for name, value in self.args.items()})
 
 
 def name_of(target: Any) -> str:
@@ -130,20 +134,24 @@ def _hints(target: Any) -> dict[str, Any]:
 
 
 def _argument(hint: Any, value: Any, place: Place) -> Any:
-    hint, _ = split_optional(hint)
+    """An argument checked against its annotation, if that is a simple one, with its paths made absolute."""
+    hint = without_none(hint)
     if hint is Path and isinstance(value, str | os.PathLike):
         return place.resolve(value)
     if hint == list[Path] and isinstance(value, list):
         return [_argument(Path, item, place / index) for index, item in enumerate(value)]
+    if hint is float and is_number(value):  # the user's code may take inf, which no setting does
+        return value
     if hint in (int, float, bool, str) and isinstance(value, int | float | str | list):
-        return value if hint is float and is_number(value) else read_value(hint, value, place)
+        return read_value(Integer if hint is int else hint, value, place)
     return value
 
 
-def _typed(hint: Any, value: Any) -> Any:
-    hint, _ = split_optional(hint)
+def _converted(hint: Any, value: Any) -> Any:
+    """An argument as the Path or tuple that its annotation asks for, which a stored config cannot hold."""
+    hint = without_none(hint)
     if hint == list[Path] and isinstance(value, list):
-        return [_typed(Path, item) for item in value]
+        return [_converted(Path, item) for item in value]
     if isinstance(value, list) and tuple in (hint, typing.get_origin(hint)):
         return tuple(value)
     return Path(value) if hint is Path and isinstance(value, str) and not is_url(value) else value

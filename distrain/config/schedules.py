@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from distrain.config.schema import Place, describe, is_number, read_float, read_int, read_mapping
+from distrain.config.decoding import read_value
+from distrain.config.schema import Integer, Place, describe, is_number
 from distrain.errors import suggest
 from distrain.schedule.curves import ONE_ENDED, TWO_ENDED, Curve
 
@@ -12,7 +13,7 @@ SHAPES = (*TWO_ENDED, *ONE_ENDED)
 
 def read_curve(value: Any, place: Place, options: tuple[str, ...] = ("warmup",)) -> Curve:
     if not isinstance(value, Mapping):
-        number = read_float(value, place)
+        number = read_value(float, value, place)
         return Curve("constant", number, number)
     for name in value:
         if name not in (*SHAPES, *options):
@@ -24,19 +25,26 @@ def read_curve(value: Any, place: Place, options: tuple[str, ...] = ("warmup",))
     ends = [value[shape]] * 2 if shape in ONE_ENDED else value[shape]
     if not isinstance(ends, list | tuple) or len(ends) != 2:
         at.fail(f"expected [first, last], not {describe(ends)}")
-    first, last = (read_float(end, at) for end in ends)
+    first, last = (read_value(float, end, at) for end in ends)
     if shape == "exponential" and first * last <= 0:
         at.fail("the ends must have the same sign, and neither may be 0")
-    warmup = read_float(value.get("warmup", 0), place / "warmup")
-    if warmup < 0 or (warmup >= 1 and not warmup.is_integer()):
-        (place / "warmup").fail(f"it is {warmup:g}; give a whole number of steps, or a share of the run below 1")
-    in_validation = None if value.get("eval") is None else read_float(value["eval"], place / "eval")
-    return Curve(shape, first, last, int(warmup) if warmup.is_integer() else warmup, in_validation)
+    warmup = _read_warmup(value.get("warmup", 0), place / "warmup")
+    in_validation = read_value(float | None, value.get("eval"), place / "eval")
+    return Curve(shape, first, last, warmup, in_validation)
 
 
-def read_params(value: Any, place: Place) -> dict[str, Curve]:
-    items = read_mapping(value, place).items()
-    return {str(name): read_curve(item, place / name, ("warmup", "eval")) for name, item in items}
+def _read_warmup(value: Any, place: Place) -> float:
+    warmup = read_value(float, value, place)
+    if warmup >= 0 and warmup.is_integer():
+        return int(warmup)
+    if not 0 < warmup < 1:
+        place.fail(f"it is {warmup:g}; give a whole number of steps, or a share of the run below 1")
+    return warmup
+
+
+def read_param(value: Any, place: Place) -> Curve:
+    """A curve of `params`, which may have another value during validation."""
+    return read_curve(value, place, ("warmup", "eval"))
 
 
 def read_accumulate(value: Any, place: Place) -> dict[int, int]:
@@ -51,4 +59,6 @@ def read_accumulate(value: Any, place: Place) -> dict[int, int]:
             place.fail(f"the factor for epoch {epoch} is {describe(factor)}; it must be a whole number")
         if factor < 1:
             place.fail(f"the factor for epoch {epoch} is {factor}; it must be at least 1")
-    return {read_int(epoch, place): read_int(schedule[epoch], place) for epoch in sorted(schedule)}
+    return {
+        read_value(Integer, epoch, place): read_value(Integer, schedule[epoch], place) for epoch in sorted(schedule)
+    }

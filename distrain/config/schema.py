@@ -1,22 +1,34 @@
-"""Declares a setting once, and turns plain values into typed sections and back."""
+"""How a setting is declared: once, as a field of a frozen dataclass, with its type, default and meaning.
+
+pydantic validates these declarations (see `decoding`), and can give their JSON Schema.
+"""
 
 import dataclasses
-import math
 import numbers
 import os
 import types
 import typing
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import MISSING, dataclass, field
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
-from typing import Any, Literal, NoReturn, TypeVar
+from typing import Annotated, Any, ClassVar, NoReturn, Self, TypeVar
 
-from distrain.errors import InputError, suggest
-from distrain.redaction import redact, secrets_in
+from pydantic import BeforeValidator, ConfigDict, GetCoreSchemaHandler
+from pydantic_core import CoreSchema, core_schema
+
+from distrain.errors import InputError
+from distrain.redaction import redact
 from distrain.storage import is_url
 
 T = TypeVar("T")
+
+STRICT = ConfigDict(strict=True, extra="forbid", allow_inf_nan=False)
+
+
+def is_within(key: str, outer_keys: Iterable[str]) -> bool:
+    """Whether a dotted key is one of the others, or lies under one."""
+    return any(f"{key}.".startswith(f"{outer}.") for outer in outer_keys)
 
 
 @dataclass(frozen=True)
@@ -33,11 +45,13 @@ class Place:
 
     @property
     def typed(self) -> bool:
-        return any(f"{self.key}.".startswith(f"{key}.") for key in self.overridden)
+        """Whether the value came from the command line, not from the file."""
+        return is_within(self.key, self.overridden)
 
     @property
     def holds_typed(self) -> bool:
-        return self.typed or any(key.startswith(f"{self.key}.") for key in self.overridden)
+        """Whether the value, or any part of it, came from the command line."""
+        return self.typed or any(is_within(key, [self.key]) for key in self.overridden)
 
     def fail(self, problem: str) -> NoReturn:
         parts = ("" if self.typed else self.file, self.key, problem)
@@ -51,173 +65,157 @@ class Place:
         return os.path.abspath((Path.cwd() if self.typed else self.base) / os.path.expanduser(text))
 
 
-Reader = Callable[[Any, Place], Any]
+class Section:
+    """The base of each dataclass whose fields are settings."""
+
+    __pydantic_config__ = STRICT
+
+    def check(self, place: Place) -> None:
+        """Refuse what the types let through, such as settings that do not go together."""
+
+    @classmethod
+    def __get_pydantic_core_schema__(cls, source: Any, handler: GetCoreSchemaHandler) -> CoreSchema:
+        schema = handler(source)
+        dataclass_schema: Any = handler.resolve_ref_schema(schema)
+        dataclass_schema["strict"] = False  # or it would take only an instance, not a mapping; its fields stay strict
+        return core_schema.no_info_before_validator_function(lambda value: {} if value is None else value, schema)
 
 
-@dataclass(frozen=True)
-class Declared:
-    doc: str
-    may_change: bool
-    at_least: float | None
-    read: Reader | None
-    kind: str | None
-
-
-def setting(
-    default: Any = MISSING,
-    *,
-    doc: str,
-    may_change: bool = False,
-    at_least: float | None = None,
-    read: Reader | None = None,
-    kind: str | None = None,
-) -> Any:
-    """A dataclass field. `may_change` is about resuming; `read` and `kind` stand in for what the annotation says.
+def setting(default: Any = MISSING, *, doc: str, may_change: bool = False, at_least: float | None = None) -> Any:
+    """A field of a section. `may_change` is about resuming.
 
     A default that is a class, such as `dict` or a section, is called for each config.
     """
-    metadata = {"setting": Declared(doc, may_change, at_least, read, kind)}
+    metadata = {"description": doc, "ge": at_least, "may_change": may_change}  # pydantic reads the first two
     if isinstance(default, type):
         return field(default_factory=default, metadata=metadata)
     return field(default=default, metadata=metadata)
 
 
-def settings_of(section: Any) -> dict[str, tuple[dataclasses.Field[Any], Any, Declared]]:
-    """By name: the field, its annotation, and what was declared."""
-    return _settings_of(section)
+@dataclass(frozen=True)
+class Setting:
+    """What was declared. `hint` is the annotation without any `| None`."""
+
+    hint: Any
+    default: Any
+    is_required: bool
+    doc: str
+    may_change: bool
 
 
 @cache
-def _settings_of(section: Any) -> dict[str, tuple[dataclasses.Field[Any], Any, Declared]]:
-    hints = typing.get_type_hints(section)
-    fields = [item for item in dataclasses.fields(section) if "setting" in item.metadata]
-    return {item.name: (item, hints[item.name], item.metadata["setting"]) for item in fields}
+def settings_of(section: Any) -> dict[str, Setting]:
+    """A section's settings by name. Any other type has none."""
+    if not is_section(section):
+        return {}
+    hints = typing.get_type_hints(section, include_extras=True)
+    return {
+        each.name: Setting(
+            hint=without_none(hints[each.name]),
+            default=None if each.default is MISSING else each.default,
+            is_required=each.default is MISSING and each.default_factory is MISSING,
+            doc=each.metadata["description"],
+            may_change=each.metadata["may_change"],
+        )
+        for each in dataclasses.fields(section)
+    }
 
 
 def is_section(hint: Any) -> bool:
-    return isinstance(hint, type) and dataclasses.is_dataclass(hint) and bool(settings_of(hint))
+    return isinstance(hint, type) and issubclass(hint, Section)
 
 
-def is_required(item: dataclasses.Field[Any]) -> bool:
-    return item.default is MISSING and item.default_factory is MISSING
-
-
-def split_optional(hint: Any) -> tuple[Any, bool]:
-    """The annotation without its `| None`, and whether it had one."""
+def without_none(hint: Any) -> Any:
+    """`X` for `X | None`. Any other annotation as it is."""
     if typing.get_origin(hint) not in (typing.Union, types.UnionType):
-        return hint, False
+        return hint
     kinds = [kind for kind in typing.get_args(hint) if kind is not type(None)]
-    return kinds[0] if len(kinds) == 1 else hint, type(None) in typing.get_args(hint)
+    return kinds[0] if len(kinds) == 1 else hint
 
 
-def describe(value: Any) -> str:
-    if isinstance(value, str):
-        return f"the text {redact(value)[:60]!r}"
-    if isinstance(value, Mapping | list | tuple):
-        return "a mapping" if isinstance(value, Mapping) else "a list"
-    return "null" if value is None else str(value).lower() if isinstance(value, bool) else repr(value)[:60]
+@dataclass(frozen=True)
+class Reader:
+    """An annotation for a value with a notation of its own, which `read` parses. `kind` names it in the reference.
+
+    A path or a `use` depends on where it was written, which pydantic does not tell a validator. So pydantic leaves
+    such a value `Unread`, and `decoding` then reads it with its place.
+    """
+
+    read: Callable[[Any, Place], Any]
+    kind: str
+
+    def __get_pydantic_core_schema__(self, source: Any, handler: GetCoreSchemaHandler) -> CoreSchema:
+        return core_schema.no_info_after_validator_function(partial(Unread, self), core_schema.any_schema())
 
 
-def read_section(section: type[T], value: Any, place: Place) -> T:
-    """Build a section from a mapping, then run its `check(place)` if it has one."""
-    value = read_mapping({} if value is None else value, place)
-    known = settings_of(section)
-    for name in value:
-        if name not in known:
-            (place / name).fail(f"there is no such setting; {suggest(name, known)}")
-    given = {}
-    for name, (item, hint, declared) in known.items():
-        if name in value:
-            given[name] = _read_setting(hint, declared, value[name], place / name)
-        elif is_required(item):
-            (place / name).fail(f"this setting is required. {declared.doc}")
-    built = section(**given)
-    if check := getattr(built, "check", None):
-        check(place)
-    return built
+@dataclass(frozen=True)
+class Unread:
+    reader: Reader
+    written: Any
 
 
-def _read_setting(hint: Any, declared: Declared, value: Any, place: Place) -> Any:
-    hint, optional = split_optional(hint)
-    if value is None and optional:
-        return None
-    result = declared.read(value, place) if declared.read else read_value(hint, value, place)
-    if declared.at_least is not None and result < declared.at_least:
-        place.fail(f"it is {result}; it must be at least {declared.at_least:g}")
-    return result
+class Readable:
+    """The base of a type that is its own `Reader`."""
 
+    KIND: ClassVar[str] = "mapping"
 
-def read_value(hint: Any, value: Any, place: Place) -> Any:
-    origin, arguments = typing.get_origin(hint), typing.get_args(hint)
-    if hint is Any:
-        return value
-    if origin is Literal:
-        if value not in arguments:
-            place.fail(f"it is {describe(value)}; {suggest(value, arguments)}")
-        return value
-    if origin is list:
-        items = value if isinstance(value, list | tuple) else [value]
-        return [read_value(arguments[0], item, place / index) for index, item in enumerate(items)]
-    if origin is dict:
-        pairs = read_mapping(value, place).items()
-        return {str(name): read_value(arguments[1], item, place / name) for name, item in pairs}
-    if hasattr(hint, "read"):
-        return hint.read(value, place)
-    if is_section(hint):
-        return read_section(hint, value, place)
-    return {int: read_int, float: read_float, bool: _read_bool, str: _read_text}[hint](value, place)
+    @classmethod
+    def read(cls, value: Any, place: Place) -> Self:
+        raise NotImplementedError
 
+    def as_plain(self) -> Any:
+        """What `read` takes back."""
+        raise NotImplementedError
 
-def read_mapping(value: Any, place: Place) -> Mapping[Any, Any]:
-    if not isinstance(value, Mapping):
-        place.fail(f"expected a mapping of names to values, not {describe(value)}")
-    return value
+    @classmethod
+    def __get_pydantic_core_schema__(cls, source: Any, handler: GetCoreSchemaHandler) -> CoreSchema:
+        return Reader(cls.read, cls.KIND).__get_pydantic_core_schema__(source, handler)
 
 
 def is_number(value: Any) -> bool:
     return isinstance(value, numbers.Real) and not isinstance(value, bool)
 
 
-def read_int(value: Any, place: Place) -> int:
-    if not is_number(value) or abs(value) >= 2**63 or not math.isfinite(value) or value != int(value):
-        place.fail(f"expected a whole number, not {describe(value)}")
+def _as_int(value: Any) -> Any:
+    """`1e3` is a float in YAML, but a fine number of steps."""
+    if not is_number(value) or value % 1 != 0:
+        return value
+    if abs(value) >= 2**63:
+        raise ValueError(f"it is {describe(value)}, which does not fit in a 64-bit integer")
     return int(value)
 
 
-def read_float(value: Any, place: Place) -> float:
-    if not is_number(value) or abs(value) > 1e300 or math.isnan(value):
-        place.fail(f"expected a number, not {describe(value)}")
-    return float(value)
+def _as_list(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple) else [value]
 
 
-def read_path(value: Any, place: Place) -> str:
-    if not isinstance(value, str | os.PathLike) or not os.fspath(value):
-        place.fail(f"expected a path or a URL, not {describe(value)}")
-    if is_url(path := place.resolve(value)) and secrets_in(path):
-        place.fail("the URL holds a secret, which would be stored with the run; give it in the environment instead")
-    return path
+Integer = Annotated[int, BeforeValidator(_as_int)]
+ListOf = Annotated[list[T], BeforeValidator(_as_list)]  # one item needs no brackets
+ByName = dict[Annotated[str, BeforeValidator(str)], T]  # YAML reads a name such as 2024 as a number
 
 
-def _read_bool(value: Any, place: Place) -> bool:
-    if not isinstance(value, bool):
-        place.fail(f"expected true or false, not {describe(value)}")
-    return value
-
-
-def _read_text(value: Any, place: Place) -> str:
-    if not isinstance(value, str):
-        place.fail(f"expected text, not {describe(value)}; put it in quotes")
-    return value
+def describe(value: Any) -> str:
+    """A value as a message shows it."""
+    if isinstance(value, str):
+        return f"the text {redact(value)[:60]!r}"
+    if isinstance(value, Mapping):
+        return "a mapping"
+    if isinstance(value, list | tuple):
+        return "a list"
+    if isinstance(value, bool):
+        return str(value).lower()
+    return "null" if value is None else repr(value)[:60]
 
 
 def plain(value: Any) -> Any:
-    """A config, or part of one, as new dicts and lists that `read_section` takes back. Other objects are kept."""
+    """A config, or part of one, as new dicts and lists that `read_value` takes back. Other objects are kept."""
     if hasattr(value, "as_plain") and not isinstance(value, type):
         return plain(value.as_plain())
-    if is_section(type(value)):
-        return {name: plain(getattr(value, name)) for name in settings_of(type(value))}
+    if isinstance(value, Section):
+        return {name: plain(item) for name, item in vars(value).items()}
     if isinstance(value, Mapping):
         return {name: plain(item) for name, item in value.items()}
     if type(value) in (list, tuple):
         return [plain(item) for item in value]
-    return value.item() if type(value).__module__ == "numpy" and not value.shape else value
+    is_numpy_scalar = type(value).__module__ == "numpy" and not value.shape
+    return value.item() if is_numpy_scalar else value

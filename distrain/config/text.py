@@ -81,12 +81,17 @@ def parse(text: str, source: str) -> Any:
         return yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
         line = f"line {error.problem_mark.line + 1}: " if error.problem_mark and "\n" in text else ""
-        hint = "; indent with spaces, not tabs" if "'\\t'" in str(error.problem) else ""
-        if "escape" in str(error.problem):
-            hint = "; put text that has backslashes in single quotes"
-        raise InputError(f"{source}: {line}{error.problem}{hint}") from None
+        raise InputError(f"{source}: {line}{error.problem}{_remedy(str(error.problem))}") from None
     except (yaml.YAMLError, ValueError) as error:
         raise InputError(f"{source}: this is not YAML: {error}") from None
+
+
+def _remedy(problem: str) -> str:
+    if "escape" in problem:
+        return "; put text that has backslashes in single quotes"
+    if r"'\t'" in problem:
+        return "; indent with spaces, not tabs"
+    return ""
 
 
 def decode(content: bytes) -> str:

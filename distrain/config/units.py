@@ -3,7 +3,8 @@
 import re
 from typing import Any
 
-from distrain.config.schema import Place, describe, is_number, read_float, read_int
+from distrain.config.decoding import read_value
+from distrain.config.schema import Integer, Place, Readable, describe, is_number
 
 _SECONDS = {"ms": 0.001, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600, "hr": 3600, "d": 86400}
 _SECONDS |= {"second": 1, "seconds": 1, "minute": 60, "minutes": 60, "hour": 3600, "hours": 3600}
@@ -14,11 +15,12 @@ _AMOUNT = r"\s*(\d{1,15}(?:\.\d{1,15})?)\s*([a-z]+)\s*"
 
 
 def _total(value: Any, units: dict[str, Any], place: Place, example: str) -> float:
+    """A bare number, or the sum of amounts with units, as in 1h30min."""
     if is_number(value):
-        total = read_float(value, place)
+        total = read_value(float, value, place)
     else:
-        whole = isinstance(value, str) and len(value) < 100 and re.fullmatch(f"(?:{_AMOUNT})+", value.lower())
-        parts = re.findall(_AMOUNT, value.lower()) if whole else []
+        is_amounts = isinstance(value, str) and len(value) < 100 and re.fullmatch(f"(?:{_AMOUNT})+", value.lower())
+        parts = re.findall(_AMOUNT, value.lower()) if is_amounts else []
         if not parts or any(unit not in units for _, unit in parts):
             place.fail(f"expected {example}, not {describe(value)}")
         total = sum(float(amount) * units[unit] for amount, unit in parts)
@@ -27,7 +29,7 @@ def _total(value: Any, units: dict[str, Any], place: Place, example: str) -> flo
     return total
 
 
-class Duration(float):
+class Duration(float, Readable):
     """Seconds."""
 
     KIND = "time"
@@ -43,7 +45,7 @@ class Duration(float):
         return f"{self:.6f}".rstrip("0").rstrip(".") + "s"
 
 
-class Size(int):
+class Size(int, Readable):
     """Bytes."""
 
     KIND = "size"
@@ -60,6 +62,6 @@ class Size(int):
 def read_steps_or_time(value: Any, place: Place) -> int | Duration:
     if isinstance(value, str):
         return Duration.read(value, place)
-    if read_int(value, place) < 1:
+    if read_value(Integer, value, place) < 1:
         place.fail(f"it is {value}; it must be at least 1 step, or a time such as 10min")
     return int(value)

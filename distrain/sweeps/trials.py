@@ -9,8 +9,9 @@ import torch
 
 from distrain import extras
 from distrain.config.changes import may_change
+from distrain.config.decoding import read_value
 from distrain.config.loading import assign
-from distrain.config.schema import Place, plain, read_section
+from distrain.config.schema import Place, plain
 from distrain.config.sections.cluster import Cluster
 from distrain.config.sections.run import Config
 from distrain.config.sections.tune import Axis, Tune
@@ -27,7 +28,7 @@ def trial_config(config: Config, base: str, params: Mapping[str, Any], folder: s
     values = plain(replace(config, tune=None, dir=folder or config.dir))
     for key, value in params.items():
         assign(values, key, plain(value))
-    trial = read_section(Config, values, Place(base=Path(base)))
+    trial = read_value(Config, values, Place(base=Path(base)))
     if trial.cluster.workers == 0:
         raise InputError("cluster.workers: trials run on Ray, so a sweep needs at least 1")
     return preflight.check_code(trial)

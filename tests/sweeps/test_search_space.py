@@ -14,8 +14,9 @@ from kit import Project, fragile
 from ray.tune.schedulers import PopulationBasedTraining
 
 import distrain
+from distrain.config.decoding import read_value
 from distrain.config.loading import load_config
-from distrain.config.schema import Place, read_section
+from distrain.config.schema import Place
 from distrain.config.sections.tune import Tune
 from distrain.hub.messages import Decision
 from distrain.launch import training
@@ -37,7 +38,7 @@ SPACE = {
 
 
 def points(seed, count, **options):
-    tune = read_section(Tune, {"space": SPACE} | options, Place())
+    tune = read_value(Tune, {"space": SPACE} | options, Place())
     space = Space(tune.space)
     return [space.params(SeededSearch(space, seed).suggest(str(number))) for number in range(count)]
 
@@ -157,10 +158,10 @@ def test_a_sweep_lets_go_of_its_folder_even_if_it_cannot_record_its_end(tmp_path
 @pytest.mark.parametrize("scheduler", ["pbt", PopulationBasedTraining(hyperparam_mutations={"clip": [1, 2]})])
 def test_pbt_is_the_same_by_name_and_as_an_object(scheduler):
     given = {"space": {"clip": {"grid": [1, 2]}}, "scheduler": scheduler, "trials": 6}
-    options = read_section(Tune, given, Place())
+    options = read_value(Tune, given, Place())
     assert Space(options.space).most_trials(options) == 6
     with pytest.raises(distrain.InputError, match="pbt is a search of its own"):
-        read_section(Tune, given | {"search": "optuna"}, Place())
+        read_value(Tune, given | {"search": "optuna"}, Place())
 
 
 @pytest.fixture

@@ -1,34 +1,31 @@
 """The `cluster` section."""
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from distrain.config.schema import Place, read_int, read_path, setting
+from distrain.config.decoding import PathOrUrl, read_value
+from distrain.config.schema import ByName, Integer, ListOf, Place, Reader, Section, setting
 from distrain.config.units import Duration
 
 
 def _read_workers(value: Any, place: Place) -> int | list[int]:
     if not isinstance(value, list | tuple):
-        if read_int(value, place) < 0:
+        if read_value(Integer, value, place) < 0:
             place.fail(f"it is {value}; it must be at least 0")
         return int(value)
-    bounds = [read_int(bound, place) for bound in value]
+    bounds = [read_value(Integer, bound, place) for bound in value]
     if len(bounds) != 2 or not 1 <= bounds[0] <= bounds[1]:
         place.fail(f"it is {bounds}; a range is [min, max], with 1 <= min <= max")
     return bounds
 
 
-def _read_include(value: Any, place: Place) -> list[str]:
-    paths = value if isinstance(value, list | tuple) else [value]
-    return [read_path(path, place / index) for index, path in enumerate(paths)]
+Workers = Annotated[int | list[int], Reader(_read_workers, "integer or [min, max]")]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Cluster:
-    workers: int | list[int] | None = setting(
+class Cluster(Section):
+    workers: Workers | None = setting(
         None,
-        read=_read_workers,
-        kind="integer or [min, max]",
         doc="Ray Train workers; default one per GPU, or 1. A range is elastic. 0 trains in this process, without Ray.",
     )
     address: str | None = setting(
@@ -39,20 +36,18 @@ class Cluster:
     )
     cpus: float = setting(1.0, at_least=0, doc="CPUs reserved per worker.")
     accelerator: str | None = setting(None, doc="A Ray accelerator type, such as `A100`, that workers must have.")
-    resources: dict[str, float] = setting(dict, doc="Custom Ray resources per worker.")
+    resources: ByName[float] = setting(dict, doc="Custom Ray resources per worker.")
     placement: Literal["pack", "spread", "strict_pack", "strict_spread"] = setting(
         "pack", doc="Whether workers go on few hosts or on many; `strict_` makes that a requirement."
     )
-    include: list[str] = setting(
+    include: ListOf[PathOrUrl] = setting(
         list,
-        read=_read_include,
-        kind="paths",
         doc="Files, folders or globs to send to the hosts, besides the code and the inputs that the config names.",
     )
     wait: Duration | None = setting(
         None, doc="How long to wait for room; default 15min, or not at all for what the cluster could never hold."
     )
-    max_failures: int = setting(3, at_least=0, doc="Failures to recover from in a row with no new checkpoint.")
+    max_failures: Integer = setting(3, at_least=0, doc="Failures to recover from in a row with no new checkpoint.")
     hang_timeout: Duration = setting(
         Duration(600), doc="Restart the workers after this long without progress, counted from the first step."
     )

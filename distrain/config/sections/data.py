@@ -5,14 +5,15 @@ import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
+from distrain.config.decoding import PathOrUrl, read_path
 from distrain.config.references import Use
-from distrain.config.schema import Place, is_number, read_path, setting
+from distrain.config.schema import Integer, ListOf, Place, Reader, Section, is_number, setting
 from distrain.config.units import Size
 from distrain.storage import is_url
 
-Origin = str | Use
+Origin = str | Use  # where rows come from: a table's path or URL, or code
 
 _TABLE_SUFFIXES = (".parquet", ".csv", ".tsv", ".jsonl", ".json", ".txt", ".gz")  # a missing `logs:day.csv` is no code
 
@@ -27,9 +28,9 @@ def _names_code(value: Any, place: Place) -> bool:
     if not isinstance(value, str) or is_url(value):
         return False
     source, _, name = value.rpartition(":")
-    if not _is_dotted(name) or not (source.endswith(".py") or _is_dotted(source)):
-        return False
-    return not os.path.lexists(place.resolve(value)) and not name.lower().endswith(_TABLE_SUFFIXES)
+    looks_like_code = _is_dotted(name) and (source.endswith(".py") or _is_dotted(source))
+    looks_like_table = name.lower().endswith(_TABLE_SUFFIXES)
+    return looks_like_code and not looks_like_table and not os.path.lexists(place.resolve(value))
 
 
 def _is_dotted(text: str) -> bool:
@@ -48,6 +49,9 @@ def _read_valid(value: Any, place: Place) -> Origin | float | dict[str, Origin]:
     return read_origin(value, place)
 
 
+ValidationSets = Annotated[Origin | float | dict[str, Origin], Reader(_read_valid, "path, use, fraction or mapping")]
+
+
 def _read_memory(value: Any, place: Place) -> Size:
     if is_number(value) and value < 10**5:
         place.fail(f"it is {value}, which would be bytes; give the unit, as in 500MB or 2GB")
@@ -55,15 +59,15 @@ def _read_memory(value: Any, place: Place) -> Size:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Csv:
+class Csv(Section):
     separator: str | None = setting(None, doc="The character between cells; default comma, semicolon, tab or bar.")
     decimal: Literal[".", ","] | None = setting(None, doc="The decimal mark, for files whose numbers do not show it.")
-    header_line: int | None = setting(
+    header_line: Integer | None = setting(
         None, at_least=0, doc="The line with the column names, or 0 for none; default the first below any title."
     )
     quotes: bool = setting(True, doc='`false`: a `"` is an ordinary character, as in many TSV files of raw text.')
     encoding: str | None = setting(None, doc="Such as `cp1252`; default UTF-8, or what a byte-order mark says.")
-    text: list[str] = setting(list, doc="Columns to keep as text even where they look like numbers or are empty.")
+    text: ListOf[str] = setting(list, doc="Columns to keep as text even where they look like numbers or are empty.")
 
     def __repr__(self) -> str:
         """The stored format: this text goes into the names of prepared copies."""
@@ -78,7 +82,8 @@ class Csv:
 
     def check(self, place: Place) -> None:
         mark = self.separator
-        if mark is not None and (len(mark.encode()) != 1 or mark in '"\r\n\0'):
+        is_usable = mark is None or (len(mark.encode()) == 1 and mark not in '"\r\n\0')
+        if not is_usable:
             (place / "separator").fail(f'it is {mark!r}; it must be one ASCII character, such as ";" or "\\t"')
         try:
             "".encode(codecs.lookup(self.encoding or "utf-8").name)
@@ -87,38 +92,34 @@ class Csv:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Data:
-    train: Origin = setting(
-        read=read_origin,
-        kind="path or use",
+class Data(Section):
+    train: Annotated[Origin, Reader(read_origin, "path or use")] = setting(
         doc="A table (file, folder, glob or URL), or a `use` for a map-style Dataset or a Ray Dataset.",
     )
-    valid: Origin | float | dict[str, Origin] | None = setting(
+    valid: ValidationSets | None = setting(
         None,
-        read=_read_valid,
-        kind="path, use, fraction or mapping",
         doc="Validation data, a fraction of the training rows, or `{name: data, ...}`; the first is the one watched.",
     )
     shuffle: bool = setting(True, doc="A new seeded order for each epoch; `false` keeps the stored order.")
     drop_last: bool = setting(False, doc="Leave out the rows after an epoch's last whole `batch_size`.")
-    loaders: int = setting(0, at_least=0, may_change=True, doc="Loading processes per worker. Never changes a result.")
-    memory: Size = setting(
+    loaders: Integer = setting(
+        0, at_least=0, may_change=True, doc="Loading processes per worker. Never changes a result."
+    )
+    memory: Annotated[Size, Reader(_read_memory, Size.KIND)] = setting(
         Size(2 * 10**9),
-        read=_read_memory,
-        kind=Size.KIND,
         doc="Per worker. A table of over half this size is streamed. Allow for a peak of twice as much.",
     )
-    columns: list[str] | None = setting(None, doc="The table columns to read; default all.")
+    columns: ListOf[str] | None = setting(None, doc="The table columns to read; default all.")
     collate: Use | None = setting(None, doc="A function from a list of a Dataset's rows to a batch.")
     transform: Use | None = setting(None, doc="A function from each micro-batch to the one that the task gets.")
     weights: str | None = setting(None, doc="A column, or a Dataset's attribute: rows are drawn in proportion to it.")
     group_by_length: str | None = setting(
         None, doc="A column, or a Dataset's attribute: rows of about the same length share a batch."
     )
-    exclude: str | None = setting(
-        None, read=read_path, kind="path", doc="Another run's `skip_batches.json`; its rows are left out of training."
+    exclude: PathOrUrl | None = setting(
+        None, doc="Another run's `skip_batches.json`; its rows are left out of training."
     )
-    revision: int = setting(
+    revision: Integer = setting(
         0, at_least=0, may_change=True, doc="Raise it to go on with a Dataset whose rows you have mended."
     )
     csv: Csv = setting(Csv, doc="How to read CSV and TSV files that do not speak for themselves.")

@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from distrain.config.schema import Place, setting
+from distrain.config.schema import Integer, ListOf, Place, Section, setting
 
 
 @dataclass(frozen=True, kw_only=True)
-class Log:
-    every: int = setting(50, at_least=1, doc="Steps in each logged window of training means.")
-    to: list[Literal["tensorboard", "wandb", "mlflow"]] = setting(
+class Log(Section):
+    every: Integer = setting(50, at_least=1, doc="Steps in each logged window of training means.")
+    to: ListOf[Literal["tensorboard", "wandb", "mlflow"]] = setting(
         list, doc="Trackers that get the history as it is written."
     )
     project: str | None = setting(
@@ -20,5 +20,6 @@ class Log:
     def check(self, place: Place) -> None:
         if self.project is not None and not self.project.strip():
             (place / "project").fail("it is empty; give a name, or leave it out")
-        if "wandb" in self.to and (refused := sorted(set(self.project or "") & set("/\\#?%:"))):
+        refused = sorted(set(self.project or "") & set("/\\#?%:"))
+        if refused and "wandb" in self.to:
             (place / "project").fail(f"W&B refuses {' and '.join(refused)} in a project's name; choose another")

@@ -4,21 +4,25 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
+from distrain.config.decoding import read_value
 from distrain.config.references import Use
 from distrain.config.schedules import SHAPES, read_curve
-from distrain.config.schema import Place, read_mapping, read_value
+from distrain.config.schema import ListOf, Place, Readable
 from distrain.schedule.curves import Curve
 
 
 def _with_curves(options: Mapping[str, Any], place: Place) -> dict[str, Any]:
-    def is_curve(name: str, value: Any) -> bool:
-        return isinstance(value, Mapping) and (name == "lr" or any(shape in value for shape in SHAPES))
-
-    return {name: read_curve(v, place / name) if is_curve(name, v) else v for name, v in options.items()}
+    """An optimizer's options, with those that are written as curves read as such."""
+    read = dict(options)
+    for name, value in options.items():
+        is_curve = isinstance(value, Mapping) and (name == "lr" or any(shape in value for shape in SHAPES))
+        if is_curve:
+            read[name] = read_curve(value, place / name)
+    return read
 
 
 @dataclass(frozen=True)
-class Group:
+class Group(Readable):
     """Parameters whose names match a pattern, and the optimizer's options that differ for them."""
 
     match: list[str]
@@ -26,18 +30,18 @@ class Group:
 
     @classmethod
     def read(cls, value: Any, place: Place) -> "Group":
-        options = dict(read_mapping(value, place))
+        options = read_value(dict, value, place)
         if "match" not in options:
             place.fail('a group needs `match`: patterns for parameter names, such as ["*.bias", "*norm*"]')
-        return cls(read_value(list[str], options.pop("match"), place / "match"), _with_curves(options, place))
+        return cls(read_value(ListOf[str], options.pop("match"), place / "match"), _with_curves(options, place))
 
     def as_plain(self) -> dict[str, Any]:
         return {"match": self.match, **self.options}
 
 
 @dataclass(frozen=True)
-class Optimizer:
-    """`module` names the task's submodules that it trains; none means the whole task."""
+class Optimizer(Readable):
+    """An optimizer's settings. `module` names the task's submodules that it trains; none means the whole task."""
 
     KIND = "use"
 
@@ -49,8 +53,8 @@ class Optimizer:
     def read(cls, value: Any, place: Place) -> "Optimizer":
         maker = Use.read(value, place)
         args = dict(maker.args)
-        module = read_value(list[str], args.pop("module", []), place / "module")
-        groups = read_value(list[Group], args.pop("groups", []), place / "groups")
+        module = read_value(ListOf[str], args.pop("module", []), place / "module")
+        groups = read_value(ListOf[Group], args.pop("groups", []), place / "groups")
         return cls(replace(maker, args=_with_curves(args, place)), module, groups)
 
     def as_plain(self) -> dict[str, Any]:
@@ -64,7 +68,9 @@ class Optimizer:
 
 
 @dataclass(frozen=True)
-class Scheduler:
+class Scheduler(Readable):
+    """A torch scheduler's settings. `every` says when it advances."""
+
     KIND = "use"
 
     maker: Use

@@ -1,12 +1,13 @@
 """A run's config. Validation, the reference page and the rules for resuming all come from these declarations."""
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
+from distrain.config.decoding import PathOrUrl, read_value
 from distrain.config.formulas import Formula
 from distrain.config.references import Use
-from distrain.config.schedules import read_accumulate, read_params
-from distrain.config.schema import Place, read_int, read_path, setting
+from distrain.config.schedules import read_accumulate, read_param
+from distrain.config.schema import ByName, Integer, ListOf, Place, Reader, Section, setting
 from distrain.config.sections.cluster import Cluster
 from distrain.config.sections.data import Data
 from distrain.config.sections.log import Log
@@ -19,71 +20,73 @@ from distrain.schedule.curves import Curve
 ENGINE_METRICS = ("lr", "grad_norm", "batch_rows", "loss_scale")
 
 
-def _read_micro_batch_size(value: Any, place: Place) -> Any:
-    if value != "auto" and read_int(value, place) < 1:
+def _read_micro_batch_size(value: Any, place: Place) -> int | Literal["auto"]:
+    if value == "auto":
+        return "auto"
+    rows = read_value(Integer, value, place)
+    if rows < 1:
         place.fail(f"it is {value}; it must be at least 1, or auto")
-    return value if value == "auto" else int(value)
+    return rows
+
+
+MicroBatchSize = Annotated[int | Literal["auto"], Reader(_read_micro_batch_size, "integer or `auto`")]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Validate:
-    every: int | None = setting(
+class Validate(Section):
+    every: Integer | None = setting(
         None, at_least=1, may_change=True, doc="Steps between validations, besides those after an epoch and at the end."
     )
     metric: str = setting("loss", doc="The metric of the first validation set that ranks checkpoints and trials.")
     mode: Literal["min", "max"] = setting(
         "min", doc="Whether a lower or a higher value is better. Required, unless the metric is a loss or an error."
     )
-    patience: int | None = setting(
+    patience: Integer | None = setting(
         None, at_least=0, may_change=True, doc="Stop at the (p + 1)th validation in a row without strict improvement."
     )
 
 
 @dataclass(frozen=True, kw_only=True)
-class Checkpointing:
-    every: int | Duration = setting(
+class Checkpointing(Section):
+    every: Annotated[int | Duration, Reader(read_steps_or_time, "steps or time")] = setting(
         Duration(600),
-        read=read_steps_or_time,
-        kind="steps or time",
         doc="How often to save, besides at each validation, at the end and on a signal.",
     )
-    keep: int = setting(3, at_least=1, doc="How many of the newest checkpoints stay.")
-    keep_best: int = setting(1, at_least=1, doc="How many of the best checkpoints stay as well.")
+    keep: Integer = setting(3, at_least=1, doc="How many of the newest checkpoints stay.")
+    keep_best: Integer = setting(1, at_least=1, doc="How many of the best checkpoints stay as well.")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Config:
+class Config(Section):
     task: Use = setting(doc="A `distrain.Task`, as `{use: file.py:Name}`; the other keys are its arguments.")
     data: Data = setting(doc="The rows to train and validate on.")
-    dir: str | None = setting(
+    dir: PathOrUrl | None = setting(
         None,
-        read=read_path,
-        kind="path",
         may_change=True,
         doc="The run's folder, a path or URL; default `runs/<config's name>` under the current folder.",
     )
-    seed: int = setting(0, doc="Decides the first weights, the order of rows, augmentation and dropout.")
-    epochs: int | None = setting(None, at_least=1, may_change=True, doc="Passes over the data. Give this or `steps`.")
-    steps: int | None = setting(None, at_least=1, may_change=True, doc="Steps to take; the first limit met ends a run.")
+    seed: Integer = setting(0, doc="Decides the first weights, the order of rows, augmentation and dropout.")
+    epochs: Integer | None = setting(
+        None, at_least=1, may_change=True, doc="Passes over the data. Give this or `steps`."
+    )
+    steps: Integer | None = setting(
+        None, at_least=1, may_change=True, doc="Steps to take; the first limit met ends a run."
+    )
     time_limit: Duration | None = setting(None, may_change=True, doc="Training time, summed over restarts.")
-    batch_size: int = setting(at_least=1, doc="Rows in a batch, over all workers.")
-    accumulate: int | dict[int, int] = setting(
+    batch_size: Integer = setting(at_least=1, doc="Rows in a batch, over all workers.")
+    accumulate: Annotated[int | dict[int, int], Reader(read_accumulate, "integer or mapping")] = setting(
         1,
-        read=read_accumulate,
-        kind="integer or mapping",
         doc="A factor, or `{epoch: factor}` with epochs from 0: a step takes `batch_size` x factor rows.",
     )
-    micro_batch_size: int | Literal["auto"] | None = setting(
+    micro_batch_size: MicroBatchSize | None = setting(
         None,
-        read=_read_micro_batch_size,
-        kind="integer or `auto`",
         may_change=True,
         doc="Most rows in one forward pass; default `batch_size` / workers, at the first start. `auto` fits the GPU.",
     )
     optimizer: Optimizer | None = setting(
         None, doc="`{use: torch.optim:AdamW, lr: ...}`. An argument that is one number may be a curve. Takes `groups`."
     )
-    optimizers: dict[str, Optimizer] = setting(
+    optimizers: ByName[Optimizer] = setting(
         dict, doc="In place of `optimizer`: `{name: {use, module, ...}}`. They take turns on each step's rows."
     )
     lr_scheduler: Scheduler | None = setting(
@@ -91,11 +94,11 @@ class Config:
         doc="A torch scheduler, in place of a curve. `every` is `update` (the default), `epoch` or `validation`. "
         "ReduceLROnPlateau gets each validation's score, and `validate.mode`.",
     )
-    freeze: list[str] = setting(list, doc="Patterns, such as `encoder.*`, for parameters that are not trained.")
-    params: dict[str, Curve] = setting(
-        dict, read=read_params, kind="mapping of curves", doc="Scheduled values for `ctx.params`. They are logged."
+    freeze: ListOf[str] = setting(list, doc="Patterns, such as `encoder.*`, for parameters that are not trained.")
+    params: ByName[Annotated[Curve, Reader(read_param, "curve")]] = setting(
+        dict, doc="Scheduled values for `ctx.params`. They are logged."
     )
-    derived: dict[str, Formula] = setting(
+    derived: ByName[Formula] = setting(
         dict, doc="Metrics worked out from the merged means, such as `{perplexity: exp(loss)}`."
     )
     clip: float | None = setting(None, at_least=0, doc="Largest gradient norm; unset or 0 only measures it.")
@@ -107,16 +110,14 @@ class Config:
     find_unused_parameters: bool = setting(
         False, may_change=True, doc="Allow a forward pass to leave out some trained parameters, at some cost in speed."
     )
-    profile: list[int] | None = setting(
+    profile: ListOf[Integer] | None = setting(
         None, may_change=True, doc="`[first, last]`: steps, from 1, of which each worker writes a trace to `profiles/`."
     )
-    init_from: str | None = setting(
+    init_from: PathOrUrl | None = setting(
         None,
-        read=read_path,
-        kind="path",
         doc="First weights: a safetensors file, a checkpoint's folder, or a run's (its best, or else its latest).",
     )
-    callbacks: list[Use] = setting(list, doc="`distrain.Callback` classes, each as `{use: ...}` with its arguments.")
+    callbacks: ListOf[Use] = setting(list, doc="`distrain.Callback` classes, each as `{use: ...}` with its arguments.")
     spike: Spike = setting(Spike, may_change=True, doc="The guard against loss spikes.")
     validate: Validate = setting(Validate, doc="Validation and early stopping.")
     checkpoint: Checkpointing = setting(Checkpointing, may_change=True, doc="Saving.")
@@ -127,6 +128,23 @@ class Config:
     def check(self, place: Place) -> None:
         if self.epochs is None and self.steps is None:
             place.fail("say how long to train: give `epochs` or `steps`")
+        self._check_optimizers(place)
+        if self.profile is not None:
+            is_range = len(self.profile) == 2 and 1 <= self.profile[0] <= self.profile[1]
+            if not is_range:
+                (place / "profile").fail("expected [first, last], with 1 <= first <= last, such as [10, 12]")
+        if self.ema is not None and not 0 < self.ema < 1:
+            (place / "ema").fail(f"it is {self.ema:g}; a decay is between 0 and 1, such as 0.999")
+        if self.data.exclude and self.data.exclude == self.spike.skips_copy:
+            (place / "data" / "exclude").fail("spike.exclude_batches_path would overwrite this file; give it a copy")
+        self._check_logged_names(place)
+        if not self.data.valid:
+            if self.validate != Validate():
+                (place / "validate").fail("there is nothing to validate on; add data.valid")
+            if self.lr_scheduler and self.lr_scheduler.every == "validation":
+                (place / "lr_scheduler").fail("it advances at validations, but there is no data.valid")
+
+    def _check_optimizers(self, place: Place) -> None:
         if bool(self.optimizer) == bool(self.optimizers):
             (place / "optimizer").fail("give either this, as {use: torch.optim:AdamW, lr: 1e-3}, or `optimizers`")
         for name, optimizer in self.optimizers.items():
@@ -134,24 +152,17 @@ class Config:
                 (place / "optimizers" / name).fail("add `module`: the part of the task that this optimizer trains")
         if self.lr_scheduler and any(optimizer.lr_is_curve for optimizer in self.turns.values()):
             (place / "lr_scheduler").fail("the optimizer's lr is a curve already; use one or the other")
-        if self.profile is not None and not (len(self.profile) == 2 and 1 <= self.profile[0] <= self.profile[1]):
-            (place / "profile").fail("expected [first, last], with 1 <= first <= last, such as [10, 12]")
-        if self.ema is not None and not 0 < self.ema < 1:
-            (place / "ema").fail(f"it is {self.ema:g}; a decay is between 0 and 1, such as 0.999")
+
+    def _check_logged_names(self, place: Place) -> None:
         for name in set(self.params) & {"loss", *ENGINE_METRICS}:
             (place / "params" / name).fail("distrain logs a value of its own under this name; choose another")
-        if self.data.exclude and self.data.exclude == self.spike.skips_copy:
-            (place / "data" / "exclude").fail("spike.exclude_batches_path would overwrite this file; give it a copy")
         for name in set(self.derived) & {"loss", *ENGINE_METRICS, *self.params}:
             (place / "derived" / name).fail("a value is logged under this name already; choose another")
-        for index, (name, formula) in enumerate(self.derived.items()):
-            if later := set(formula.names) & set(list(self.derived)[index:]):
-                (place / "derived" / name).fail(f"it uses {min(later)}, which must be defined before it")
-        if not self.data.valid:
-            if self.validate != Validate():
-                (place / "validate").fail("there is nothing to validate on; add data.valid")
-            if self.lr_scheduler and self.lr_scheduler.every == "validation":
-                (place / "lr_scheduler").fail("it advances at validations, but there is no data.valid")
+        undefined = set(self.derived)
+        for name, formula in self.derived.items():
+            if too_early := undefined.intersection(formula.names):
+                (place / "derived" / name).fail(f"it uses {min(too_early)}, which must be defined before it")
+            undefined.remove(name)
 
     @property
     def turns(self) -> dict[str, Optimizer]:
@@ -160,4 +171,5 @@ class Config:
 
     @property
     def factors(self) -> dict[int, int]:
+        """The accumulation factor from each epoch on."""
         return self.accumulate if isinstance(self.accumulate, dict) else {0: self.accumulate}

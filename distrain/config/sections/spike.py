@@ -3,28 +3,29 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from distrain.config.schema import Place, read_path, setting
+from distrain.config.decoding import PathOrUrl
+from distrain.config.schema import Integer, Place, Section, setting
 
 
 @dataclass(frozen=True, kw_only=True)
-class Spike:
+class Spike(Section):
     rule: Literal["quantile", "running_mean"] = setting("quantile", doc="What counts as an alarm.")
     action: Literal["recover", "skip", "warn", "raise"] = setting("recover", doc="What follows an alarm.")
-    window: int | None = setting(
+    window: Integer | None = setting(
         None, at_least=1, doc="Steps of history that the rule keeps: 128 for `quantile`, 10 for `running_mean`."
     )
-    warmup: int | None = setting(
+    warmup: Integer | None = setting(
         None, at_least=0, doc="Steps before a finite value can be an alarm: 32 for `quantile`, 1 for `running_mean`."
     )
-    snapshot_every: int = setting(
+    snapshot_every: Integer = setting(
         50, at_least=0, doc="Steps between the snapshots that `recover` rolls back to; 0 turns rollback off."
     )
     mode: Literal["min", "max"] = setting("min", doc="`running_mean`: whether a lower or a higher loss is better.")
     atol: float | None = setting(None, doc="`running_mean`: the least distance from the mean that is a spike.")
     rtol: float | None = setting(2.0, doc="`running_mean`: the same, as a multiple of the mean.")
     finite_only: bool = setting(True, doc="`running_mean`: `false` skips a non-finite step without an alarm.")
-    exclude_batches_path: str | None = setting(
-        None, read=read_path, kind="path", doc="A `.json` file, or a folder, that gets a copy of `skip_batches.json`."
+    exclude_batches_path: PathOrUrl | None = setting(
+        None, doc="A `.json` file, or a folder, that gets a copy of `skip_batches.json`."
     )
 
     @property

@@ -3,9 +3,11 @@
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from functools import partial
+from typing import Annotated, Any, Literal
 
-from distrain.config.schema import Place, describe, read_float, read_int, read_mapping, read_value, setting
+from distrain.config.decoding import read_value
+from distrain.config.schema import Integer, Place, Readable, Reader, Section, describe, is_within, setting
 from distrain.config.units import Duration
 from distrain.errors import InputError, suggest
 from distrain.redaction import redact
@@ -16,7 +18,7 @@ USUAL_REDUCTION = 4.0
 
 
 @dataclass(frozen=True)
-class Axis:
+class Axis(Readable):
     """The values that one key may take: listed, a range [low, high], or as `tune`, a domain of Ray Tune's own."""
 
     kind: str
@@ -24,33 +26,51 @@ class Axis:
 
     @classmethod
     def read(cls, value: Any, place: Place) -> "Axis":
-        if type(value).__module__.startswith("ray.tune"):
-            listed = hasattr(value, "categories")
-            return cls.read({"choice": list(value.categories)}, place) if listed else cls("tune", [value])
+        if _is_tune_domain(value):
+            if hasattr(value, "categories"):
+                return cls.read({"choice": list(value.categories)}, place)
+            return cls("tune", [value])
         if not isinstance(value, Mapping) or len(value) != 1:
             example = "{grid: [1, 2]}" if isinstance(value, list) else "{loguniform: [1e-4, 1e-1]}"
             place.fail(f"expected one of {', '.join(LISTS + RANGES)}, such as {example}; not {describe(value)}")
         [(kind, values)] = value.items()
-        kind, at = "grid" if kind == "grid_search" else kind, place / kind
         if kind == "tune":  # as stored with a sweep
             return cls(kind, list(values))
+        if kind == "grid_search":  # what Tune's function of that name returns
+            return cls("grid", _read_listed(values, place / kind))
         if kind not in LISTS + RANGES:
-            at.fail(f"there is no such kind of range; {suggest(kind, LISTS + RANGES)}")
-        if not isinstance(values, list | tuple | range) or not values or (kind in RANGES and len(values) != 2):
-            at.fail(f"expected {'[low, high]' if kind in RANGES else 'a list of one or more values'}")
+            (place / kind).fail(f"there is no such kind of range; {suggest(kind, LISTS + RANGES)}")
         if kind in LISTS:
-            _check_finite(values, at)
-            return cls(kind, list(values))
-        low, high = ((read_int if kind == "integers" else read_float)(end, at) for end in values)
-        if low >= high or (kind == "loguniform" and low <= 0):
-            at.fail(f"it is [{low:g}, {high:g}]; it must have {'0 < ' * (kind == 'loguniform')}low < high")
-        return cls(kind, [low, high])
+            return cls(kind, _read_listed(values, place / kind))
+        return cls(kind, _read_ends(kind, values, place / kind))
 
     def __repr__(self) -> str:
         return redact(f"Axis(kind={self.kind!r}, values={self.values!r})")
 
     def as_plain(self) -> dict[str, Any]:
         return {self.kind: self.values}
+
+
+def _is_tune_domain(value: Any) -> bool:
+    return type(value).__module__.startswith("ray.tune")
+
+
+def _read_listed(values: Any, place: Place) -> list[Any]:
+    if not isinstance(values, list | tuple | range) or not values:
+        place.fail("expected a list of one or more values")
+    _check_finite(values, place)
+    return list(values)
+
+
+def _read_ends(kind: str, values: Any, place: Place) -> list[float]:
+    if not isinstance(values, list | tuple | range) or len(values) != 2:
+        place.fail("expected [low, high]")
+    low, high = (read_value(Integer if kind == "integers" else float, end, place) for end in values)
+    if kind == "loguniform" and not 0 < low < high:
+        place.fail(f"it is [{low:g}, {high:g}]; it must have 0 < low < high")
+    if low >= high:
+        place.fail(f"it is [{low:g}, {high:g}]; it must have low < high")
+    return [low, high]
 
 
 def _check_finite(value: Any, place: Place) -> None:
@@ -63,16 +83,17 @@ def _check_finite(value: Any, place: Place) -> None:
 
 
 def _read_space(value: Any, place: Place) -> dict[str, Axis]:
-    """Nested mappings are taken as dotted keys, so that an override such as tune.space.seed.grid=[1,2] works.
+    """The axes by dotted key. A key that is null is not searched.
 
-    A key that is null is not searched.
+    Nested mappings are taken as dotted keys, so that an override such as tune.space.seed.grid=[1,2] works.
     """
     return {key: axis for key, axis in dict(_axes(value, place)).items() if axis}
 
 
 def _axes(value: Any, place: Place) -> Iterator[tuple[str, Axis | None]]:
-    for key, item in read_mapping(value, place).items():
-        if isinstance(item, Mapping) and item and all(_holds_axes(name, inner) for name, inner in item.items()):
+    for key, item in read_value(dict, value, place).items():
+        is_nested = isinstance(item, Mapping) and item and all(_holds_axes(*entry) for entry in item.items())
+        if is_nested:
             yield from ((f"{key}.{rest}", axis) for rest, axis in _axes(item, place / key))
         else:
             yield str(key), None if item is None else Axis.read(item, place / key)
@@ -81,47 +102,44 @@ def _axes(value: Any, place: Place) -> Iterator[tuple[str, Axis | None]]:
 def _holds_axes(name: Any, value: Any) -> bool:
     if value is None:
         return name not in LISTS + RANGES
-    return isinstance(value, Mapping) or type(value).__module__.startswith("ray.tune")
+    return isinstance(value, Mapping) or _is_tune_domain(value)
 
 
-def _name_or_object(*names: str) -> Any:
-    def read(value: Any, place: Place) -> Any:
-        is_object = hasattr(value, "on_trial_complete") or (isinstance(value, str) and ":" in value)
-        return value if is_object else read_value(Literal[names], value, place)
+def _read_name_or_object(names: Any, value: Any, place: Place) -> Any:
+    """One of the Literal `names`, or a searcher or scheduler of Tune's, or the text that one was stored as."""
+    is_object = hasattr(value, "on_trial_complete") or (isinstance(value, str) and ":" in value)
+    return value if is_object else read_value(names, value, place)
 
-    return read
+
+_read_search = partial(_read_name_or_object, Literal["random", "optuna"])
+_read_scheduler = partial(_read_name_or_object, Literal["auto", "asha", "median", "pbt", "none"])
 
 
 @dataclass(frozen=True, kw_only=True)
-class Tune:
-    space: dict[str, Axis] = setting(
+class Tune(Section):
+    space: Annotated[dict[str, Axis], Reader(_read_space, "mapping")] = setting(
         dict,
-        read=_read_space,
-        kind="mapping",
         doc="Dotted keys, each with `grid` or `choice` (a list), or `uniform`, `loguniform` or `integers` (two ends).",
     )
-    search: Any = setting(
-        "random",
-        read=_name_or_object("random", "optuna"),
-        kind="`random` or `optuna`",
-        doc="`random` is seeded, and walks any grid in order. In Python, also a Tune `Searcher`.",
+    search: Annotated[Any, Reader(_read_search, "`random` or `optuna`")] = setting(
+        "random", doc="`random` is seeded, and walks any grid in order. In Python, also a Tune `Searcher`."
     )
-    scheduler: Any = setting(
+    scheduler: Annotated[Any, Reader(_read_scheduler, "`auto`, `asha`, `median`, `pbt` or `none`")] = setting(
         "auto",
-        read=_name_or_object("auto", "asha", "median", "pbt", "none"),
-        kind="`auto`, `asha`, `median`, `pbt` or `none`",
         may_change=True,
         doc="What stops or mutates poor trials; `auto` stops only those far behind, and none of a grid. "
         "In Python, also a Tune `TrialScheduler`. A sweep cannot change to or from `pbt`.",
     )
-    trials: int | None = setting(
+    trials: Integer | None = setting(
         None,
         at_least=1,
         may_change=True,
         doc="How many; default the whole grid. With random keys at least 10, or as many as fit in `budget`.",
     )
     budget: Duration | None = setting(None, may_change=True, doc="Time for the whole sweep, summed over restarts.")
-    concurrent: int | None = setting(None, at_least=1, may_change=True, doc="Trials at once; default as many as fit.")
+    concurrent: Integer | None = setting(
+        None, at_least=1, may_change=True, doc="Trials at once; default as many as fit."
+    )
     fresh_workers: bool = setting(False, may_change=True, doc="Start new processes for each trial, which is slower.")
     grace: float | None = setting(
         None,
@@ -141,7 +159,7 @@ class Tune:
 
     def searched(self, key: str) -> str | None:
         """The searched key that gives each trial its value for `key`, if there is one."""
-        return next((each for each in self.space if f"{key}.".startswith(f"{each}.")), None)
+        return next((each for each in self.space if is_within(key, [each])), None)
 
     def refuse_ignored(self, overridden: Iterable[str]) -> None:
         """Overrides that would have no effect on a sweep."""
@@ -170,15 +188,16 @@ class Tune:
         return "none" if has_grid and self.grace is None else "auto"
 
     def check(self, place: Place) -> None:
-        if not self.space and isinstance(self.search, str) and ":" not in self.search:
+        has_own_searcher = not isinstance(self.search, str) or ":" in self.search
+        if not self.space and not has_own_searcher:
             (place / "space").fail("say what to search, such as {optimizer.lr: {loguniform: [1e-4, 1e-1]}}")
-        for name in ("grace", "interval"):
-            if getattr(self, name) is not None and not 0 < getattr(self, name) <= 1:
-                (place / name).fail(f"it is {getattr(self, name):g}; a share is more than 0 and at most 1")
+        for name, share in (("grace", self.grace), ("interval", self.interval)):
+            if share is not None and not 0 < share <= 1:
+                (place / name).fail(f"it is {share:g}; a share is more than 0 and at most 1")
         if self.reduction <= 1:
             (place / "reduction").fail(f"it is {self.reduction:g}; it must be more than 1")
         for key in self.space:
-            if key.split(".")[0] in ("dir", "tune") or key in ("validate", "validate.metric", "validate.mode"):
+            if is_within(key, ["dir", "tune"]) or key in ("validate", "validate.metric", "validate.mode"):
                 (place / "space" / key).fail("this must be the same for all trials")
         if self.is_pbt and self.search != "random":
             (place / "search").fail("pbt is a search of its own, and starts from random values; leave this out")
