@@ -6,6 +6,7 @@ Linux only, as it reads /proc. Each measurement is made in a fresh process. The 
 """
 
 import argparse
+import logging
 import multiprocessing
 import os
 import statistics
@@ -131,11 +132,11 @@ def beside_ray(config: Config, rows: int) -> list[float]:
     """Its shuffle buffer holds as many rows as `data.memory` would."""
     import ray
 
-    ray.init(include_dashboard=False, logging_level="ERROR", log_to_driver=False)
+    ray.init(include_dashboard=False, logging_level=logging.ERROR, log_to_driver=False)
     try:
         ray.data.DataContext.get_current().enable_progress_bars = False
-        dataset = ray.data.read_parquet(config.data.train)
-        options = {"batch_size": BATCH, "local_shuffle_buffer_size": rows // 10}
+        dataset = ray.data.read_parquet(str(config.data.train))
+        options: dict[str, Any] = {"batch_size": BATCH, "local_shuffle_buffer_size": rows // 10}
         return by_turns(config, rows, lambda: speed(dataset.iter_torch_batches(**options), rows))
     finally:
         ray.shutdown()
@@ -143,7 +144,7 @@ def beside_ray(config: Config, rows: int) -> list[float]:
 
 def apart(function: Callable[..., Any], *arguments: Any) -> Any:
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["distrain.data", "distrain.config.loading"])
+    context.set_forkserver_preload([data.__name__, load_config.__module__])
     with ProcessPoolExecutor(1, context) as pool:
         return pool.submit(function, *arguments).result()
 

@@ -11,6 +11,7 @@ import signal
 import statistics
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -35,16 +36,16 @@ def take_note(folder: Path, step: int, number: int) -> None:
 
 
 class Mortal(distrain.Task):
-    def __init__(self, folder: Path, number: int):
+    def __init__(self, folder: Path, number: int) -> None:
         super().__init__()
         self.net, self.folder, self.number = nn.Linear(8, 1), folder, number
 
-    def loss(self, batch, ctx):
+    def loss(self, batch: torch.Tensor, ctx: distrain.Context) -> torch.Tensor:
         take_note(self.folder, ctx.step, self.number)
         return self.net(batch).square().mean()
 
 
-def rows():
+def rows() -> list[torch.Tensor]:
     return list(torch.randn(4 * STEPS, 8))
 
 
@@ -59,7 +60,7 @@ def with_distrain(folder: Path, number: int) -> None:
 def with_torch_trainer(folder: Path, number: int) -> None:
     import ray.train.torch
 
-    def loop():
+    def loop() -> None:
         net, first = ray.train.torch.prepare_model(nn.Linear(8, 1)), 0
         optimizer = torch.optim.SGD(net.parameters(), lr=0.1)
         if checkpoint := ray.train.get_checkpoint():
@@ -79,7 +80,7 @@ def with_torch_trainer(folder: Path, number: int) -> None:
     ray.train.torch.TorchTrainer(loop, scaling_config=ray.train.ScalingConfig(num_workers=2), run_config=run).fit()
 
 
-def seconds(trainer, number: int) -> float:
+def seconds(trainer: Callable[[Path, int], None], number: int) -> float:
     with tempfile.TemporaryDirectory() as scratch:
         trainer(Path(scratch), number)
         return float(Path(scratch, "back").read_text()) - float(Path(scratch, "struck").read_text())

@@ -20,26 +20,30 @@ from distrain.checkpoint import store
 from distrain.storage import Location
 
 MEGABYTES, SAVES = 400, 6
-stalls, blocking, memory = [], [], {}
+stalls: list[float] = []
+blocking: list[float] = []
+memory: dict[str, int] = {}
 
 
 class Heavy(distrain.Task):
-    def __init__(self):
+    def __init__(self) -> None:
         super().__init__()
         self.w = nn.Parameter(torch.zeros(()))
         self.load = nn.ParameterList(nn.Parameter(torch.randn(10**6), False) for _ in range(MEGABYTES // 4))
 
-    def loss(self, batch, ctx):
+    def loss(self, batch: torch.Tensor, ctx: distrain.Context) -> torch.Tensor:
         return self.w * batch.mean()
 
 
 class Stopwatch(distrain.Callback):
     """An epoch is one step and a checkpoint. Between two, it waits for the write and then times the peer."""
 
-    def on_start(self, state):
+    ended: float
+
+    def on_start(self, state: distrain.State) -> None:
         memory["before"] = psutil.Process().memory_info().rss
 
-    def on_epoch_start(self, state):
+    def on_epoch_start(self, state: distrain.State) -> None:
         if state.step:
             stalls.append(time.perf_counter() - self.ended)
             while state.step not in [each.step for each in store.committed(Location(state.dir))]:
@@ -49,10 +53,11 @@ class Stopwatch(distrain.Callback):
             blocking.append(time.perf_counter() - began)
             os.unlink(f"{state.dir}/peer.pt")
 
-    def on_step(self, state, loss, applied):
-        time.sleep(2 * (state.step == 1))  # a real run's first checkpoint comes long after its first step
+    def on_step(self, state: distrain.State, loss: float, applied: bool) -> None:
+        if state.step == 1:
+            time.sleep(2)  # a real run's first checkpoint comes long after its first step
 
-    def on_epoch_end(self, state):
+    def on_epoch_end(self, state: distrain.State) -> None:
         self.ended = time.perf_counter()
 
 

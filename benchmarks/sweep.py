@@ -14,6 +14,7 @@ import tempfile
 import time
 from itertools import pairwise
 from pathlib import Path
+from typing import Any
 
 import psutil
 import pyarrow.parquet as pq
@@ -28,11 +29,11 @@ EPOCHS = 4
 class Stamps(distrain.Callback):
     """When a trial's first step and its last validation were done, and worker 0's memory."""
 
-    def on_step(self, state, loss, applied):
+    def on_step(self, state: distrain.State, loss: float, applied: bool) -> None:
         if state.step == 1:
             self.first = time.time()
 
-    def on_end(self, state):
+    def on_end(self, state: distrain.State) -> None:
         state.write("stamps.json", json.dumps([self.first, time.time(), psutil.Process().memory_info().rss]).encode())
 
 
@@ -50,13 +51,13 @@ def with_distrain(trials: int) -> tuple[float, list[list[float]]]:
         return seconds, [json.loads(file.read_text()) for file in sorted(Path(scratch).glob("trials/*/outputs/*"))]
 
 
-def recipe_worker(config):
+def recipe_worker(config: dict[str, float]) -> None:
     import ray.train.torch
 
     sys.path.insert(0, str(EXAMPLES))
     from digits import Digits
 
-    def share(part):
+    def share(part: str) -> list[torch.Tensor]:
         table, rank = pq.read_table(EXAMPLES / f"data/digits-{part}.parquet"), ray.train.get_context().get_world_rank()
         columns = torch.tensor(table["pixels"].to_pylist()).float(), torch.tensor(table["label"].to_pylist())
         return [column[: len(table) // 2 * 2][rank::2] for column in columns]
@@ -83,9 +84,10 @@ def with_recipe(trials: int) -> float:
     from distrain.ray.cluster import embedded, logs
     from distrain.storage import Location
 
-    def trial(config):
+    def trial(config: dict[str, float]) -> None:
         name = ray.tune.get_context().get_trial_id()
-        run = ray.train.RunConfig(name=name, storage_path=scratch, callbacks=[TuneReportCallback()])
+        callbacks: list[Any] = [TuneReportCallback()]  # Ray annotates them as Train V1's
+        run = ray.train.RunConfig(name=name, storage_path=scratch, callbacks=callbacks)
         scaling = ray.train.ScalingConfig(num_workers=2)
         ray.train.torch.TorchTrainer(
             recipe_worker, train_loop_config=config, scaling_config=scaling, run_config=run

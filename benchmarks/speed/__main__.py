@@ -9,11 +9,12 @@ Without a part it runs them all. `gpu` needs no Ray, and is skipped where there 
 import os
 import subprocess
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
 TORCHRUN = ["-m", "torch.distributed.run", "--master-addr", "127.0.0.1", "--nproc-per-node"]
-PARTS = {
+PARTS: dict[str, Sequence[str | Path]] = {
     "torchrun": [*TORCHRUN, "2", HERE / "under_torchrun.py"],
     "ray": [HERE / "on_ray.py"],
     "start": [HERE / "start.py"],

@@ -1,6 +1,6 @@
 """The models whose steps are timed, and their made-up rows."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -16,7 +16,7 @@ Batch = dict[str, torch.Tensor]
 class Model(distrain.Task):
     """The peers call `forward`."""
 
-    def loss(self, batch: Batch, ctx: Any) -> torch.Tensor:
+    def loss(self, batch: Batch, ctx: distrain.Context) -> torch.Tensor:
         return self(batch)
 
 

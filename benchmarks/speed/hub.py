@@ -4,6 +4,8 @@ import argparse
 import statistics
 import tempfile
 import time
+from collections.abc import Callable
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import psutil
 import ray
@@ -13,13 +15,21 @@ from distrain.config.sections.cluster import Cluster
 from distrain.hub.messages import Heartbeat, Mark, Report
 from distrain.metrics.totals import Totals
 from distrain.ray.cluster.connection import connected
-from distrain.ray.workers.hub_actor import start_hub
+from distrain.ray.workers.hub_actor import HubActor, start_hub
 from distrain.ray.workers.outbox import Outbox
 from distrain.runs.owner import OwnedRun
 from distrain.schedule.progress import Counts, Position
 from distrain.storage import Location
 
 WORKERS = 1024
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+def call(hub: Any, method: Callable[Concatenate[HubActor, P], R], *args: P.args, **kwargs: P.kwargs) -> R:
+    """A blocking call to the actor that mypy can check, as it cannot one through a handle."""
+    return ray.get(getattr(hub, method.__name__).remote(*args, **kwargs))
 
 
 def report(index: int, rank: int) -> Report:
@@ -31,13 +41,16 @@ def report(index: int, rank: int) -> Report:
     return Report(index, rank, train, timings, mark=Mark(position, closes_window=True) if rank == 0 else None)
 
 
-def feed(hub, seconds: int) -> None:
+def feed(hub: Any, seconds: int) -> None:
     """In tenths of a second. The workers' heartbeats are spread evenly, and this one process sends for them all."""
-    ray.get(hub.watch.remote(0))
-    [process] = [each for each in psutil.Process().children(recursive=True) if "HubActor" in " ".join(each.cmdline())]
+    call(hub, HubActor.watch, 0)
+    children = psutil.Process().children(recursive=True)
+    [process] = [each for each in children if HubActor.__name__ in " ".join(each.cmdline())]
     outboxes = [Outbox(hub, rank, WORKERS) for rank in range(WORKERS)]
     beats = [box.pause * rank / WORKERS for rank, box in enumerate(outboxes)]
-    began, busy, lags, sends, memory = time.monotonic(), sum(process.cpu_times()[:2]), [], [], []
+    began, busy = time.monotonic(), sum(process.cpu_times()[:2])
+    lags: list[float] = []
+    sends, memory = [], []
     for tenth in range(10 * seconds):
         for rank, box in enumerate(outboxes):
             if tenth % 10 == 0:
@@ -47,7 +60,8 @@ def feed(hub, seconds: int) -> None:
             if beats[rank] <= tenth / 10:
                 beats[rank] += box.pause
                 box.beat(1, Heartbeat(ticks=tenth), [])
-        for line in (news["line"] for news in ray.get(hub.watch.remote(0)).news if news["kind"] == "line"):
+        events = call(hub, HubActor.watch, 0).event
+        for line in (event["line"] for event in events if event["kind"] == "line"):
             assert line["metrics"]["loss"] == (WORKERS - 1) / 2 and line["step"] == len(lags) + 1
             lags.append(time.monotonic() - began - len(lags))
         memory.append(process.memory_info().rss / 1e6)
@@ -71,7 +85,7 @@ def main() -> None:
     ):
         run.meet_data(10**6, {})
         hub = start_hub(WORKERS)
-        ray.get(hub.begin.remote(run.attempt(WORKERS, WORKERS), b"", False))
+        call(hub, HubActor.begin, run.attempt(WORKERS, WORKERS), b"", False)
         feed(hub, parser.parse_args().seconds)
 
 

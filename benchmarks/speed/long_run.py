@@ -5,6 +5,7 @@ import io
 import statistics
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import psutil
 
@@ -12,16 +13,17 @@ import distrain
 
 EXAMPLES = Path(__file__).resolve().parents[2] / "examples"
 EARLY, LATE = 10_000, 100_000
-memory = {}
+memory: dict[int, float] = {}
 
 
 class Gauge(distrain.Callback):
-    def on_epoch_end(self, state):
+    def on_epoch_end(self, state: distrain.State) -> None:
         memory[EARLY if state.step <= EARLY else LATE] = psutil.Process().memory_info().rss / 1e6
 
 
 if __name__ == "__main__":
-    changes = {"cluster": {"workers": 0, "gpus": 0}, "epochs": None, "steps": LATE, "accumulate": 1, "batch_size": 4}
+    changes: dict[str, Any] = {"cluster": {"workers": 0, "gpus": 0}, "epochs": None, "steps": LATE}
+    changes |= {"accumulate": 1, "batch_size": 4}
     changes |= {"task.width": 16, "optimizer": {"use": "torch.optim:SGD", "lr": 1e-3}, "callbacks": [Gauge]}
     with tempfile.TemporaryDirectory() as scratch, contextlib.redirect_stdout(io.StringIO()):
         lines = distrain.train(EXAMPLES / "digits.yaml", changes | {"dir": scratch}).records

@@ -21,7 +21,8 @@ import distrain
 
 class Stopwatch:
     def __init__(self, case: Case) -> None:
-        self._case, self._steps, self._times = case, 0, []
+        self._case, self._steps = case, 0
+        self._times: list[float] = []
 
     def count_step(self) -> None:
         self._steps += 1
@@ -118,7 +119,7 @@ def with_accelerate(case: Case) -> float:
     return watch.seconds
 
 
-def with_distrain(case: Case, folder: str, workers: int, train: Callable[..., Any] = distrain.train) -> float:
+def with_distrain(case: Case, folder: str, workers: int, train: Callable[..., distrain.Run] = distrain.train) -> float:
     """With its defaults, on a shuffled table. The run's history has all the time from each log point to the next."""
     table = f"{folder}-{os.environ.get('RANK', 0)}.parquet"
     columns = {name: column.numpy() for name, column in case.table(workers).items()}

@@ -20,11 +20,16 @@ from rounds import beside_bare, interleaved
 
 from distrain.config.loading import load_config
 from distrain.config.sections.cluster import Cluster
+from distrain.console.progress import Console
 from distrain.launch import training
+from distrain.launch.signals import Signals
 from distrain.ray.cluster.connection import connected
 from distrain.ray.cluster.resources import Demand
 from distrain.ray.training import prepare_data
 from distrain.ray.workers.supervisor import Supervisor
+from distrain.results.run import Run
+from distrain.runs.outcome import Outcome
+from distrain.runs.owner import OwnedRun
 from distrain.storage import Location
 
 CLUSTER = Cluster(workers=2, gpus=0)
@@ -59,17 +64,17 @@ def plain_workers(folder: str) -> Iterator[Callable[[Case], float]]:
 
 @contextlib.contextmanager
 def warm_workers(folder: str) -> Iterator[Callable[[Case], float]]:
-    """`distrain.train`, but on a pool that outlives the run, as in a sweep."""
+    """`distrain.train`, but on workers that outlive the run, as in a sweep."""
     folders = (f"{folder}-{number}" for number in itertools.count())
 
-    def on_pool(run: Any, console: Any, signals: Any) -> Any:
+    def launch(run: OwnedRun, console: Console, signals: Signals) -> Outcome:
         prepare_data(run.config, run.cache)
-        return training.meet_data(run, console.warn) or pool.train(run, console, lambda: bool(signals))
+        return training.meet_data(run, console.warn) or supervisor.train(run, console, lambda: bool(signals))
 
-    def train(settings: dict[str, Any]) -> Any:
-        return training.train(load_config(settings, {"cluster.workers": 2}), folder, on_pool)
+    def train(settings: dict[str, Any]) -> Run:
+        return training.train(load_config(settings, {"cluster.workers": 2}), folder, launch)
 
-    with contextlib.closing(Supervisor(CLUSTER, Demand.of(CLUSTER))) as pool:
+    with contextlib.closing(Supervisor(CLUSTER, Demand.of(CLUSTER))) as supervisor:
         yield lambda case: loops.with_distrain(case, next(folders), 2, train)
 
 

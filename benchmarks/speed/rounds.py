@@ -33,5 +33,6 @@ def beside_bare(title: str, seconds: Mapping[str, Sequence[float]], micro_batche
     lines = [f"{title}: a bare loop takes {statistics.median(bare) * scale:,.0f} us a micro-batch"]
     for name, own in seconds.items():
         added = statistics.median(a - b for a, b in zip(own, bare, strict=True)) * scale
-        lines += [f"  {name:<11} {ratio(own, bare)}  {added:+,.0f} us"] * (name != "bare")
+        if name != "bare":
+            lines.append(f"  {name:<11} {ratio(own, bare)}  {added:+,.0f} us")
     return "\n".join(lines)

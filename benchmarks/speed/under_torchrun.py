@@ -5,6 +5,7 @@ import itertools
 import tempfile
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import loops
 import torch.distributed as dist
@@ -16,10 +17,11 @@ PEERS = {"Accelerate": loops.with_accelerate, "Lightning": loops.with_lightning}
 
 def collectives_per_step(loop: Callable[[Case], float], case: Case) -> float:
     """What a run of 50 more steps adds to the process group's own count."""
-    counts = [dist.group.WORLD._get_sequence_number_for_group()]
+    world: Any = dist.group.WORLD  # torch's stubs leave out its count
+    counts = [world._get_sequence_number_for_group()]
     for steps in (WARM_UP, 2 * WARM_UP):
         loop(case._replace(steps=steps))
-        counts.append(dist.group.WORLD._get_sequence_number_for_group())
+        counts.append(world._get_sequence_number_for_group())
     return (counts[2] - 2 * counts[1] + counts[0]) / WARM_UP
 
 

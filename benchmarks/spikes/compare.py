@@ -25,6 +25,7 @@ from peers import GUARDS
 from problems import PROBLEMS, UPSETS, write_texts
 
 import distrain
+from distrain.engine import train_state
 from distrain.results.run import Run
 
 SEEDS = {"regression": 5, "language": 3}
@@ -44,7 +45,8 @@ def train(case: Case, folder: Path) -> Run:
     config = PROBLEMS[case.problem](folder, case.upset, case.seed)
     if case.guard != "distrain":  # or the engine would probe and roll back at the run's end
         config["spike"] = {"action": "skip"}
-    with mock.patch("distrain.engine.train_state.Guard", GUARDS[case.guard]), contextlib.redirect_stdout(io.StringIO()):
+    guard_replaced = mock.patch.object(train_state, train_state.Guard.__name__, GUARDS[case.guard])
+    with guard_replaced, contextlib.redirect_stdout(io.StringIO()):
         return distrain.train(config, case.overrides)
 
 
@@ -96,7 +98,7 @@ def main() -> int:
         for problem in [options.problem] if options.problem else PROBLEMS:
             seeds = range(options.seeds or SEEDS[problem])
             grid = itertools.product(seeds, UPSETS[problem], guards)
-            cases = [Case(problem, *rest, seed, tuple(options.overrides)) for seed, *rest in grid]
+            cases = [Case(problem, upset, guard, seed, tuple(options.overrides)) for seed, upset, guard in grid]
             results = np.array(list(pool.map(score, cases, itertools.repeat(top))))
             met &= report(problem, guards, results.reshape(len(seeds), -1, len(guards), 3).transpose(1, 2, 0, 3))
     return 0 if met else 1

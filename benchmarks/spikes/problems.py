@@ -27,7 +27,7 @@ class Wreck(distrain.Callback):
     def __init__(self, at: int, size: float) -> None:
         self.at, self.size = at, size
 
-    def on_step(self, state: Any, loss: float, applied: bool) -> None:
+    def on_step(self, state: distrain.State, loss: float, applied: bool) -> None:
         if state.step == self.at:
             for parameter in state.task.parameters():
                 parameter.data += self.size * torch.randn_like(parameter).sign()
@@ -38,7 +38,7 @@ class Student(distrain.Task):
         super().__init__()
         self.net = nn.Sequential(nn.Linear(16, 64), nn.GELU(), nn.Linear(64, 1))
 
-    def loss(self, batch: Any, ctx: Any) -> torch.Tensor:
+    def loss(self, batch: Any, ctx: distrain.Context) -> torch.Tensor:
         return F.mse_loss(self.net(batch["x"]).squeeze(1), batch["y"])
 
 
@@ -57,7 +57,7 @@ class Transformer(distrain.Task):
         self.head = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 128))
         self.mask = nn.Transformer.generate_square_subsequent_mask(CONTEXT)
 
-    def loss(self, batch: Any, ctx: Any) -> torch.Tensor:
+    def loss(self, batch: Any, ctx: distrain.Context) -> torch.Tensor:
         text = batch["text"]
         hidden = self.characters(text[:, :-1]) * batch["gain"][:, None, None] + self.places.weight
         for block in self.blocks:

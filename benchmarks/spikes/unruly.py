@@ -30,22 +30,25 @@ def restarts(period: int) -> Config:
 class Penalised(Student):
     """From step 300 on, training has a second term. `by` says what switches it on: `ctx`, a buffer or a callback."""
 
+    passes: torch.Tensor
+
     def __init__(self, weight: float, by: str = "ctx") -> None:
         super().__init__()
         self.weight, self.by, self.called = weight, by, False
         self.register_buffer("passes", torch.tensor(0))
 
-    def loss(self, batch: Any, ctx: Any) -> torch.Tensor:
+    def loss(self, batch: Any, ctx: distrain.Context) -> torch.Tensor:
         error = super().loss(batch, ctx)
         if not self.training:
             return error
         is_on = {"ctx": ctx.step >= 300, "buffer": self.passes.item() >= 300, "callback": self.called}[self.by]
         self.passes += 1
-        return error + is_on * self.weight * (1 + self.net[0].bias.square().mean())
+        return error + is_on * self.weight * (1 + self.net.get_parameter("0.bias").square().mean())
 
 
 class Switch(distrain.Callback):
-    def on_step(self, state: Any, loss: float, applied: bool) -> None:
+    def on_step(self, state: distrain.State, loss: float, applied: bool) -> None:
+        assert isinstance(state.task, Penalised)
         state.task.called = state.step >= 300
 
 
@@ -54,7 +57,7 @@ class Classifier(distrain.Task):
         super().__init__()
         self.net = nn.Sequential(nn.Linear(8, 32), nn.ReLU(), nn.Linear(32, 4))
 
-    def loss(self, batch: Any, ctx: Any) -> torch.Tensor:
+    def loss(self, batch: Any, ctx: distrain.Context) -> torch.Tensor:
         return F.cross_entropy(self.net(batch["x"]), batch["y"])
 
 
@@ -65,7 +68,7 @@ class Normal(distrain.Task):
         super().__init__()
         self.net = nn.Sequential(nn.Linear(16, 64), nn.GELU(), nn.Linear(64, 2))
 
-    def loss(self, batch: Any, ctx: Any) -> torch.Tensor:
+    def loss(self, batch: Any, ctx: distrain.Context) -> torch.Tensor:
         mean, log_spread = self.net(batch["x"]).unbind(1)
         error = (mean - batch["y"]).square()
         return (error / (2 * log_spread).exp() / 2 + log_spread - 0.5).mean() if self.training else error.mean()
@@ -79,7 +82,7 @@ class Adversaries(distrain.Task):
         self.maker = nn.Sequential(nn.Linear(8, 32), nn.ReLU(), nn.Linear(32, 8))
         self.judge = nn.Sequential(nn.Linear(8, 32), nn.ReLU(), nn.Linear(32, 1))
 
-    def loss(self, batch: Any, ctx: Any) -> torch.Tensor:
+    def loss(self, batch: Any, ctx: distrain.Context) -> torch.Tensor:
         made = self.maker(torch.randn_like(batch["x"]))
         if ctx.optimizer == "judge":
             return F.softplus(-self.judge(batch["x"])).mean() + F.softplus(self.judge(made.detach())).mean()
@@ -98,7 +101,7 @@ class LastBlock(distrain.Task):
         self.model = AutoModelForCausalLM.from_pretrained(PRETRAINED, dtype=torch.float32).requires_grad_(False)
         self.model.transformer.h[-1].requires_grad_(True)
 
-    def loss(self, batch: Any, ctx: Any) -> torch.Tensor:
+    def loss(self, batch: Any, ctx: distrain.Context) -> torch.Tensor:
         return self.model(batch["tokens"], labels=batch["tokens"]).loss
 
 
@@ -126,7 +129,9 @@ def _classes(folder: Path, seed: int, labels: np.ndarray, tested: int | None = N
 
 def _pretrained(folder: Path, seed: int, config: Callable[[Path], Config]) -> str:
     own = Path(tempfile.mkdtemp(dir=folder))
-    return distrain.train(config(own) | common(own, seed) | {"spike": {"action": "warn"}}).latest.path
+    run = distrain.train(config(own) | common(own, seed) | {"spike": {"action": "warn"}})
+    assert run.latest
+    return run.latest.path
 
 
 def common(folder: Path, seed: int) -> Config:
