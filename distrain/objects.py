@@ -30,7 +30,7 @@ def reachable(*roots: Any, descend: Callable[[Any], bool] | None = None) -> Iter
         seen.add(id(item))
         yield item
         if descend is None or descend(item):
-            waiting.extend(_held_by(item))
+            waiting.extend(_children(item))
 
 
 def attributes(item: Any) -> dict[str, Any] | None:
@@ -42,7 +42,7 @@ def attributes(item: Any) -> dict[str, Any] | None:
     return found if type(found) is dict else None
 
 
-def _held_by(item: Any) -> Iterable[Any]:
+def _children(item: Any) -> Iterable[Any]:
     kind = type(item)
     if kind is types.FunctionType:
         if not is_users_file(item.__code__.co_filename):
@@ -52,10 +52,10 @@ def _held_by(item: Any) -> Iterable[Any]:
         return [item.cell_contents] if item != types.CellType() else []
     if kind in (types.MethodType, types.BuiltinMethodType):
         return [item.__self__]
-    held = [attributes(item)]
+    children = [attributes(item)]
     if issubclass(kind, functools.partial):
-        held += [item.func, item.args, item.keywords]
+        children += [item.func, item.args, item.keywords]
     for container, iterate in ((dict, dict.values), (list, list.__iter__), (tuple, tuple.__iter__), (deque, iter)):
         if issubclass(kind, container):
-            held += itertools.islice(iterate(item), MAX_ITEMS)
-    return held
+            children += itertools.islice(iterate(item), MAX_ITEMS)
+    return children

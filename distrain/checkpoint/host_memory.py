@@ -24,7 +24,10 @@ def free_bytes() -> int:
 
 
 def transient_bytes() -> int:
-    """How far the process is below its peak: what a step on a CPU, or a validation, is likely to take again."""
+    """How far the process is below its peak: what a step on a CPU, or a validation, is likely to take again.
+
+    psutil 7 has no peak on Linux, and that of `getrusage` includes the peak of the process that started this one.
+    """
     if not STATUS.exists():
         return 0
     kilobytes = dict(line.split()[:2] for line in STATUS.read_text().splitlines() if line.startswith("Vm"))
@@ -32,7 +35,7 @@ def transient_bytes() -> int:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """torch's allocators of host memory, plain and pinned, raise no error of their own type (torch 2.13)."""
+    """Whether an allocation failed. torch's host allocators raise no error of their own type (torch 2.13)."""
     signs = ("can't allocate memory", "out of memory", "bad_alloc")
     return isinstance(error, MemoryError | torch.OutOfMemoryError) or any(sign in str(error) for sign in signs)
 
@@ -46,7 +49,7 @@ def _left_by_rlimits() -> Iterator[int]:
 
 
 def _left_by_cgroups() -> Iterator[int]:
-    """A group above this process's may hold the limit, as a Slurm job's does. A container sees its own as the root."""
+    """What each cgroup leaves, up to the root: one above this process's may hold the limit, as a Slurm job's does."""
     for line in MEMBERSHIP.read_text().splitlines() if MEMBERSHIP.exists() else []:
         _, controller, path = line.split(":", 2)
         if controller not in _CGROUP_FILES:

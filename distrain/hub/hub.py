@@ -21,6 +21,10 @@ from distrain.schedule.progress import Counts, Position
 HubEvent = dict[str, Any]  # for whoever watches; its "kind" is progress, line, event or warning
 
 
+def _not_reported(metric: str, reported: dict[str, float]) -> str:
+    return f"the task reports no {metric} in validation; {suggest(metric, reported)}"
+
+
 class Hub:
     """The hub of one attempt. It is not thread-safe, and it never raises: a problem ends up in `failure`."""
 
@@ -47,7 +51,7 @@ class Hub:
             self._records = Records(attempt, self.position, self._warn)
 
     def receive(self, report: Report) -> None:
-        """Reports may come in any order. They are merged in order, once every worker's is here."""
+        """Take a report. They may come in any order, and are merged in order, once every worker's is here."""
         self._arrived.setdefault(report.index, {})[report.rank] = report
         while self._is_complete(self._arrived.get(self._next, {})):
             reports = [report for _, report in sorted(self._arrived.pop(self._next).items())]
@@ -68,7 +72,7 @@ class Hub:
                 self._commit()
 
     def beat(self, heartbeat: Heartbeat) -> None:
-        """Takes worker 0's pulse."""
+        """Take worker 0's heartbeat, which moves the progress bar and the stored status."""
         if heartbeat.position is None or self._broken:
             return
         if heartbeat.position.step > self.position.step:
@@ -79,7 +83,7 @@ class Hub:
             self._records.refresh(self.position)
 
     def close(self, heartbeat: Heartbeat | None = None) -> None:
-        """`heartbeat` is that of a worker that raised an exception."""
+        """Write the last status, and close the records. `heartbeat` is that of a worker that raised an exception."""
         if not self._broken:
             with self._writing():
                 position = heartbeat.position if heartbeat and heartbeat.position else self.position
@@ -118,13 +122,13 @@ class Hub:
             self._write(self._epoch.line(position) | {"summary": True})
             self._epoch = MetricWindow(position.rows_seen, position.seconds)
         if reports[0].valid is not None:
-            self.decisions[index] = self._judge(position, [report.valid or {} for report in reports])
+            self.decisions[index] = self._merge_validation(position, [report.valid or {} for report in reports])
         if mark.saves:
             self._manifests[index] = self._manifest(mark)
         self._records.protect(mark.good, prune=not self._manifests)
         self._commit()
 
-    def _judge(self, position: Position, shares: list[dict[str | None, Totals]]) -> Decision:
+    def _merge_validation(self, position: Position, shares: list[dict[str | None, Totals]]) -> Decision:
         rule = self._attempt.config.validate
         sets = {name: Totals() for name in shares[0]}
         for share in shares:
@@ -134,12 +138,9 @@ class Hub:
         watched = next(iter(means.values()))
         for name in self._attempt.config.derived.keys() - watched.keys():
             missing = next(each for each in self._attempt.config.derived[name].names if each not in watched)
-            self._warn(f"derived.{name}: the task reports no {missing} in validation; {suggest(missing, watched)}")
+            self._warn(f"derived.{name}: {_not_reported(missing, watched)}")
         if rule.metric not in watched:
-            problem = (
-                f"validate.metric: the task reports no {rule.metric} in validation; {suggest(rule.metric, watched)}"
-            )
-            self.failure = Outcome.failure(InputError(problem))
+            self.failure = Outcome.failure(InputError(f"validate.metric: {_not_reported(rule.metric, watched)}"))
             return Decision({}, None, halt=True)
         value = watched[rule.metric]
         metrics: dict[str, float] = {}
@@ -147,8 +148,10 @@ class Hub:
         self._score = (position.step, value if usable(value) else None)
         for name, totals in sets.items():
             line = {"phase": "valid", "step": position.step, "epoch": position.epoch, "rows": position.rows_seen}
-            line |= {} if name is None else {"set": name}
-            self._write(line | {"metrics": totals.means(), "counts": totals.counts()}, best=improved and not metrics)
+            if name is not None:
+                line["set"] = name
+            is_best = improved and means[name] is watched
+            self._write(line | {"metrics": totals.means(), "counts": totals.counts()}, is_best)
             metrics |= {key if name is None else f"{name}/{key}": mean for key, mean in means[name].items()}
         return Decision(metrics, value, PATIENCE if self._standing.out_of_patience(rule.patience) else "")
 
@@ -180,7 +183,7 @@ class Hub:
         )
 
     def _commit(self) -> None:
-        """A checkpoint needs both its files and the merged history up to its step; either may come first."""
+        """Commit each checkpoint that has both its files and the merged history up to its step."""
         for index in sorted(self._manifests.keys() & self._written.keys()):
             manifest, saved = self._manifests.pop(index), self._written.pop(index)
             self._records.commit(saved.name, replace(manifest, files=saved.files))

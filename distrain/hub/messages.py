@@ -75,6 +75,8 @@ WAITING = "waiting for the others"
 
 
 class Link(Protocol):
+    """A worker's connection to the hub."""
+
     heartbeat: Heartbeat
 
     @property
@@ -82,10 +84,10 @@ class Link(Protocol):
         """Whether this worker has been asked to save and leave."""
 
     def send(self, report: Report) -> None:
-        """Does not wait for the hub."""
+        """Send a report, without waiting for the hub."""
 
     def ask(self, report: Report) -> Decision:
         """Send a validation's totals, and wait for the merged result."""
 
     def saved(self, saved: Saved) -> None:
-        """Called from the thread that writes checkpoints."""
+        """Announce a checkpoint's files. It is called from the thread that writes them."""

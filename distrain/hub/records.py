@@ -37,7 +37,7 @@ def check_skips_copy(copy: Location, run: Location) -> None:
 
 
 class Records:
-    """Opening them cuts the history back to the attempt's checkpoint."""
+    """A run's history, events, skips, status and checkpoints. Opening them cuts the history back to the checkpoint."""
 
     def __init__(self, attempt: Attempt, start: Position, warn: Callable[[str], None]) -> None:
         self._attempt, self._folder = attempt, attempt.folder
@@ -80,7 +80,8 @@ class Records:
 
     def refresh(self, position: Position, underway: MicroBatch | None = None, force: bool = False) -> None:
         """Bring what `show` reads up to date: once a second on a disk, and less often on an object store."""
-        if not force and time.monotonic() - self._refreshed < (1 if self._folder.local else 15):
+        interval = 1 if self._folder.local else 15
+        if not force and time.monotonic() - self._refreshed < interval:
             return
         self._refreshed = time.monotonic()
         self._check_lease()
@@ -94,7 +95,7 @@ class Records:
         RunStatus(saved=saved, progress=progress).at(position, plan).write(self._folder)
 
     def commit(self, name: str, manifest: Manifest) -> None:
-        """The history goes to storage first, and older checkpoints go only afterwards."""
+        """Commit a checkpoint. The history goes to storage first, and older checkpoints go only afterwards."""
         self._check_lease()
         self.metrics.store()
         self.events.store()
@@ -105,8 +106,9 @@ class Records:
         kept = [each.folder for each in self._checkpoints]
         folders = store.folders(self._folder)
         for older in folders[: folders.index(folder)]:
-            if older not in kept and not {store.MANIFEST, store.PASSED_OVER} & set(older.names()):
-                store.remove(older)  # torn
+            is_torn = older not in kept and not {store.MANIFEST, store.PASSED_OVER} & set(older.names())
+            if is_torn:
+                store.remove(older)
 
     def _check_lease(self) -> None:
         if not lease.holds(self._folder, self._attempt.token):

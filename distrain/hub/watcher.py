@@ -1,4 +1,4 @@
-"""Whatever follows a run as it goes."""
+"""The interface of whatever follows a run as it goes: the console, a sweep's table, the trackers."""
 
 from contextlib import AbstractContextManager
 from typing import Protocol
@@ -9,9 +9,9 @@ from distrain.runs.attempt import Attempt
 
 class Watcher(Protocol):
     def showing(self, attempt: Attempt, device: str) -> AbstractContextManager[None]:
-        """Brackets one attempt. History after the attempt's checkpoint is about to be told again."""
+        """A context around one attempt, in which the history after its checkpoint is emitted again."""
 
     def emit(self, event: HubEvent) -> None:
-        """The hub's news, and then `ended` with the attempt's `status`, unless the attempt raises."""
+        """Takes the hub's events, and then `ended` with the attempt's `status`, unless the attempt raises."""
 
     def warn(self, message: str) -> None: ...

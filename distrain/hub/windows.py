@@ -8,7 +8,7 @@ from distrain.schedule.progress import Position
 
 
 class MetricWindow:
-    """Open from a position until it is closed into a line of history."""
+    """The workers' totals since some position, which become one line of history."""
 
     def __init__(self, rows: int = 0, seconds: float = 0.0) -> None:
         self.train, self._time, self._gpu_memory = Totals(), Totals(), 0.0
@@ -23,7 +23,8 @@ class MetricWindow:
         seconds = position.seconds - self._seconds
         speed = (position.rows_seen - self._rows) / seconds if seconds > 0 else None
         time = {"seconds": seconds, "rows_per_second": speed, **self._time.means()}
-        time |= {"gpu_memory_gb": self._gpu_memory / 1e9} if self._gpu_memory else {}
+        if self._gpu_memory:
+            time["gpu_memory_gb"] = self._gpu_memory / 1e9
         where = {"phase": "train", "step": position.step, "epoch": position.epoch, "rows": position.rows_seen}
         return where | {"metrics": self.train.means(), "counts": self.train.counts(), "time": time}
 

@@ -15,6 +15,8 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from distrain import layout
 from distrain.errors import HostError, InputError
 from distrain.runs.metadata import read_marker
@@ -25,7 +27,7 @@ EXPIRY_SECONDS = 30.0
 
 
 def _process_table() -> str:
-    """Processes that agree on this can look each other up by id."""
+    """A name for this host, boot and PID namespace. Processes that agree on it can look each other up by id."""
     try:
         boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
         return f"{socket.gethostname()} {boot} {os.readlink('/proc/self/ns/pid')}"
@@ -33,19 +35,19 @@ def _process_table() -> str:
         return socket.gethostname()
 
 
-def _birth(pid: int) -> str | None:
-    """Tells a living process from a later one with the same id. None if it is dead."""
-    if os.path.exists("/proc/self/stat"):
-        try:
-            fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
-        except OSError:
-            return None
-        return None if fields[0] in "ZX" else fields[19]
+def _start_time(pid: int) -> str | None:
+    """What tells a living process from a later one with the same id: its start, in ticks since boot. None if dead.
+
+    psutil 7's `create_time` moves whenever the system clock is set, which would make a living holder look dead.
+    """
+    if not os.path.exists("/proc/self/stat"):
+        return "" if psutil.pid_exists(pid) else None
     try:
-        os.kill(pid, 0)
-    except OSError as error:
-        return "" if isinstance(error, PermissionError) else None
-    return ""
+        fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+    except OSError:
+        return None
+    state, started = fields[0], fields[19]
+    return None if state in ("Z", "X") else started
 
 
 def _newest(folder: Location) -> tuple[int, dict[str, Any] | None]:
@@ -57,16 +59,20 @@ def _newest(folder: Location) -> tuple[int, dict[str, Any] | None]:
 
 
 def _alive(holder: dict[str, Any] | None) -> bool | None:
-    """None if only watching for a renewal can tell."""
+    """Whether a lease's holder lives. None if only watching for a renewal can tell."""
     if not holder or holder.get("released"):
         return False
-    return _birth(holder["pid"]) == holder["birth"] if holder["table"] == _process_table() else None
+    if holder["table"] != _process_table():
+        return None
+    return _start_time(holder["pid"]) == holder["birth"]
 
 
 def is_held(folder: Location) -> bool:
     _, holder = _newest(folder)
     alive = _alive(holder)
-    return bool(holder and time.time() - holder["renewed"] < EXPIRY_SECONDS) if alive is None else alive
+    if holder and alive is None:
+        return time.time() - holder["renewed"] < EXPIRY_SECONDS
+    return bool(alive)
 
 
 def holds(folder: Location, token: str) -> bool:
@@ -83,9 +89,9 @@ def probe(folder: Location, token: str, who: str) -> None:
                 fix = "put it on a file system that every host mounts at the same path, or give a URL such as s3://"
                 raise HostError(f"dir: {who} does not see the driver's {folder}; {fix}")
             time.sleep(0.25)
-        trial = folder / layout.LEASE / f"probe-{uuid.uuid4().hex}"
-        trial.write(b"", durable=False)
-        trial.remove()
+        file = folder / layout.LEASE / f"probe-{uuid.uuid4().hex}"
+        file.write(b"", durable=False)
+        file.remove()
     except OSError as error:
         raise HostError(f"dir: {who} cannot use {folder}: {error}") from None
 
@@ -99,7 +105,7 @@ class Lease:
     def __init__(self, folder: Location, log: Callable[[str], None]) -> None:
         self._folder, self._log = folder, log
         self.token = uuid.uuid4().hex
-        self._holder = {"host": socket.gethostname(), "pid": os.getpid(), "birth": _birth(os.getpid())}
+        self._holder = {"host": socket.gethostname(), "pid": os.getpid(), "birth": _start_time(os.getpid())}
         self._holder |= {"table": _process_table(), "token": self.token}
         self._number = 0
         self._done = threading.Event()
@@ -109,7 +115,9 @@ class Lease:
     def acquire(self) -> None:
         number, holder = _newest(self._folder)
         alive = _alive(holder)
-        if holder and (self._is_renewed(number, holder) if alive is None else alive):
+        if holder and alive is None:
+            alive = self._is_renewed(number, holder)
+        if holder and alive:
             self._refuse(f"process {holder['pid']} on {holder['host']}")
         self._number = number + 1
         if not self._create():
@@ -142,7 +150,7 @@ class Lease:
         raise InputError(f"{self._folder} is in use by {who}; wait for it, stop it, or choose another dir")
 
     def _is_renewed(self, number: int, holder: dict[str, Any]) -> bool:
-        """Watches for a change rather than trusting the other host's clock, unless it is out by an hour."""
+        """Whether another host still renews it. That host's clock is not trusted, unless the lease is an hour old."""
         age = time.time() - holder["renewed"]
         wait = 0 if age > 3600 else min(max(EXPIRY_SECONDS - age, 3 * RENEW_SECONDS), EXPIRY_SECONDS)
         if wait:
@@ -205,7 +213,7 @@ def _foreign_names(folder: Location, also_written: Iterable[str]) -> list[str]:
 
 
 def _remove_drafts(folder: Location) -> None:
-    """In folders of the user's that lie beside the run's files, or in other runs below it, a draft may be in use."""
+    """Remove the run's own half-written files. A draft in a user's folder, or in a run below, may be in use."""
     own = (*layout.WRITTEN, layout.LEASE, layout.OUTPUTS, layout.TRACKERS, layout.PROFILES, layout.PLOTS)
     for name in folder.names() if folder.local else ():
         if name in own or drafted_name(name):
@@ -226,8 +234,8 @@ def claim(folder: Location, marker: str, log: Callable[[str], None], also_writte
                 layout.METADATA: "a single run; use `distrain train`",
                 layout.SWEEP: "a sweep; use `distrain tune`",
             }
-            held = kinds.get(clash[0], f"a {clash[0]} that is not distrain's and would be overwritten; move it")
-            raise InputError(f"dir: {folder} holds {held}, or choose another dir")
+            content = kinds.get(clash[0], f"a {clash[0]} that is not distrain's and would be overwritten; move it")
+            raise InputError(f"dir: {folder} holds {content}, or choose another dir")
         lease = Lease(folder, log)
         lease.acquire()
         _remove_drafts(folder)

@@ -32,10 +32,10 @@ def catch_up(config: Config, checkpoint: Checkpoint | None, warn: Callable[[str]
 
 def tracked(watcher: Watcher) -> Watcher:
     """The same watcher, which also feeds each attempt's `log.to`."""
-    return _Tracked(watcher)
+    return _TrackedWatcher(watcher)
 
 
-class _Tracked:
+class _TrackedWatcher:
     def __init__(self, watcher: Watcher) -> None:
         self._watcher = watcher
         self._relay: Relay | None = None

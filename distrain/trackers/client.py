@@ -1,9 +1,16 @@
-"""What a feeder asks of a tracker's client, and the names under which it files a line's values."""
+"""What a feeder asks of a tracker's client, and what it gives one: the run, and the lines of its history."""
 
+import json
 import math
+import os
+import posixpath
+import uuid
 from typing import Any, NamedTuple, Protocol
 
-from distrain.trackers.subject import Subject
+from distrain import layout
+from distrain.config.changes import differences, may_change
+from distrain.redaction import redacted
+from distrain.storage import Location
 
 
 class LoggedValues(NamedTuple):
@@ -25,7 +32,7 @@ class LoggedValues(NamedTuple):
 
     @property
     def metrics(self) -> dict[str, float]:
-        """As in metrics.jsonl, where all that is not finite looks the same."""
+        """The metrics, with NaN for all that is not finite, as metrics.jsonl does not tell those apart."""
         pairs = self.line["metrics"].items()
         return {name: value if value is not None and math.isfinite(value) else math.nan for name, value in pairs}
 
@@ -37,16 +44,75 @@ class LoggedValues(NamedTuple):
 
     @property
     def flat(self) -> dict[str, float]:
-        """For a tracker that has one set of names for the whole run."""
+        """All values by their full names, for a tracker that has one set of names for the whole run."""
         epoch = {"epoch": self.line["epoch"]} if self.group == "train" else {}
         return {f"{self.group}/{name}": value for name, value in self.metrics.items()} | self.timings | epoch
 
 
+class TrackedRun:
+    """The run that a tracker follows. `notes` are what its folder remembers about the tracker's own run.
+
+    `config` is as stored, but with its secrets masked. `first` is the first line of the run's history.
+    """
+
+    def __init__(
+        self, tracker: str, folder: Location, config: dict[str, Any], first: dict[str, Any], resumed: bool
+    ) -> None:
+        self.folder, self.config = folder, config
+        self.sweep = _sweep_around(folder)
+        self._file = folder / layout.TRACKERS / f"{tracker}.json"
+        try:
+            self.notes: dict[str, Any] = self._file.read_json({})
+        except ValueError:
+            self.notes = {}
+        if "config" in self.notes:  # older folders have secrets here
+            self.remember(config=json.dumps(redacted(json.loads(self.notes["config"]))))
+        loss = next((value for value in first["metrics"].values() if value and math.isfinite(value)), 0.0)
+        is_same_run = self.notes and (resumed or self._is_repeated(loss))
+        if not is_same_run:
+            self.notes = {}
+            self.remember(id=uuid.uuid4().hex[:16], config=json.dumps(config), first=loss)
+
+    def _is_repeated(self, loss: float) -> bool:
+        """Whether a run that starts afresh repeats its last start, with no other settings and no mended code."""
+        changes = differences(json.loads(self.notes["config"]), self.config)
+        same = all(may_change(change.key) for change in changes)
+        return same and math.isclose(loss, self.notes["first"], rel_tol=1e-5)
+
+    def remember(self, **notes: Any) -> None:
+        self.notes |= notes
+        self._file.write_json(self.notes)
+
+    @property
+    def name(self) -> str:
+        return f"{self.sweep}/{self.folder.name}" if self.sweep else self.folder.name
+
+    def project(self, variable: str) -> str:
+        """The project's name. It is remembered, so that a run may go on from a shell that lacks the variable."""
+        name = self.config["log"]["project"] or os.environ.get(variable) or self.notes.get("project", "distrain")
+        self.remember(project=name)
+        return str(name)
+
+
+def _sweep_around(folder: Location) -> str | None:
+    """The name of the sweep whose trial this is."""
+    above = posixpath.dirname(folder.path)
+    for path in (above, posixpath.dirname(above)):
+        try:
+            if path and folder.filesystem.get_file_info(posixpath.join(path, layout.SWEEP)).is_file:
+                return posixpath.basename(path)
+        except OSError:
+            break  # the right to write a run's folder may not reach above it
+    return None
+
+
 class Client(Protocol):
-    def __init__(self, subject: Subject) -> None: ...
+    """What each `to_NAME.py` defines."""
 
-    def send(self, entries: list[LoggedValues]) -> None:
-        """Is given the whole history in order, and must double nothing. With no entries, time has passed."""
+    def __init__(self, tracked: TrackedRun) -> None: ...
 
-    def close(self, outcome: str) -> None:
-        """`outcome` is finished, interrupted or failed."""
+    def send(self, batch: list[LoggedValues]) -> None:
+        """Send what the tracker lacks. The calls give the whole history in order; an empty one marks idle time."""
+
+    def close(self, status: str) -> None:
+        """End the tracker's run as finished, interrupted or failed."""

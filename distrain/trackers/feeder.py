@@ -21,13 +21,12 @@ from distrain.redaction import redact
 from distrain.runs import journal
 from distrain.storage import Location
 from distrain.trackers import spool
-from distrain.trackers.client import Client, LoggedValues
-from distrain.trackers.subject import Subject
+from distrain.trackers.client import Client, LoggedValues, TrackedRun
 
 BATCH = 500
 FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS = 1.0, 300.0
 
-Log = Callable[[str | None], None]
+Log = Callable[[str | None], None]  # takes a warning, or None as a sign of progress
 
 
 def _earlier(folder: Location, kept: int) -> Iterator[list[LoggedValues]]:
@@ -40,22 +39,22 @@ def _earlier(folder: Location, kept: int) -> Iterator[list[LoggedValues]]:
             yield line, seconds
 
     began = time.time() - max((seconds for _, seconds in timed()), default=0)
-    entries = (LoggedValues(line, began + seconds) for line, seconds in timed())
-    while batch := list(itertools.islice(entries, BATCH)):
+    lines = (LoggedValues(line, began + seconds) for line, seconds in timed())
+    while batch := list(itertools.islice(lines, BATCH)):
         yield batch
 
 
 def _feed(name: str, descriptor: int, log: Log) -> None:
-    kind: type[Client] = importlib.import_module(f"distrain.trackers.to_{name}").Client
-    told = spool.follow(descriptor)
-    start, *first = next(filter(None, told))
-    folder, outcome = Location(start["dir"]), ""
+    client_class: type[Client] = importlib.import_module(f"distrain.trackers.to_{name}").Client
+    spooled = spool.follow(descriptor)
+    start, *first = next(filter(None, spooled))
+    folder, status = Location(start["dir"]), ""
 
     def live() -> Iterator[list[LoggedValues]]:
-        nonlocal outcome
-        for records in itertools.chain([first], told):
+        nonlocal status
+        for records in itertools.chain([first], spooled):
             yield [LoggedValues(record["line"], record["at"]) for record in records if "line" in record]
-            if outcome := next((record["end"] for record in records if "end" in record), ""):
+            if status := next((record["end"] for record in records if "end" in record), ""):
                 return
 
     log(None)
@@ -63,7 +62,8 @@ def _feed(name: str, descriptor: int, log: Log) -> None:
     try:
         for batch in itertools.chain(_earlier(folder, start["kept"]), live()):
             if batch and not client:
-                client = kind(Subject(name, folder, start["config"], batch[0].line, resumed=start["kept"] > 0))
+                tracked = TrackedRun(name, folder, start["config"], batch[0].line, resumed=start["kept"] > 0)
+                client = client_class(tracked)
             if client:
                 client.send(batch)
             if batch:
@@ -74,15 +74,15 @@ def _feed(name: str, descriptor: int, log: Log) -> None:
                 client.close("interrupted")
         raise
     if client:
-        client.close(outcome)
+        client.close(status)
 
 
 def describe(error: Exception) -> str:
-    """On one line. MLflow quotes its URI, password and all, and a job's log may have many readers."""
+    """The error on one line, masked: MLflow quotes its URI, password and all, and a log has many readers."""
     return " ".join(redact(f"{type(error).__name__}: {error}").split())[:600]
 
 
-def _persist(name: str, descriptor: int, log: Log) -> None:
+def _feed_with_retries(name: str, descriptor: int, log: Log) -> None:
     pause, warned = FIRST_PAUSE_SECONDS, set[type]()
     while True:
         last_try = spool.is_complete(descriptor)
@@ -105,7 +105,7 @@ def _persist(name: str, descriptor: int, log: Log) -> None:
 
 
 def _die_with(parent: int) -> None:
-    """At once, and with the client's own processes: the next attempt's feeder must be the only writer."""
+    """End with the run, and end the client's processes too: the next attempt's feeder must be the only writer."""
     while os.getppid() == parent:
         time.sleep(0.1)
     os.killpg(0, signal.SIGKILL)
@@ -116,7 +116,7 @@ def main() -> None:
     threading.Thread(target=_die_with, args=[int(parent)], daemon=True).start()
     channel = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # what a client prints is not a message
-    _persist(name, int(descriptor), lambda message: print(json.dumps(message), file=channel, flush=True))
+    _feed_with_retries(name, int(descriptor), lambda message: print(json.dumps(message), file=channel, flush=True))
     os._exit(0)  # the run is waiting, and a client's exit handlers may take seconds
 
 

@@ -25,13 +25,15 @@ LATER = "metrics.jsonl is complete, and the tracker catches up if the command is
 
 
 class Relay:
+    """Passes the hub's events to the feeders, from entering it to leaving it."""
+
     def __init__(
         self, config: Config, folder: Location, checkpoint: Checkpoint | None, warn: Callable[[str], None]
     ) -> None:
         self._config, self._folder, self._checkpoint, self._warn = config, folder, checkpoint, warn
         self._spool: Spool | None = None
         self._feeders: list[_Feeder] = []
-        self._outcome = "interrupted"
+        self._status = "interrupted"
 
     def __enter__(self) -> "Relay":
         kept = self._checkpoint.manifest.lengths.metrics if self._checkpoint else 0
@@ -47,13 +49,13 @@ class Relay:
 
     def emit(self, event: HubEvent) -> None:
         if event["kind"] == "ended":
-            self._outcome = "finished" if event["status"] == "stopped_early" else event["status"]
+            self._status = "finished" if event["status"] == "stopped_early" else event["status"]
         elif event["kind"] == "line":
             self._append({"line": event["line"], "at": time.time()})
 
     def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
         try:
-            self._append({"end": "failed" if isinstance(error, Exception) else self._outcome})
+            self._append({"end": "failed" if isinstance(error, Exception) else self._status})
             began = time.monotonic()
             for feeder in self._feeders:
                 feeder.wait(began)
@@ -80,11 +82,11 @@ class Relay:
 
 
 class _Feeder:
-    """It prints a line at each sign of progress: a warning as a JSON string, or null."""
+    """One feeder's process. It prints a line at each sign of progress: a warning as a JSON string, or null."""
 
     def __init__(self, name: str, spool: Spool, warn: Callable[[str], None]) -> None:
         self._name, self._warn = name, warn
-        self._heard = time.monotonic()
+        self._last_progress = time.monotonic()
         self._killed = False
         arguments = [name, str(spool.descriptor), str(os.getpid())]
         self._process = subprocess.Popen(
@@ -103,7 +105,7 @@ class _Feeder:
         assert self._process.stdout
         with self._process.stdout as lines:
             for line in lines:
-                self._heard = time.monotonic()
+                self._last_progress = time.monotonic()
                 with contextlib.suppress(ValueError):
                     if message := json.loads(line):
                         self._warn(f"{self._name}: {message}")
@@ -113,7 +115,7 @@ class _Feeder:
     def wait(self, began: float) -> None:
         noticed = False
         while self._listener.is_alive():
-            silence = time.monotonic() - max(self._heard, began)
+            silence = time.monotonic() - max(self._last_progress, began)
             if silence > PATIENCE_SECONDS:
                 self._warn(f"{self._name}: gave up after {PATIENCE_SECONDS:g} seconds with no answer; {LATER}")
                 return

@@ -1,6 +1,9 @@
 """A nameless local file through which a run hands records to its feeders.
 
 Unlike a pipe it never blocks the writer, and a feeder whose tracker has failed can read it again from the start.
+
+Feeders cannot follow metrics.jsonl instead. It has no clock times, which trackers store with each point. The hub may
+write it from another host, and on an object store its lines arrive only every 15 seconds.
 """
 
 import json

@@ -15,31 +15,31 @@ import mlflow
 from mlflow.entities import Metric, Param, Run, RunTag
 from mlflow.exceptions import MlflowException
 
-from distrain.trackers.client import LoggedValues
-from distrain.trackers.subject import Subject
+from distrain.trackers.client import LoggedValues, TrackedRun
 
 MAX_METRICS, MAX_PARAMS, LONGEST_NAME, LONGEST_VALUE = 1000, 100, 250, 6000  # MLflow's limits
+STATUSES = {"finished": "FINISHED", "failed": "FAILED", "interrupted": "KILLED"}
 SQLITE, DRAFT = "sqlite:///", ".distrain-draft-"
 
 
 class Client:
-    def __init__(self, subject: Subject) -> None:
+    def __init__(self, tracked: TrackedRun) -> None:
         # MLflow would try again for minutes without a word. The feeder tries again too, and says why.
         os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "1")
         uri = os.environ.get("MLFLOW_TRACKING_URI")  # never remembered: it may hold a password
         if not uri:
-            uri = subject.notes.get("store") or mlflow.get_tracking_uri()
-            subject.remember(store=uri)
-        with _alone(uri):
-            _create_whole(uri)
+            uri = tracked.notes.get("store") or mlflow.get_tracking_uri()
+            tracked.remember(store=uri)
+        with _locked(uri):
+            _create_atomically(uri)
             self._client = mlflow.MlflowClient(uri)
-            experiment = self._experiment(subject.project("MLFLOW_EXPERIMENT_NAME"))
-        run = self._earlier_run(subject, experiment) or self._new_run(subject, experiment)
+            experiment = self._experiment(tracked.project("MLFLOW_EXPERIMENT_NAME"))
+        run = self._earlier_run(tracked, experiment) or self._new_run(tracked, experiment)
         self._id = run.info.run_id
         self._client.update_run(self._id, status="RUNNING")
         # MLflow cannot take points back, so each curve goes on from the last step that it has.
         self._reached = {metric.key: metric.step for metric in run.data.to_proto().metrics}
-        self._describe(run, dict(_dotted(subject.config)))
+        self._log_settings(run, dict(_dotted(tracked.config)))
 
     def _experiment(self, name: str) -> str:
         found = self._client.get_experiment_by_name(name)
@@ -50,23 +50,23 @@ class Client:
                 return str(found.experiment_id)
             raise
 
-    def _earlier_run(self, subject: Subject, experiment: str) -> Run | None:
+    def _earlier_run(self, tracked: TrackedRun, experiment: str) -> Run | None:
         try:
-            run = self._client.get_run(subject.notes["run"]) if "run" in subject.notes else None
+            run = self._client.get_run(tracked.notes["run"]) if "run" in tracked.notes else None
         except MlflowException as error:
             if error.error_code != "RESOURCE_DOES_NOT_EXIST":
                 raise
             return None
         return run if run and run.info.experiment_id == experiment and run.info.lifecycle_stage == "active" else None
 
-    def _new_run(self, subject: Subject, experiment: str) -> Run:
-        tags = {"distrain.sweep": subject.sweep} if subject.sweep else {}
-        run = self._client.create_run(experiment, tags=tags, run_name=subject.name)
-        subject.remember(run=run.info.run_id)
+    def _new_run(self, tracked: TrackedRun, experiment: str) -> Run:
+        tags = {"distrain.sweep": tracked.sweep} if tracked.sweep else {}
+        run = self._client.create_run(experiment, tags=tags, run_name=tracked.name)
+        tracked.remember(run=run.info.run_id)
         return run
 
-    def _describe(self, run: Run, settings: dict[str, str]) -> None:
-        """A parameter cannot be changed, so a setting's later value is a tag."""
+    def _log_settings(self, run: Run, settings: dict[str, str]) -> None:
+        """Log the settings as parameters. A parameter cannot be changed, so a setting's later value is a tag."""
         known = run.data.params
         params = [Param(key, value) for key, value in settings.items() if key not in known]
         tags = [
@@ -79,24 +79,23 @@ class Client:
         if tags:
             self._client.log_batch(self._id, tags=tags)
 
-    def send(self, entries: list[LoggedValues]) -> None:
+    def send(self, batch: list[LoggedValues]) -> None:
         metrics = [
-            Metric(_legal(name), value, int(entry.at * 1000), entry.step)
-            for entry in entries
-            for name, value in entry.flat.items()
-            if entry.step > self._reached.get(_legal(name), 0)
+            Metric(_legal(name), value, int(logged.at * 1000), logged.step)
+            for logged in batch
+            for name, value in logged.flat.items()
+            if logged.step > self._reached.get(_legal(name), 0)
         ]
         for start in range(0, len(metrics), MAX_METRICS):
             self._client.log_batch(self._id, metrics=metrics[start : start + MAX_METRICS], synchronous=True)
 
-    def close(self, outcome: str) -> None:
-        status = {"finished": "FINISHED", "failed": "FAILED", "interrupted": "KILLED"}[outcome]
-        self._client.set_terminated(self._id, status)
+    def close(self, status: str) -> None:
+        self._client.set_terminated(self._id, STATUSES[status])
 
 
 @contextlib.contextmanager
-def _alone(uri: str) -> Iterator[None]:
-    """Two trials that create a SQLite store's tables at once leave it damaged."""
+def _locked(uri: str) -> Iterator[None]:
+    """Lock a SQLite store's folder: two trials that create its tables at once leave it damaged."""
     with contextlib.ExitStack() as stack:
         if uri.startswith(SQLITE):
             with contextlib.suppress(OSError):  # not every file system has locks
@@ -108,8 +107,8 @@ def _alone(uri: str) -> Iterator[None]:
         yield
 
 
-def _create_whole(uri: str) -> None:
-    """A SQLite store whose creation is cut short can never be opened (MLflow 3), and a feeder dies with its run."""
+def _create_atomically(uri: str) -> None:
+    """Create a SQLite store under another name first. One that a kill cut short can never be opened (MLflow 3)."""
     path = uri.removeprefix(SQLITE)
     if path == uri or path == ":memory:" or "?" in path or os.path.lexists(path):
         return

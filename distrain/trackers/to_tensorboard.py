@@ -15,8 +15,7 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 
 from distrain.results.file_names import FileNames
 from distrain.storage import Location
-from distrain.trackers.client import LoggedValues
-from distrain.trackers.subject import Subject
+from distrain.trackers.client import LoggedValues, TrackedRun
 
 FOLDER = "tensorboard"
 SUFFIX = ".distrain"
@@ -24,38 +23,38 @@ REMOTE_SECONDS = 60.0
 
 
 class Client:
-    def __init__(self, subject: Subject) -> None:
-        self._folder = subject.folder / FOLDER
+    def __init__(self, tracked: TrackedRun) -> None:
+        self._folder = tracked.folder / FOLDER
         self._names = FileNames()
-        self._logs: dict[str, _Log] = {}
+        self._files: dict[str, _EventFile] = {}
         self._flushed = time.monotonic()
         filesystem = self._folder.filesystem
         for found in filesystem.get_file_info(fs.FileSelector(self._folder.path, allow_not_found=True, recursive=True)):
             if found.is_file and found.path.endswith(SUFFIX):
                 filesystem.delete_file(found.path)
 
-    def send(self, entries: list[LoggedValues]) -> None:
-        for entry in entries:
-            if entry.group not in self._logs:
-                self._logs[entry.group] = _Log(self._folder / self._names.of(entry.group), entry.at)
-            epoch = {"epoch": entry.line["epoch"]} if entry.group == "train" else {}
-            values = epoch | entry.timings | entry.metrics
+    def send(self, batch: list[LoggedValues]) -> None:
+        for logged in batch:
+            if logged.group not in self._files:
+                self._files[logged.group] = _EventFile(self._folder / self._names.of(logged.group), logged.at)
+            epoch = {"epoch": logged.line["epoch"]} if logged.group == "train" else {}
+            values = epoch | logged.timings | logged.metrics
             summary = Summary(value=[Summary.Value(tag=name, simple_value=value) for name, value in values.items()])
-            self._logs[entry.group].add(Event(wall_time=entry.at, step=entry.step, summary=summary))
+            self._files[logged.group].add(Event(wall_time=logged.at, step=logged.step, summary=summary))
         if self._folder.local or time.monotonic() - self._flushed >= REMOTE_SECONDS:
             self._flush()
 
-    def close(self, outcome: str) -> None:
+    def close(self, status: str) -> None:
         self._flush()
 
     def _flush(self) -> None:
         self._flushed = time.monotonic()
-        for log in self._logs.values():
-            log.flush()
+        for file in self._files.values():
+            file.flush()
 
 
-class _Log:
-    """One file on a disk. An object store cannot append, so there each flush makes another."""
+class _EventFile:
+    """One group's events: a single file on a disk. An object store cannot append, so there each flush makes one."""
 
     def __init__(self, folder: Location, began: float) -> None:
         self._folder, self._parts = folder, 0

@@ -79,7 +79,7 @@ def test_reports_in_any_order_and_with_different_keys_give_the_same_history(run)
         report(1, 1, totals(a=(0, 3))),
     ]
     for order in itertools.permutations(reports):
-        hub = Hub(run.attempt(2, 2), lambda news: None)
+        hub = Hub(run.attempt(2, 2), lambda event: None)
         for each in order:
             hub.receive(each)
         hub.close()
@@ -90,16 +90,16 @@ def test_reports_in_any_order_and_with_different_keys_give_the_same_history(run)
 
 
 def test_a_mean_with_no_weight_is_null_and_warns_once(run):
-    news = []
-    hub = Hub(run.attempt(1, 1), news.append)
+    events = []
+    hub = Hub(run.attempt(1, 1), events.append)
     for index in range(2):
         hub.receive(report(index, 0, totals(a=(0, 0)), closes_window=True))
     assert [line["metrics"] for line in open_run(run.folder).records] == [{"a": None}] * 2
-    assert [each["kind"] for each in news].count("warning") == 1
+    assert [each["kind"] for each in events].count("warning") == 1
 
 
 def test_a_checkpoint_is_committed_only_with_every_workers_history(run):
-    hub = Hub(run.attempt(2, 2), lambda news: None)
+    hub = Hub(run.attempt(2, 2), lambda event: None)
     hub.receive(report(0, 0, totals(a=(1, 1)), saves=True))
     hub.saved(Saved(0, "step-1", {}))
     assert not store.committed(run.folder)

@@ -31,8 +31,7 @@ from distrain.hub.hub import Hub
 from distrain.launch.hub_thread import HostLink
 from distrain.storage import Location
 from distrain.trackers import feeder, relay
-from distrain.trackers.client import LoggedValues
-from distrain.trackers.subject import Subject
+from distrain.trackers.client import LoggedValues, TrackedRun
 
 FLOAT32 = 1e-6
 
@@ -247,15 +246,15 @@ def test_a_sqlite_store_whose_creation_was_cut_short_is_created_again(tmp_path, 
     from distrain.trackers import to_mlflow
 
     uri, first = f"sqlite:///{tmp_path}/mlflow.db", {"phase": "train", "step": 1, "epoch": 0, "metrics": {"loss": 2.0}}
-    subject = Subject("mlflow", Location(str(tmp_path / "out")), {"log": {"project": None}}, first, resumed=False)
+    tracked = TrackedRun("mlflow", Location(str(tmp_path / "out")), {"log": {"project": None}}, first, resumed=False)
     monkeypatch.setenv("MLFLOW_TRACKING_URI", uri)
     monkeypatch.setenv("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "1")  # or the client would set it for later tests
     monkeypatch.chdir(tmp_path)
     with monkeypatch.context() as patch, pytest.raises(SystemExit):
         patch.setattr(op, "add_column", lambda *arguments, **options: sys.exit())
-        to_mlflow.Client(subject)
+        to_mlflow.Client(tracked)
     assert not (tmp_path / "mlflow.db").exists()
-    to_mlflow.Client(subject).send([LoggedValues(first, 0.0)])
+    to_mlflow.Client(tracked).send([LoggedValues(first, 0.0)])
     (run,) = mlflow_runs(uri)
     assert from_mlflow(uri, run)["train/loss"] == [(1, 2.0)]
     assert [file.name for file in tmp_path.glob("mlflow.db*")] == ["mlflow.db"]
