@@ -80,8 +80,8 @@ def with_recipe(trials: int) -> float:
     import ray.tune
     from ray.tune.integration.ray_train import TuneReportCallback
 
-    from distrain.ray import internals
     from distrain.ray.cluster import embedded, logs
+    from distrain.ray.internals.core import divert_worker_logs
     from distrain.storage import Location
 
     def trial(config: dict[str, float]) -> None:
@@ -99,7 +99,7 @@ def with_recipe(trials: int) -> float:
         logs.diverted(Location(scratch) / "log") as write,
         embedded.running(3),
     ):
-        internals.divert_worker_logs(write)
+        divert_worker_logs(write)
         options = ray.tune.TuneConfig(max_concurrent_trials=1), ray.tune.RunConfig(storage_path=scratch, verbose=0)
         space = {"lr": ray.tune.grid_search(rates(trials))}
         with contextlib.redirect_stdout(io.StringIO()):

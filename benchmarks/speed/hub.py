@@ -43,7 +43,7 @@ def report(index: int, rank: int) -> Report:
 
 def feed(hub: Any, seconds: int) -> None:
     """In tenths of a second. The workers' heartbeats are spread evenly, and this one process sends for them all."""
-    call(hub, HubActor.watch, 0)
+    call(hub, HubActor.poll, 0)
     children = psutil.Process().children(recursive=True)
     [process] = [each for each in children if HubActor.__name__ in " ".join(each.cmdline())]
     outboxes = [Outbox(hub, rank, WORKERS) for rank in range(WORKERS)]
@@ -60,7 +60,7 @@ def feed(hub: Any, seconds: int) -> None:
             if beats[rank] <= tenth / 10:
                 beats[rank] += box.pause
                 box.beat(1, Heartbeat(ticks=tenth), [])
-        events = call(hub, HubActor.watch, 0).event
+        events = call(hub, HubActor.poll, 0).events
         for line in (event["line"] for event in events if event["kind"] == "line"):
             assert line["metrics"]["loss"] == (WORKERS - 1) / 2 and line["step"] == len(lags) + 1
             lags.append(time.monotonic() - began - len(lags))

@@ -85,7 +85,7 @@ def main() -> None:
     options = parser.parse_args()
     with (
         tempfile.TemporaryDirectory() as scratch,
-        connected(CLUSTER, Location(scratch) / "log", pools=2),
+        connected(CLUSTER, Location(scratch) / "log", groups=2),
         plain_workers(f"{scratch}/bare") as bare,
         warm_workers(f"{scratch}/run") as ours,
     ):

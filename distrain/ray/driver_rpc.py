@@ -14,6 +14,8 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 
 class DriverRpc:
+    """An actor that queues calls until the driver takes them, and passes its replies back."""
+
     def __init__(self) -> None:
         self._calls: asyncio.Queue[tuple[int, str, tuple[Any, ...]]] = asyncio.Queue()
         self._replies: dict[int, asyncio.Future[Any]] = {}
@@ -30,15 +32,18 @@ class DriverRpc:
 
     async def reply(self, number: int, value: Any, error: str | None) -> None:
         reply = self._replies.pop(number)
-        reply.set_exception(RuntimeError(error)) if error else reply.set_result(value)
+        if error:
+            reply.set_exception(RuntimeError(error))
+        else:
+            reply.set_result(value)
 
 
 @contextlib.contextmanager
 def serving(target: object) -> Iterator[str]:
     """Yields the name of an actor whose `call(method, ...)` runs that method of `target`, in a thread of its own."""
-    name = f"distrain-switchboard-{uuid.uuid4().hex}"
+    name = f"distrain-driver-rpc-{uuid.uuid4().hex}"
     here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
-    board: Any = ray.remote(DriverRpc).options(name=name, num_cpus=0, scheduling_strategy=here).remote()
+    actor: Any = ray.remote(DriverRpc).options(name=name, num_cpus=0, scheduling_strategy=here).remote()
 
     def answer(number: int, method: str, arguments: tuple[Any, ...]) -> None:
         outcome: tuple[Any, str | None]
@@ -46,17 +51,17 @@ def serving(target: object) -> Iterator[str]:
             outcome = (getattr(target, method)(*arguments), None)
         except Exception:
             outcome = (None, traceback.format_exc())
-        board.reply.remote(number, *outcome)
+        actor.reply.remote(number, *outcome)
 
     def listen() -> None:
         with contextlib.suppress(ray.exceptions.RayActorError):
             while True:
-                threading.Thread(target=answer, args=ray.get(board.take.remote()), daemon=True).start()
+                threading.Thread(target=answer, args=ray.get(actor.take.remote()), daemon=True).start()
 
-    listener = threading.Thread(target=listen, name="distrain-switchboard", daemon=True)
+    listener = threading.Thread(target=listen, name="distrain-driver-rpc", daemon=True)
     listener.start()
     try:
         yield name
     finally:
-        ray.kill(board)
+        ray.kill(actor)
         listener.join(10)

@@ -34,9 +34,9 @@ def train_on_ray(run: OwnedRun, console: Console, signals: Signals) -> Outcome:
         if outcome := meet_data(run, console.warn):
             return outcome
         demand = demand or connect()
-        pool = stack.enter_context(contextlib.closing(Supervisor(config.cluster, demand)))
+        supervisor = stack.enter_context(contextlib.closing(Supervisor(config.cluster, demand)))
         with signals.caught(patient=True):
-            return pool.train(run, console, lambda: bool(signals) or run.lease.lost)
+            return supervisor.train(run, console, lambda: bool(signals) or run.lease.lost)
 
 
 def prepare_data(config: Config, cache: Location) -> None:

@@ -1,1 +1,1 @@
-"""What a sweep needs apart from Ray: its trials' configs, and the ledger in its folder."""
+"""What a sweep needs apart from Ray: its trials' configs, its stored state, and the rules for stopping trials."""

@@ -19,46 +19,45 @@ from distrain.sweeps.trials import trial_config
 Values = dict[str, Any]
 
 
-def review(sweep_state: SweepState, params_of: Callable[[Values], Values]) -> None:
+def review(sweep: SweepState, params_of: Callable[[Values], Values]) -> None:
     """Names the code that was edited since they ran, and stores their secrets as they are now.
 
     `params_of` gives a point's values, of which sweep.json holds only a masked copy.
     """
     digests: dict[tuple[str, ...], dict[str, str]] = {}
     edits: dict[tuple[str, str, str], list[str]] = {}
-    for entry, config, metadata in _ended(sweep_state, params_of):
+    for trial, config, metadata in _ended(sweep, params_of):
         uses = tuple(text for _, text, _ in texts(storable(config) | {"dir": None}) if ":" in text)
         if uses not in digests:  # reading the code takes long, and most trials have the same
             digests[uses] = code_digests.digests(config)
         known = metadata.code or {}
         for file in code_digests.edited(known, digests[uses]):
-            edits.setdefault((file, known[file], digests[uses][file]), []).append(entry.name)
+            edits.setdefault((file, known[file], digests[uses][file]), []).append(trial.name)
         if secrets_in(storable(config)):
-            _renew_secrets(sweep_state.folder_of(entry), metadata, config, sweep_state.base)
+            _renew_secrets(sweep.folder_of(trial), metadata, config, sweep.base)
     for (file, old, new), names in edits.items():
-        sweep_state.note_edit(file, old, new, names)
+        sweep.note_edit(file, old, new, names)
 
 
 def _ended(
-    sweep_state: SweepState, params_of: Callable[[Values], Values]
+    sweep: SweepState, params_of: Callable[[Values], Values]
 ) -> Iterator[tuple[TrialRecord, Config, RunMetadata]]:
-    """Each with the config that it would have now, and its run's metadata."""
-    for entry in sweep_state.entries:
-        if entry.state == "open":
+    """The trials that are over, each with the config that it would have now, and its run's metadata."""
+    for trial in sweep.trials:
+        if trial.state == "open":
             continue
+        folder = sweep.folder_of(trial)
         try:
-            metadata = RunMetadata.read(sweep_state.folder_of(entry))
-            config = trial_config(
-                sweep_state.config, sweep_state.base, params_of(entry.point), str(sweep_state.folder_of(entry))
-            )
+            metadata = RunMetadata.read(folder)
+            config = trial_config(sweep.config, sweep.base, params_of(trial.point), str(folder))
         except InputError:  # what only this trial needed may be gone
             continue
         if metadata:
-            yield entry, config, metadata
+            yield trial, config, metadata
 
 
 def _renew_secrets(folder: Location, metadata: RunMetadata, config: Config, base: str) -> None:
-    """`eval` and `task()` build the best trial's task from the config in that trial's folder."""
+    """Stores the present secrets in a trial's config, from which `eval` and `task()` build its task."""
     stored, old_base = stored_config(folder, metadata)
     rotated = {change.key for change in identity.changes(stored, old_base, config, base) if change.is_secret}
     if rotated or exposes_secrets(folder):

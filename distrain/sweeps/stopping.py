@@ -5,7 +5,7 @@ from bisect import bisect_right
 from dataclasses import dataclass, field
 
 GRACE = 0.25
-FEWEST_OTHERS = 5
+MIN_OTHERS = 5
 
 
 @dataclass
@@ -42,4 +42,4 @@ class LaggedMedian:
         half = (step - warmup) / length / 2
         bests = [other.best_at(half) for other in self._trials.values() if other is not own]
         known = [best for best in bests if best is not None]
-        return len(known) >= FEWEST_OTHERS and own.bests[-1] > statistics.median(known)
+        return len(known) >= MIN_OTHERS and own.bests[-1] > statistics.median(known)

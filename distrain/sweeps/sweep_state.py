@@ -28,7 +28,7 @@ LIMITS = ("epochs", "steps", "time_limit", "validate.patience")  # a change of o
 
 
 class SweepState:
-    """Holds the sweep's lease. Entering it reopens failed trials, but not those that diverged.
+    """A sweep's trials, and its lease. Entering it reopens failed trials, but not those that diverged.
 
     The folder of an earlier start stays as it is until `begin`, as the config may yet be refused.
     """
@@ -36,7 +36,7 @@ class SweepState:
     def __init__(self, config: Config, base: str, log: Callable[[str], None]) -> None:
         assert config.dir and config.tune
         self.config, self.tune, self.base, self.folder = config, config.tune, base, Location(config.dir)
-        self.entries: list[TrialRecord] = []
+        self.trials: list[TrialRecord] = []
         self._log, self._lock = log, threading.RLock()
         self._began = self._stored = time.monotonic()
         self._begun = False
@@ -48,17 +48,17 @@ class SweepState:
         self.lease = lease.claim(self.folder, layout.SWEEP, self._log)
         try:
             metadata = SweepMetadata.read(self.folder)
-            self.entries = metadata.trials if metadata else []
-            if metadata and any(map(self.has_saved, self.entries)):
+            self.trials = metadata.trials if metadata else []
+            if metadata and any(map(self.has_saved, self.trials)):
                 self._began -= metadata.seconds
                 self._changes = metadata.changes
                 self._compare(metadata)
             else:  # nothing has come of it, so any config will do
-                self.entries = []
-            for entry in self.entries:
-                cut_short = entry.stop_at and RunStatus.read(self.folder_of(entry)).status != "stopped_early"
-                if entry.state == "failed" or (entry.state == "stopped" and cut_short):
-                    entry.state, entry.error = "open", None
+                self.trials = []
+            for trial in self.trials:
+                cut_short = trial.stop_at and RunStatus.read(self.folder_of(trial)).status != "stopped_early"
+                if trial.state == "failed" or (trial.state == "stopped" and cut_short):
+                    trial.state, trial.error = "open", None
             if not metadata:
                 self.begin()
         except BaseException:
@@ -73,26 +73,27 @@ class SweepState:
                 self.store(status, str(error).partition("\n")[0])
         finally:
             self.lease.release()
-        if isinstance(error, InputError) and self._is_new and not any(map(self.has_saved, self.entries)):
+        was_refused_at_once = isinstance(error, InputError) and self._is_new
+        if was_refused_at_once and not any(map(self.has_saved, self.trials)):
             layout.remove_own(self.folder)
 
-    def compare_data(self, entry: TrialRecord, fingerprints: dict[str, str]) -> None:
-        """`fingerprints` are those of the trial's data today. Scores on other data could not be ranked with its own."""
-        known = (RunMetadata.read(self.folder_of(entry)) or RunMetadata()).data
+    def compare_data(self, trial: TrialRecord, fingerprints: dict[str, str]) -> None:
+        """Refuses data, given by its `fingerprints`, other than the trial's: the scores could not be compared."""
+        known = (RunMetadata.read(self.folder_of(trial)) or RunMetadata()).data
         changes = {key: change_in(known[key], mark) for key, mark in fingerprints.items() if key in known}
-        problem = f"the data is not what trial {entry.name} was trained with"
+        problem = f"the data is not what trial {trial.name} was trained with"
         if problems := [f"{key}: {problem}: {how}" for key, how in changes.items() if how]:
             raise identity.refusal(self.folder, "sweep", problems)
 
     def begin(self) -> None:
-        """Show as running, under this config."""
+        """Stores this config, and shows the sweep as running."""
         if not lease.holds(self.folder, self.lease.token):
             return
         self._begun = True
         for change in self._new_changes:
             self._log(f"from here on, {change}")
-            self._changes.append({**change._asdict(), "trials": [entry.name for entry in self.entries]})
-        stopped = [entry.name for entry in self.entries if entry.state == "stopped"]
+            self._changes.append({**change._asdict(), "trials": [trial.name for trial in self.trials]})
+        stopped = [trial.name for trial in self.trials if trial.state == "stopped"]
         if stopped and any(change.key in (*LIMITS, "tune.scheduler") for change in self._new_changes):
             self._log(f"what the scheduler has stopped stays so: {named(stopped)}")
         self._new_changes = []
@@ -100,7 +101,7 @@ class SweepState:
         store_config(self.folder, self.config)
 
     def note_edit(self, file: str, old: str, new: str, names: list[str]) -> None:
-        """These trials are over, and ran a file whose digest was `old`."""
+        """Records that these trials, which are over, ran a file whose digest was `old`."""
         self._log(f"{file} has been edited since {named(names)} ran; to score all on one version, give another dir")
         record = {"key": "code", "file": file, "old": old, "new": new, "trials": names}
         if record not in self._changes:
@@ -108,7 +109,7 @@ class SweepState:
             self.store()
 
     def end(self, status: str, reason: str) -> None:
-        """No later error changes this status."""
+        """Stores the final status, which no later error changes."""
         self.store(status, reason)
         self._begun = False
 
@@ -120,58 +121,58 @@ class SweepState:
     def out_of_time(self) -> bool:
         return self.seconds > (self.tune.budget or math.inf)
 
-    def has_saved(self, entry: TrialRecord) -> bool:
-        folder = self.folder_of(entry)
+    def has_saved(self, trial: TrialRecord) -> bool:
+        folder = self.folder_of(trial)
         return bool(RunStatus.read(folder).saved or store.folders(folder))
 
     def note_time(self) -> None:
-        """Now and then, so that a kill takes little off the time spent."""
+        """Stores the time spent now and then, so that a kill loses little of it."""
         with self._lock:
             if time.monotonic() - self._stored > 10:
                 self.store()
 
-    def folder_of(self, entry: TrialRecord) -> Location:
-        return Location(str(self.folder / layout.TRIALS / entry.name))
+    def folder_of(self, trial: TrialRecord) -> Location:
+        return Location(str(self.folder / layout.TRIALS / trial.name))
 
     def add(self, params: dict[str, Any], point: dict[str, Any]) -> TrialRecord:
         with self._lock:
-            self.entries.append(TrialRecord(self.next_name, _shown(params), storable(point)))
+            self.trials.append(TrialRecord(self.next_name, _shown(params), storable(point)))
             self.store()
-            return self.entries[-1]
+            return self.trials[-1]
 
     @property
     def next_name(self) -> str:
-        return f"{len(self.entries):03}"
+        return f"{len(self.trials):03}"
 
-    def update(self, entry: TrialRecord, **changes: Any) -> None:
+    def update(self, trial: TrialRecord, **changes: Any) -> None:
         with self._lock:
-            vars(entry).update(storable(changes))
+            vars(trial).update(storable(changes))
             self.store()
 
-    def mutate(self, entry: TrialRecord, params: dict[str, Any], point: dict[str, Any]) -> None:
+    def mutate(self, trial: TrialRecord, params: dict[str, Any], point: dict[str, Any]) -> None:
         """PBT has given the trial other values, from its latest checkpoint on."""
-        saved = store.committed(self.folder_of(entry))
+        saved = store.committed(self.folder_of(trial))
         step = saved[-1].step if saved else 0
-        earlier = [[min(until, step), values] for until, values in [*entry.earlier, [step, entry.params]]]
-        self.update(entry, params=_shown(params), point=point, earlier=earlier)
+        earlier = [[min(until, step), values] for until, values in [*trial.earlier, [step, trial.params]]]
+        self.update(trial, params=_shown(params), point=point, earlier=earlier)
 
-    def adopt(self, entry: TrialRecord, donor: Checkpoint, name: str) -> None:
+    def adopt(self, trial: TrialRecord, donor: Checkpoint, name: str) -> None:
         """PBT has given the trial a checkpoint of trial `name`. If that is of an earlier step, its own best is kept."""
-        folder, keep_best, mode = self.folder_of(entry), self.config.checkpoint.keep_best, self.config.validate.mode
+        folder, keep_best, mode = self.folder_of(trial), self.config.checkpoint.keep_best, self.config.validate.mode
         for own in store.best(store.committed(folder), mode)[:keep_best]:
             if own.step > donor.step:
-                exploit.put_aside(folder, own, entry.params_at(own.step))
+                exploit.put_aside(folder, own, trial.params_at(own.step))
         exploit.adopt(folder, donor, f"goes on from the checkpoint of trial {name}")
         exploit.prune_aside(folder, keep_best, mode)
 
-    def record(self, entry: TrialRecord, outcome: Outcome) -> None:
-        """An interrupted trial stays open. One that is over keeps only its best and its latest checkpoints."""
-        folder = self.folder_of(entry)
+    def record(self, trial: TrialRecord, outcome: Outcome) -> None:
+        """Stores how a trial ended. If interrupted it stays open; if over it keeps its best and latest checkpoints."""
+        folder = self.folder_of(trial)
         if outcome.status == "failed":
             state = "diverged" if outcome.reason == DIVERGED else "failed"
-            self.update(entry, state=state, error=None if (folder / layout.ERROR).exists() else outcome.message)
+            self.update(trial, state=state, error=None if (folder / layout.ERROR).exists() else outcome.message)
         elif outcome.status != "interrupted":
-            self.update(entry, state="stopped" if outcome.reason == SCHEDULER else "finished")
+            self.update(trial, state="stopped" if outcome.reason == SCHEDULER else "finished")
             best, mode = self.config.checkpoint.keep_best, self.config.validate.mode
             for each in store.surplus(store.committed(folder), 1, best, mode):
                 store.remove(each.folder)
@@ -189,7 +190,7 @@ class SweepState:
             reason=redact(reason),
             keys=list(self.tune.space),
             seconds=self.seconds,
-            trials=self.entries,
+            trials=self.trials,
         )
         with self._lock:
             self._stored = time.monotonic()
@@ -205,22 +206,23 @@ class SweepState:
         if refused:
             raise identity.refusal(self.folder, "sweep", refused)
         self._new_changes = changes
-        for entry in self.entries:
-            _mask_secrets(entry, stored.tune.space if stored.tune else {})
+        for trial in self.trials:
+            _mask_secrets(trial, stored.tune.space if stored.tune else {})
         if any(change.key in LIMITS for change in changes):
-            for entry in self.entries:
-                entry.state = "open" if entry.state == "finished" else entry.state
+            for trial in self.trials:
+                if trial.state == "finished":
+                    trial.state = "open"
 
 
-def _mask_secrets(entry: TrialRecord, space: dict[str, Axis]) -> None:
+def _mask_secrets(trial: TrialRecord, space: dict[str, Axis]) -> None:
     """An older sweep.json has searched secrets in full, where a point now has the secret's place in its list."""
     for key, axis in space.items():
-        value = entry.point.get(key)
-        is_in_full = value == entry.params.get(key) and value in axis.values
+        value = trial.point.get(key)
+        is_in_full = value == trial.params.get(key) and value in axis.values
         if is_in_full and axis.kind in LISTS and secrets_in({key: axis.values}, arguments=True):
-            entry.point[key] = axis.values.index(value)
-    entry.params, entry.error = _shown(entry.params), entry.error and redact(entry.error)
-    entry.earlier = [[until, _shown(params)] for until, params in entry.earlier]
+            trial.point[key] = axis.values.index(value)
+    trial.params, trial.error = _shown(trial.params), trial.error and redact(trial.error)
+    trial.earlier = [[until, _shown(params)] for until, params in trial.earlier]
 
 
 def _shown(params: dict[str, Any]) -> Any:
@@ -228,5 +230,5 @@ def _shown(params: dict[str, Any]) -> Any:
 
 
 def _only_stops(config: Config) -> bool:
-    """Such schedulers can stand in for each other, as a trial is the same under any of them for as long as it runs."""
+    """Whether its scheduler does nothing to a trial but stop it. Such schedulers can stand in for each other."""
     return bool(config.tune and config.tune.scheduler in ("auto", "asha", "median", "none"))

@@ -1,6 +1,6 @@
 """A trial's config from the sweep's and its params, and the checks that can be made before any trial starts."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -41,6 +41,10 @@ def _examples(axis: Axis) -> list[Any]:
     return axis.values[:MAX_CHECKED]
 
 
+def _first_params(tune: Tune) -> dict[str, Any]:
+    return {key: values[0] for key, axis in tune.space.items() if (values := _examples(axis))}
+
+
 def check(config: Config, base: str) -> Config:
     """Tries each key's values or ends in turn. Returns the config of a typical trial."""
     tune = config.tune
@@ -50,27 +54,38 @@ def check(config: Config, base: str) -> Config:
         raise InputError("data.valid: trials are ranked by their validations, so a sweep needs validation data")
     tune.refuse_ignored(config.task.place.overridden)
     _check_objects(tune)
-    examples = {key: _examples(axis) for key, axis in tune.space.items()}
-    first = {key: values[0] for key, values in examples.items() if values}
+    first = _first_params(tune)
     typical = trial_config(config, base, first)
     preflight.check(typical)
-    for key, values in examples.items():
-        for value in values[1:]:
+    for key, axis in tune.space.items():
+        for value in _examples(axis)[1:]:
             try:
                 other = trial_config(config, base, first | {key: value})
             except InputError as error:
                 raise InputError(f"tune.space: with {key} = {value}, {error}") from None
             if other.data != typical.data:
                 preflight.check(other)
-    if tune.is_pbt:
-        for key in getattr(tune.scheduler, "_hyperparam_mutations", tune.space):
-            variants = [trial_config(config, base, first | {key: value}) for value in examples.get(key, [])]
-            _check_mutable(key, variants)
     return typical
 
 
+def check_mutable(config: Config, base: str, keys: Iterable[str]) -> None:
+    """Refuses those of the `keys` that PBT could not change in the middle of a run."""
+    assert config.tune
+    space, first = config.tune.space, _first_params(config.tune)
+    for key in keys:
+        if not _may_mutate(key):
+            raise InputError(f"tune.space: {key} cannot change mid-run, as pbt needs; search it with asha or median")
+        if key.startswith("task.") and key in space:
+            variants = [trial_config(config, base, first | {key: value}) for value in _examples(space[key])]
+            if not all(_same_state(variants[0], other) for other in variants[1:]):
+                raise InputError(
+                    f"tune.space: {key} shapes the task's weights, so it cannot change mid-run, as pbt needs; "
+                    "search it with asha or median"
+                )
+
+
 def largest_cluster(tune: Tune, typical: Config, base: str) -> Cluster:
-    """That of the trial which needs the most CPUs."""
+    """The `cluster` settings of the trial that needs the most CPUs."""
 
     def cpus(trial: Config) -> float:
         return (trial.cluster.bounds or (1, 1))[1] * trial.cluster.cpus
@@ -94,21 +109,16 @@ def _check_objects(tune: Tune) -> None:
         extras.require("optuna", "tune.search: optuna")
 
 
-def _check_mutable(key: str, variants: list[Config]) -> None:
+def _may_mutate(key: str) -> bool:
     parts = key.split(".")
-    whole = len(parts) == 1 and parts[0] in ("optimizer", "optimizers", "task")
-    free = may_change(key) and parts[0] not in ("epochs", "steps", "time_limit", "cluster")
-    if not free and (parts[0] not in MUTABLE or whole or STRUCTURAL & set(parts) or parts[-1] == "groups"):
-        raise InputError(f"tune.space: {key} cannot change mid-run, as pbt needs; search it with asha or median")
-    if parts[0] == "task" and variants and not all(_same_state(variants[0], other) for other in variants[1:]):
-        raise InputError(
-            f"tune.space: {key} shapes the task's weights, so it cannot change mid-run, as pbt needs; "
-            "search it with asha or median"
-        )
+    if may_change(key) and parts[0] not in ("epochs", "steps", "time_limit", "cluster"):
+        return True
+    is_structural = key in ("optimizer", "optimizers", "task") or parts[-1] == "groups" or STRUCTURAL & set(parts)
+    return parts[0] in MUTABLE and not is_structural
 
 
 def _same_state(a: Config, b: Config) -> bool:
-    """An argument that shows in the state_dict would be overwritten by a donor's weights, or not fit them."""
+    """Whether their tasks start with equal weights. An argument that shows there would clash with a donor's."""
     states = []
     for config in (a, b):
         seed_globals(0)

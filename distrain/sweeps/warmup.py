@@ -39,20 +39,20 @@ def _in_steps(advances: int, scheduler: Scheduler, config: Config, plan: Plan) -
     return by_epochs
 
 
-def _steps_to_peak(scheduler: Scheduler, optimizer: Optimizer, most: int) -> int:
-    """Found by a dry run on a stand-in optimizer. A scheduler that needs the real one, or a score, gives 0."""
+def _steps_to_peak(scheduler: Scheduler, optimizer: Optimizer, max_steps: int) -> int:
+    """The steps until the rate peaks, by a dry run. A scheduler that needs the real optimizer or a score gives 0."""
     rate = optimizer.maker.args.get("lr") or 1e-3
     # Some schedulers take a value for each group, and `groups` may or may not leave parameters for one more.
     for count in (len(optimizer.groups) + 1, len(optimizer.groups)):
         with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):  # the trial itself will say
             stand_in = torch.optim.SGD([{"params": [torch.zeros(1)]} for _ in range(count)], rate, momentum=0.9)
-            return _dry_run(scheduler.maker.build(stand_in), stand_in, most)
+            return _dry_run(scheduler.maker.build(stand_in), stand_in, max_steps)
     return 0
 
 
-def _dry_run(scheduler: torch.optim.lr_scheduler.LRScheduler, optimizer: torch.optim.Optimizer, most: int) -> int:
+def _dry_run(scheduler: torch.optim.lr_scheduler.LRScheduler, optimizer: torch.optim.Optimizer, max_steps: int) -> int:
     peak, highest = 0, float(optimizer.param_groups[0]["lr"])
-    for step in range(1, most):
+    for step in range(1, max_steps):
         scheduler.step()
         rate = float(optimizer.param_groups[0]["lr"])
         if rate > highest:

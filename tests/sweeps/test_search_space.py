@@ -18,13 +18,9 @@ from distrain.config.decoding import read_value
 from distrain.config.loading import load_config
 from distrain.config.schema import Place
 from distrain.config.sections.tune import Tune
-from distrain.hub.messages import Decision
 from distrain.launch import training
-from distrain.ray.cluster.resources import fits
 from distrain.ray.tune import sweep
 from distrain.ray.tune.space import SeededSearch, Space
-from distrain.ray.tune.trial_session import TrialSession
-from distrain.ray.workers.hub_actor import Question
 from distrain.runs import lease
 from distrain.sweeps.sweep_state import SweepState
 from distrain.sweeps.trials import trial_config
@@ -85,29 +81,6 @@ def test_a_bad_sweep_is_refused_before_anything_starts(tmp_path, override, messa
     assert message in str(caught.value) and not project.dir.exists()
 
 
-def test_tune_hears_each_validation_once_and_nan_as_a_very_bad_score():
-    stint, question = TrialSession("max"), Question(0, 2, 8, Decision({"f1": math.nan}, math.nan))
-    stint.length = 9
-    stint.say("go")
-    assert stint.steer(question, halted=False).stop == stint.steer(question, halted=False).stop == ""
-    heard = stint.results.get_nowait()
-    assert heard["score"] < -1e9 and heard["rows"] == 8 and stint.results.empty()
-
-
-def test_workers_fit_host_by_host():
-    nodes = [{"CPU": 3, "GPU": 2}, {"CPU": 9, "GPU": 1}, {"CPU": 64}]
-    assert [fits({"CPU": 2, "GPU": 1}, nodes, how) for how in ("pack", "strict_pack", "strict_spread")] == [2, 1, 2]
-    assert fits({"GPU": 0.4}, nodes) == 6
-
-
-def test_a_stop_outlasts_a_crash_before_the_checkpoint():
-    stint = TrialSession("min")
-    stint.length = 9
-    stint.say("stop")
-    asked = [Question(0, step, step, Decision({}, 1.0)) for step in (4, 2, 4)]
-    assert [bool(stint.steer(question, halted=False).stop) for question in asked] == [True, False, True]
-
-
 def test_a_sweep_whose_checkpoints_are_gone_keeps_its_trials(tmp_path):
     settings = {"task": "samples.py:Level", "data": {"train": "t.parquet", "valid": "t.parquet"}, "epochs": 1}
     project = Project(tmp_path, **settings, batch_size=1, tune={"space": {"seed": {"grid": [1]}}}).table(v=[1])
@@ -116,7 +89,7 @@ def test_a_sweep_whose_checkpoints_are_gone_keeps_its_trials(tmp_path):
         project.train(f"dir={project.dir}/trials/000")
     shutil.rmtree(project.dir / "trials/000/checkpoints")
     with SweepState(load_config(project.config), str(tmp_path), print) as sweep_state:
-        assert [entry.state for entry in sweep_state.entries] == ["finished"]
+        assert [record.state for record in sweep_state.trials] == ["finished"]
     assert project.open().ranking()[0].run.records
 
 
@@ -159,20 +132,26 @@ def test_a_sweep_lets_go_of_its_folder_even_if_it_cannot_record_its_end(tmp_path
 def test_pbt_is_the_same_by_name_and_as_an_object(scheduler):
     given = {"space": {"clip": {"grid": [1, 2]}}, "scheduler": scheduler, "trials": 6}
     options = read_value(Tune, given, Place())
-    assert Space(options.space).most_trials(options) == 6
+    assert Space(options.space).max_trials(options) == 6
     with pytest.raises(distrain.InputError, match="pbt is a search of its own"):
         read_value(Tune, given | {"search": "optuna"}, Place())
 
 
+def test_the_keys_that_a_pbt_object_mutates_must_be_able_to_change(tmp_path):
+    scheduler = PopulationBasedTraining(hyperparam_mutations={"batch_size": [1, 2]})
+    with pytest.raises(distrain.InputError, match="batch_size cannot change mid-run"):
+        distrain.tune(small_sweep(tmp_path).config, {"tune.scheduler": scheduler})
+
+
 @pytest.fixture
 def on_no_ray(monkeypatch):
-    """A sweep goes as far as starting its pools. Returns the `cluster` settings with which it asked for a Ray."""
+    """A sweep goes as far as starting its workers. Returns the `cluster` settings with which it asked for a Ray."""
     clusters = []
-    demand = SimpleNamespace(most=1, capacity=lambda: 1, expects_hosts=lambda: False, describe=lambda: "1 CPU")
+    demand = SimpleNamespace(max_workers=1, capacity=lambda: 1, expects_hosts=lambda: False, describe=lambda: "1 CPU")
     monkeypatch.setattr(sweep, "connected", lambda cluster, *rest: contextlib.nullcontext(clusters.append(cluster)))
     monkeypatch.setattr(sweep.Demand, "at_start", lambda *given: demand)
     monkeypatch.setattr(sweep, "check_hosts", lambda *given: None)
-    monkeypatch.setattr(sweep, "Supervisors", lambda *given: mock.MagicMock())
+    monkeypatch.setattr(sweep, "SupervisorPool", lambda *given: mock.MagicMock())
     monkeypatch.setattr(sweep, "_run_tune", mock.Mock(side_effect=Reached))
     return clusters
 
@@ -198,12 +177,12 @@ def with_finished_trials(project, *trials):
     """Starts the sweep, and trains these of its trials in this process."""
 
     def train(dispatcher, *rest):
-        sweep_state = dispatcher._sweep_state
+        sweep_state = dispatcher._sweep
         for params in trials:
-            entry = sweep_state.add(params, params)
-            config = trial_config(sweep_state.config, sweep_state.base, params, str(sweep_state.folder_of(entry)))
+            record = sweep_state.add(params, params)
+            config = trial_config(sweep_state.config, sweep_state.base, params, str(sweep_state.folder_of(record)))
             training.train(replace(config, cluster=replace(config.cluster, workers=0)), sweep_state.base, None)
-            sweep_state.update(entry, state="finished")
+            sweep_state.update(record, state="finished")
         raise Reached
 
     with mock.patch.object(sweep, "_run_tune", train), pytest.raises(Reached):

@@ -41,10 +41,12 @@ def trained(folder, space, **task):
     config = load_config(project.config)
     with SweepState(config, str(folder), print) as sweep_state:
         search = Search(sweep_state, space := Space(config.tune.space))
-        while entry := search.propose():
-            trial = trial_config(config, sweep_state.base, space.params(entry.point), str(sweep_state.folder_of(entry)))
+        while record := search.propose():
+            trial = trial_config(
+                config, sweep_state.base, space.params(record.point), str(sweep_state.folder_of(record))
+            )
             training.train(replace(trial, cluster=replace(trial.cluster, workers=0)), sweep_state.base, None)
-            sweep_state.update(entry, state="finished")
+            sweep_state.update(record, state="finished")
     return project
 
 
@@ -73,16 +75,16 @@ def test_a_sweeps_secrets_are_only_in_files_of_its_owners_and_may_be_rotated(tmp
 )
 def test_secrets_that_sweep_json_holds_in_full_leave_it_at_the_next_start(tmp_path, key, values):
     project = trained(tmp_path, {f"task.{key}": {"grid": values}})
-    facts = json.loads((project.dir / "sweep.json").read_text())
-    for entry, value in zip(facts["trials"], values, strict=True):
+    metadata = json.loads((project.dir / "sweep.json").read_text())
+    for record, value in zip(metadata["trials"], values, strict=True):
         plain = {f"task.{key}": value}
-        entry |= {"params": plain, "point": plain, "earlier": [[0, plain]]}
-    (project.dir / "sweep.json").write_text(json.dumps(facts))
+        record |= {"params": plain, "point": plain, "earlier": [[0, plain]]}
+    (project.dir / "sweep.json").write_text(json.dumps(metadata))
     for _ in range(2):
         sweep = distrain.resume(project.dir)
         stored = (project.dir / "sweep.json").read_text()
         assert SEARCHED not in stored and "9081726" not in stored
-        assert [entry["point"] for entry in json.loads(stored)["trials"]] == [{f"task.{key}": at} for at in (0, 1)]
+        assert [record["point"] for record in json.loads(stored)["trials"]] == [{f"task.{key}": at} for at in (0, 1)]
         assert [trial.run.config.task.args[key] for trial in sweep.ranking()] == values
 
 
@@ -110,10 +112,10 @@ def test_trials_that_ran_other_code_are_named_at_each_start_and_recorded_once(tm
 def test_longer_trials_are_reopened_and_the_change_is_said_and_recorded(tmp_path):
     project, said = trained(tmp_path, {"seed": {"grid": [1, 2]}}), []
     with SweepState(load_config(project.config), str(tmp_path), print) as sweep_state:
-        sweep_state.update(sweep_state.entries[1], state="stopped")
+        sweep_state.update(sweep_state.trials[1], state="stopped")
     with SweepState(load_config(project.config, ["epochs=3"]), str(tmp_path), said.append) as sweep_state:
         sweep_state.begin()
-        assert [entry.state for entry in sweep_state.entries] == ["open", "stopped"]
+        assert [record.state for record in sweep_state.trials] == ["open", "stopped"]
     assert said == ["from here on, epochs: 1 -> 3", "what the scheduler has stopped stays so: trial 001"]
     assert project.open().changes == [{"key": "epochs", "old": 1, "new": 3, "trials": ["000", "001"]}]
 

@@ -155,7 +155,8 @@ class Tune(Section):
     @property
     def is_pbt(self) -> bool:
         """By name, or as an object of Tune's, whose class cannot be imported here."""
-        return self.scheduler == "pbt" or hasattr(self.scheduler, "_hyperparam_mutations")
+        classes = [each.__name__ for each in type(self.scheduler).__mro__]
+        return self.scheduler == "pbt" or "PopulationBasedTraining" in classes
 
     def searched(self, key: str) -> str | None:
         """The searched key that gives each trial its value for `key`, if there is one."""

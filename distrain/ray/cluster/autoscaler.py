@@ -5,7 +5,7 @@ from ray.util.placement_group import PlacementGroup
 
 from distrain.ray.cluster.resources import Demand, release
 
-MAX_WISHES = 64
+MAX_REQUESTED = 64
 
 
 class AutoscalerRequest:
@@ -18,14 +18,15 @@ class AutoscalerRequest:
     def __init__(self) -> None:
         self._groups: list[PlacementGroup] = []
 
-    def renew(self, demand: Demand, size: int, room: int) -> None:
-        """Once one is granted, or there is some room, they are given up so that the workers can move in."""
-        if room > size or any(ray.util.placement_group_table(group)["state"] == "CREATED" for group in self._groups):
-            self.drop()
+    def renew(self, demand: Demand, size: int, available: int) -> None:
+        """Asks for what a group of `size` lacks. Once more workers fit, it cancels, so that they can move in."""
+        granted = any(ray.util.placement_group_table(group)["state"] == "CREATED" for group in self._groups)
+        if granted or available > size:
+            self.cancel()
         elif not self._groups and demand.expects_hosts():
-            lacking = min(demand.most - size, MAX_WISHES)
+            lacking = min(demand.max_workers - size, MAX_REQUESTED)
             self._groups = [ray.util.placement_group([demand.bundle]) for _ in range(lacking)]
 
-    def drop(self) -> None:
+    def cancel(self) -> None:
         while self._groups:
             release(self._groups.pop())

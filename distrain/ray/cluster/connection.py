@@ -14,12 +14,12 @@ import ray
 from distrain.config.sections.cluster import Cluster
 from distrain.errors import InputError
 from distrain.installed import PACKAGE
-from distrain.ray import internals
 from distrain.ray.cluster import embedded, logs
+from distrain.ray.internals.core import divert_worker_logs, notices_diverted
 from distrain.ray.upload import files, package
 from distrain.storage import Location
 
-KNOCK_SECONDS = 5.0
+CONNECT_SECONDS = 5.0
 TRAIN_SETTINGS = {
     "RAY_CHDIR_TO_TRIAL_DIR": "0",
     "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.25",
@@ -35,18 +35,18 @@ def address_of(cluster: Cluster) -> str | None:
 
 
 @contextlib.contextmanager
-def connected(cluster: Cluster, log: Location, pools: int = 1) -> Iterator[None]:
-    """`pools` is how many groups of workers are wanted at once."""
+def connected(cluster: Cluster, log: Location, groups: int = 1) -> Iterator[None]:
+    """Has Ray up, with its output in `log`. An embedded Ray is sized for `groups` worker groups at once."""
     settings = {name: os.environ.get(name, value) for name, value in TRAIN_SETTINGS.items()}
     with logs.diverted(log) as write, embedded.environment(settings), contextlib.ExitStack() as stack:
         if not ray.is_initialized():
             if address := address_of(cluster):
                 stack.enter_context(_attached(address))
             else:
-                most = cluster.bounds[1] if cluster.bounds else 1
-                stack.enter_context(embedded.running(math.ceil(pools * most * cluster.cpus)))
-            internals.divert_worker_logs(write)
-            stack.enter_context(internals.notices_diverted(write))
+                max_workers = cluster.bounds[1] if cluster.bounds else 1
+                stack.enter_context(embedded.running(math.ceil(groups * max_workers * cluster.cpus)))
+            divert_worker_logs(write)
+            stack.enter_context(notices_diverted(write))
         if not ipaddress.ip_address(ray.util.get_node_ip_address()).is_loopback:  # or no other host could join
             stack.enter_context(package.uploading())
         yield
@@ -58,7 +58,7 @@ def _attached(address: str) -> Iterator[None]:
     elsewhere = "from outside the cluster, use `distrain submit`"
     if "://" in address:
         raise InputError(f"{failure}: expected the head's HOST:PORT, or auto; for a URL, use `distrain submit`")
-    if problem := _silence(address):
+    if problem := _why_unreachable(address):
         raise InputError(f"{failure}: {problem}; give the head's HOST:PORT, usually port 6379, or {elsewhere}")
     try:
         ray.init(address=address, configure_logging=False, runtime_env=_with_distrain())
@@ -74,7 +74,7 @@ def _attached(address: str) -> Iterator[None]:
         ray.shutdown()
 
 
-def _silence(address: str) -> str:
+def _why_unreachable(address: str) -> str:
     """Why nothing answers there, if that is so. Ray itself would go on trying for minutes."""
     if address == "auto":
         return ""
@@ -82,7 +82,7 @@ def _silence(address: str) -> str:
     if not host or not port.isdecimal() or int(port) > 65535:
         return "that is not an address"
     try:
-        socket.create_connection((host.strip("[]"), int(port)), KNOCK_SECONDS).close()
+        socket.create_connection((host.strip("[]"), int(port)), CONNECT_SECONDS).close()
     except (OSError, UnicodeError) as error:
         return str(getattr(error, "strerror", None) or error)
     return ""

@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 import ray
 
-from distrain.ray import internals
+from distrain.ray.internals.core import forget_auth_token, in_own_sessions, on_loopback
 
 SHARED_CPUS = 4  # this many CPUs may be asked of a machine with fewer
 
@@ -36,7 +36,8 @@ def cores() -> int:
 
 @contextlib.contextmanager
 def running(cpus: int) -> Iterator[None]:
-    """`cpus` is what the work at hand wants."""
+    """Starts Ray for the length of the block. `cpus` is how many the work at hand wants."""
+    cpus = min(cpus, SHARED_CPUS)
     short = len(tempfile.gettempdir()) < 20  # Ray's socket paths must fit in 107 bytes
     with tempfile.TemporaryDirectory(prefix="dt", dir=None if short else "/tmp", ignore_cleanup_errors=True) as scratch:
         # Ray 2.61's head asks cloud metadata addresses where it is, even with usage statistics off,
@@ -47,13 +48,13 @@ def running(cpus: int) -> Iterator[None]:
         for_workers = {"HOME": os.path.expanduser("~"), "GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
         token = {"RAY_AUTH_TOKEN_PATH": f"{scratch}/token"}
         quiet = {"HOME": scratch, "RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
-        with environment(token), internals.on_loopback():
+        with environment(token), on_loopback():
             try:
-                internals.forget_auth_token()
-                with environment(quiet), internals.in_own_sessions():
+                forget_auth_token()
+                with environment(quiet), in_own_sessions():
                     ray.init(
                         address="local",
-                        num_cpus=min(cpus, SHARED_CPUS) if min(cpus, SHARED_CPUS) > cores() else None,
+                        num_cpus=cpus if cpus > cores() else None,
                         include_dashboard=False,
                         configure_logging=False,
                         runtime_env={"env_vars": for_workers},
@@ -63,8 +64,8 @@ def running(cpus: int) -> Iterator[None]:
             finally:
                 started = _started_by_ray(scratch)
                 ray.shutdown()
-                _end(started)
-                internals.forget_auth_token()
+                _kill(started)
+                forget_auth_token()
 
 
 def _started_by_ray(scratch: str) -> list[psutil.Process]:
@@ -72,13 +73,13 @@ def _started_by_ray(scratch: str) -> list[psutil.Process]:
     found = []
     for child in psutil.Process().children():
         with contextlib.suppress(psutil.Error):
-            if any(scratch in word for word in child.cmdline()):
+            if any(scratch in argument for argument in child.cmdline()):
                 found += [child, *child.children(recursive=True)]
     return found
 
 
-def _end(processes: list[psutil.Process]) -> None:
-    """ray.shutdown leaves workers to notice by themselves, which a frozen or busy one does not."""
+def _kill(processes: list[psutil.Process]) -> None:
+    """Kills them, as ray.shutdown leaves workers to notice by themselves, which a frozen or busy one does not."""
     for process in processes:
         with contextlib.suppress(psutil.Error):
             process.kill()

@@ -1,7 +1,6 @@
 """Ray's client for jobs, with time limits and with errors that say what to do.
 
-It leans on two private parts of Ray 2.61, `_do_request` and `_server_ray_version`. They are here and not in
-`internals`, which imports torch.
+It leans on two private parts of Ray 2.61, `_do_request` and `_server_ray_version`.
 """
 
 import asyncio

@@ -1,8 +1,9 @@
-"""Runs on the warm pools what Tune asks of its trials."""
+"""Runs on the driver's worker groups what Tune asks of its trials."""
 
 import threading
+from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from distrain import data, layout
 from distrain.config.sections.data import Data
@@ -11,9 +12,9 @@ from distrain.errors import HostError
 from distrain.launch.training import meet_data
 from distrain.ray.training import prepare_data
 from distrain.ray.tune import results
-from distrain.ray.tune.results import Result
+from distrain.ray.tune.results import TuneResult
 from distrain.ray.tune.space import Point, Space
-from distrain.ray.tune.supervisors import Supervisors
+from distrain.ray.tune.supervisor_pool import SupervisorPool
 from distrain.ray.tune.trial_session import TrialSession
 from distrain.ray.workers.supervisor import Supervisor
 from distrain.runs.metadata import TrialRecord
@@ -22,155 +23,156 @@ from distrain.runs.owner import OwnedRun
 from distrain.runs.status import RunStatus
 from distrain.sweeps.donors import Donors, Pointer
 from distrain.sweeps.sweep_state import SweepState
+from distrain.sweeps.trial_policy import Command
 from distrain.sweeps.trials import trial_config
 from distrain.sweeps.warmup import warmup_steps
 
 
-@dataclass
-class _Active:
-    stint: TrialSession
-    thread: threading.Thread
-
-
 class Dispatcher:
-    """`advance` and `save` are called for Tune's trials, each from a thread of its own; the rest by Tune's loop."""
+    """Gives each trial that Tune runs a thread, a supervisor and a `TrialSession`.
+
+    `advance` and `save` are called for Tune's proxies, each from a thread of its own; the rest by Tune's loop.
+    """
 
     def __init__(
         self,
-        sweep_state: SweepState,
+        sweep: SweepState,
         space: Space,
-        pools: Supervisors,
-        board: SweepProgress,
+        pool: SupervisorPool,
+        progress: SweepProgress,
         halted: Callable[[], bool],
         prepared: Data,
     ) -> None:
-        self._sweep_state, self._space, self._board, self._clones = sweep_state, space, board, sweep_state.tune.is_pbt
-        self._halted, self._pools, self.size = halted, pools, len(pools)
+        self._sweep, self._space, self._pool = sweep, space, pool
+        self._progress, self._halted = progress, halted
+        self._donors = Donors(sweep.folder)
+        self._prepared = deque([prepared], maxlen=64)
+        self._trials: dict[str, TrialRecord] = {}  # by Tune's id
+        self._sessions: dict[str, TrialSession] = {}  # each trial's latest, by name
+        self._threads: dict[str, threading.Thread] = {}
+        self.max_concurrent = len(pool)
         self.fatal: BaseException | None = None
         self.global_state = threading.Lock()  # held while importing the user's code, or using the global generators
-        self._donors, self._prepared = Donors(sweep_state.folder), [prepared]
-        self._entries: dict[str, TrialRecord] = {}
-        self._active: dict[str, _Active] = {}
 
-    def know(self, trial_id: str, entry: TrialRecord) -> None:
-        self._entries[trial_id] = entry
+    def register(self, trial_id: str, trial: TrialRecord) -> None:
+        self._trials[trial_id] = trial
 
     def halted(self) -> bool:
         return self.fatal is not None or self._halted()
 
-    def advance(self, trial_id: str, point: Point, pointer: Pointer | None) -> Result:
-        """Train up to the next validation, or the end."""
-        entry = self._entries[trial_id]
-        active = self._active.get(entry.name)
-        if active and not active.stint.paused:
-            active.stint.answer("go")
+    def advance(self, trial_id: str, point: Point, pointer: Pointer | None) -> TuneResult:
+        """Trains up to the next validation, or the end."""
+        trial = self._trials[trial_id]
+        if session := self._unpaused_session(trial):
+            session.send(Command.CONTINUE)
         else:
-            self._wait_for(entry)
-            active = self._start(entry, point, pointer)
-        return active.stint.results.get()
+            self._join(trial)
+            session = self._start(trial, point, pointer)
+        return session.results.get()
 
     def save(self, trial_id: str) -> Pointer:
-        """A checkpoint is written after its validation has been answered, so to have one the trial pauses."""
-        entry = self._entries[trial_id]
-        self.pause(entry)
-        self._wait_for(entry)
-        return (
-            self._donors.offer(entry.name, self._sweep_state.folder_of(entry))
-            if self._clones
-            else {"trial": entry.name}
-        )
+        """Pauses the trial, since its checkpoint is written only once its validation has been answered."""
+        trial = self._trials[trial_id]
+        self.pause(trial)
+        self._join(trial)
+        if self._sweep.tune.is_pbt:
+            return self._donors.offer(trial.name, self._sweep.folder_of(trial))
+        return {"trial": trial.name}
 
-    def pause(self, entry: TrialRecord) -> None:
-        if (active := self._active.get(entry.name)) and not active.stint.paused:
-            active.stint.answer("pause")
+    def pause(self, trial: TrialRecord) -> None:
+        if session := self._unpaused_session(trial):
+            session.send(Command.PAUSE)
 
-    def stop(self, entry: TrialRecord) -> None:
-        active = self._active.get(entry.name)
-        if active and active.stint.history and not active.stint.paused:
-            # First, so that a kill cannot undo the scheduler's decision.
-            self._sweep_state.update(entry, state="stopped", stop_at=active.stint.history[-1]["step"])
-            active.stint.answer("stop")
+    def stop(self, trial: TrialRecord) -> None:
+        session = self._sessions.get(trial.name)
+        if session and (step := session.stoppable_at) is not None:
+            self._sweep.update(trial, state="stopped", stop_at=step)  # first, so that a kill cannot undo the decision
+            session.send(Command.STOP)
             return
-        self._wait_for(entry)
-        folder = self._sweep_state.folder_of(entry)
+        self._join(trial)
+        folder = self._sweep.folder_of(trial)
         if (folder / layout.STATUS).exists():
             replace(RunStatus.read(folder), status="stopped_early", reason=SCHEDULER).write(folder, durable=True)
-        self._record(entry, Outcome("stopped_early", SCHEDULER))
+        self._record(trial, Outcome("stopped_early", SCHEDULER))
 
     def finish(self) -> None:
         """Waits for the trials that are still saving."""
-        for entry in self._sweep_state.entries:
-            self._wait_for(entry)
-        if not self._sweep_state.lease.lost:
+        for trial in self._sweep.trials:
+            self._join(trial)
+        if not self._sweep.lease.lost:
             self._donors.clear()
 
-    def _wait_for(self, entry: TrialRecord) -> None:
-        if active := self._active.get(entry.name):
-            active.thread.join()
+    def _unpaused_session(self, trial: TrialRecord) -> TrialSession | None:
+        session = self._sessions.get(trial.name)
+        return session if session and not session.is_paused else None
 
-    def _start(self, entry: TrialRecord, point: Point, pointer: Pointer | None) -> _Active:
-        stint = TrialSession(self._sweep_state.config.validate.mode, entry.stop_at)
-        thread = threading.Thread(target=self._serve, args=(entry, point, pointer, stint), daemon=True)
-        active = self._active[entry.name] = _Active(stint, thread)
+    def _join(self, trial: TrialRecord) -> None:
+        if thread := self._threads.get(trial.name):
+            thread.join()
+
+    def _start(self, trial: TrialRecord, point: Point, pointer: Pointer | None) -> TrialSession:
+        session = self._sessions[trial.name] = TrialSession(self._sweep.config.validate.mode, trial.stop_at)
+        thread = threading.Thread(target=self._run_session, args=(trial, point, pointer, session), daemon=True)
+        self._threads[trial.name] = thread
         thread.start()
-        return active
+        return session
 
-    def _serve(self, entry: TrialRecord, point: Point, pointer: Pointer | None, stint: TrialSession) -> None:
-        pool = self._pools.take()
+    def _run_session(self, trial: TrialRecord, point: Point, pointer: Pointer | None, session: TrialSession) -> None:
+        supervisor = self._pool.take()
         try:
-            outcome = self._train(entry, point, pointer, stint, pool)
+            if self.halted():
+                outcome = Outcome("interrupted")
+            else:
+                self._exploit_and_explore(trial, point, pointer)
+                outcome = self._train(trial, point, session, supervisor)
         except BaseException as error:
             outcome = Outcome.crash(error)
         try:
-            if self._sweep_state.tune.fresh_workers:
-                pool.rest()
-            self._record(entry, outcome)
+            if self._sweep.tune.fresh_workers:
+                supervisor.release()
+            self._record(trial, outcome)
         finally:
-            self._pools.give_back(pool)
-            stint.history = []
-            stint.results.put(stint.last | {"done": True})
+            self._pool.give_back(supervisor)
+            session.end()
 
-    def _train(
-        self, entry: TrialRecord, point: Point, pointer: Pointer | None, stint: TrialSession, pool: Supervisor
-    ) -> Outcome:
-        sweep_state, folder, watcher = self._sweep_state, self._sweep_state.folder_of(entry), self._board.watcher(entry)
-        if self.halted():
-            return Outcome("interrupted")
-        if pointer and pointer["trial"] != entry.name and (donor := self._donors.find(pointer)):
-            sweep_state.adopt(entry, donor, pointer["trial"])
-            self._board.log(f"trial {entry.name} goes on from trial {pointer['trial']}'s step {donor.step}")
-        params = self._space.params(point)
-        if point != entry.point:
-            sweep_state.mutate(entry, params, point)
+    def _exploit_and_explore(self, trial: TrialRecord, point: Point, pointer: Pointer | None) -> None:
+        """Gives the trial another's checkpoint, and other values, if PBT has chosen so."""
+        if pointer and pointer["trial"] != trial.name and (donor := self._donors.find(pointer)):
+            self._sweep.adopt(trial, donor, pointer["trial"])
+            self._progress.log(f"trial {trial.name} goes on from trial {pointer['trial']}'s step {donor.step}")
+        if point != trial.point:
+            self._sweep.mutate(trial, self._space.params(point), point)
+
+    def _train(self, trial: TrialRecord, point: Point, session: TrialSession, supervisor: Supervisor) -> Outcome:
+        def halt() -> bool:
+            return session.is_paused or self.halted()
+
+        sweep, params, watcher = self._sweep, self._space.params(point), self._progress.watcher(trial)
         with self.global_state:
-            config = trial_config(sweep_state.config, sweep_state.base, params, str(folder))
-        with OwnedRun(config, sweep_state.base, watcher.warn, free=tuple(params) if self._clones else ()) as run:
-            run.cache = sweep_state.folder / layout.PREPARED
-            self._prepare(run, pool)
+            config = trial_config(sweep.config, sweep.base, params, str(sweep.folder_of(trial)))
+        with OwnedRun(config, sweep.base, watcher.warn, free=tuple(params) if sweep.tune.is_pbt else ()) as run:
+            run.cache = sweep.folder / layout.PREPARED
+            self._prepare_data(run, supervisor)
             with self.global_state:
                 outcome = meet_data(run, watcher.warn)
-                stint.warmup = warmup_steps(config, run.plan)
+                warmup = warmup_steps(config, run.plan)
             if not outcome:
-                stint.history, stint.length = results.history(sweep_state, entry), run.length
-                pool.suit(config.cluster)
-
-                def halt() -> bool:
-                    return stint.paused or self.halted()
-
-                outcome = pool.train(run, watcher, halt, lambda question: stint.steer(question, halt()))
+                session.begin(results.history(sweep, trial), run.length, warmup)
+                supervisor.reconfigure(config.cluster)
+                outcome = supervisor.train(run, watcher, halt, lambda pending: session.on_validation(pending, halt()))
             run.end(outcome)
         return outcome
 
-    def _prepare(self, run: OwnedRun, pool: Supervisor) -> None:
-        if run.config.data not in self._prepared:
-            self._prepared = [*self._prepared[-63:], run.config.data]
+    def _prepare_data(self, run: OwnedRun, supervisor: Supervisor) -> None:
+        if run.config.data not in list(self._prepared):  # a copy, as other trials add to it
+            self._prepared.append(run.config.data)
             if data.needs_ray(run.config):
-                pool.rest()  # or Ray Data might find every CPU reserved
+                supervisor.release()  # or Ray Data might find every CPU reserved
         prepare_data(run.config, run.cache)
 
-    def _record(self, entry: TrialRecord, outcome: Outcome) -> None:
-        if outcome.error is HostError:
+    def _record(self, trial: TrialRecord, outcome: Outcome) -> None:
+        if outcome.error is HostError:  # every other trial would meet the same host
             self.fatal = HostError(outcome.message)
         else:
-            self._sweep_state.record(entry, outcome)
-            self._board.ended(entry, outcome)
+            self._sweep.record(trial, outcome)
+            self._progress.ended(trial, outcome)

@@ -1,4 +1,4 @@
-"""Tune's schedulers, counting rows, with the memory of earlier starts."""
+"""Builds a sweep's scheduler, replays earlier starts to it, and passes its decisions on to the workers."""
 
 import math
 from dataclasses import dataclass
@@ -16,11 +16,11 @@ from ray.tune.schedulers import (
 
 from distrain.config.sections.tune import LISTS
 from distrain.errors import InputError
-from distrain.ray import internals
+from distrain.ray.internals.tune import restore_pbt_score, undo_stop
 from distrain.ray.tune import results
 from distrain.ray.tune.dispatch import Dispatcher
-from distrain.ray.tune.results import ROWS, SCORE, Result
-from distrain.ray.tune.searching import Search, Supply
+from distrain.ray.tune.results import ROWS, SCORE, TuneResult
+from distrain.ray.tune.searching import Search, TrialSource
 from distrain.ray.tune.space import Space
 from distrain.ray.tune.stopping import LaggedMedianScheduler, PatientASHA, PatientMedian
 from distrain.schedule.plan import Plan
@@ -28,12 +28,12 @@ from distrain.seeding import Purpose, derive, seed_globals
 from distrain.sweeps import stopping
 from distrain.sweeps.sweep_state import SweepState
 
-USUAL_GRACE = 1 / 16  # for asha and median
+DEFAULT_GRACE = 1 / 16  # for asha and median
 
 
-def build_scheduler(sweep_state: SweepState, space: Space, plan: Plan) -> TrialScheduler:
-    """`plan` is a typical trial's."""
-    options, rule = sweep_state.tune, sweep_state.config.validate
+def build_scheduler(sweep: SweepState, space: Space, plan: Plan) -> TrialScheduler:
+    """The scheduler that the config asks for. Its time is counted in rows. `plan` is a typical trial's."""
+    options, rule = sweep.tune, sweep.config.validate
 
     def rows_after(steps: int) -> int:
         last = plan.step(steps - 1)
@@ -41,7 +41,7 @@ def build_scheduler(sweep_state: SweepState, space: Space, plan: Plan) -> TrialS
 
     whole = rows_after(plan.length)
     first_validation = rows_after(min(plan.length, plan.steps_in(0), rule.every or plan.length))
-    grace = max(round(whole * (options.grace or USUAL_GRACE)), first_validation)
+    grace = max(round(whole * (options.grace or DEFAULT_GRACE)), first_validation)
     scheduler, is_patient = options.chosen_scheduler, options.grace is None
     if scheduler == "none":
         scheduler = FIFOScheduler()
@@ -65,17 +65,19 @@ def build_scheduler(sweep_state: SweepState, space: Space, plan: Plan) -> TrialS
     if not isinstance(scheduler, TrialScheduler):
         raise InputError(f"tune.scheduler: {type(scheduler).__name__} is not a Tune TrialScheduler")
     if not scheduler.metric:
-        scheduler.set_search_properties(SCORE, None if getattr(scheduler, "_mode", None) else rule.mode)
+        scheduler.set_search_properties(SCORE, rule.mode)
+    if not scheduler.metric:  # it has a mode of its own, and so has refused both
+        scheduler.set_search_properties(SCORE, None)
     return scheduler
 
 
 def is_population(scheduler: TrialScheduler) -> bool:
-    """Such a scheduler compares trials that are all under way, by pausing them."""
+    """Whether it compares trials that are all under way, by pausing them."""
     return isinstance(scheduler, PopulationBasedTraining | HyperBandScheduler)
 
 
 @dataclass(eq=False)
-class _Past:
+class _EndedTrial:
     """As much of a Trial as a stopping rule looks at."""
 
     trial_id: str
@@ -83,76 +85,84 @@ class _Past:
     status: str = Trial.TERMINATED
 
 
-class Steering(TrialScheduler):
-    """Stands between Tune and the real scheduler. It lets only as many trials run as there are pools, and passes each
-    decision on to the trial's workers."""
+class SchedulerAdapter(TrialScheduler):
+    """The scheduler as Tune sees it, around the real one.
+
+    It lets only as many trials run as there are supervisors, and passes each decision on to the trial's workers.
+    """
 
     def __init__(
-        self, inner: TrialScheduler, sweep_state: SweepState, search: Search, supply: Supply, dispatcher: Dispatcher
+        self, inner: TrialScheduler, sweep: SweepState, search: Search, source: TrialSource, dispatcher: Dispatcher
     ) -> None:
         super().__init__()
-        self._inner, self._sweep_state, self._search, self._supply = inner, sweep_state, search, supply
+        self._inner, self._sweep, self._search, self._source = inner, sweep, search, source
         self._dispatcher = dispatcher
-        self._past = [entry for entry in sweep_state.entries if entry.state != "open"]
+        self._to_replay = [record for record in sweep.trials if record.state != "open"]
         self._unstarted: list[Trial] = []
 
     def on_trial_add(self, tune_controller: Any, trial: Trial) -> None:
-        entry, past, self._past = self._supply.entries[trial.trial_id], self._past, []
-        self._dispatcher.know(trial.trial_id, entry)
+        record = self._source.records[trial.trial_id]
+        self._dispatcher.register(trial.trial_id, record)
         self._unstarted.append(trial)
-        history = results.history(self._sweep_state, entry)
+        history = results.history(self._sweep, record)
         if is_population(self._inner):
             self._inner.on_trial_add(tune_controller, trial)
             if history and isinstance(self._inner, PopulationBasedTraining):
-                internals.remind_pbt(self._inner, trial, history[-1])
+                restore_pbt_score(self._inner, trial, history[-1])
             return
-        retold: list[Any] = [(_Past(each.name, each.point), results.history(self._sweep_state, each)) for each in past]
-        for stand_in, told in [*retold, (trial, history)]:
-            self._inner.on_trial_add(tune_controller, stand_in)
-            for result in told:
-                self._inner.on_trial_result(tune_controller, stand_in, result)
-                internals.pardon(self._inner, stand_in)
+        while self._to_replay:
+            ended = self._to_replay.pop(0)
+            self._replay(tune_controller, _EndedTrial(ended.name, ended.point), results.history(self._sweep, ended))
+        self._replay(tune_controller, trial, history)
 
-    def on_trial_result(self, tune_controller: Any, trial: Trial, result: Result) -> str:
-        entry = self._supply.entries[trial.trial_id]
-        self._search.observe(entry, result)
+    def _replay(self, tune_controller: Any, trial: Any, history: list[TuneResult]) -> None:
+        """Adds a trial with the validations of earlier starts, whatever the scheduler makes of them now."""
+        self._inner.on_trial_add(tune_controller, trial)
+        for result in history:
+            self._inner.on_trial_result(tune_controller, trial, result)
+            undo_stop(self._inner, trial)
+
+    def on_trial_result(self, tune_controller: Any, trial: Trial, result: TuneResult) -> str:
+        record = self._source.records[trial.trial_id]
+        self._search.observe(record, result)
         with self._dispatcher.global_state:  # PBT draws from the global generators
-            seed_globals(derive(self._sweep_state.config.seed, Purpose.SEARCH, int(entry.name), result["step"]))
+            seed_globals(derive(self._sweep.config.seed, Purpose.SEARCH, int(record.name), result["step"]))
             decision: str = self._inner.on_trial_result(tune_controller, trial, result)
         if decision == self.STOP:
-            self._dispatcher.stop(entry)
+            self._dispatcher.stop(record)
         elif decision == self.PAUSE or trial.status == Trial.PAUSED:
-            self._dispatcher.pause(entry)
+            self._dispatcher.pause(record)
         return decision
 
-    def on_trial_complete(self, tune_controller: Any, trial: Trial, result: Result) -> None:
-        entry = self._supply.entries[trial.trial_id]
-        if entry.state in ("finished", "stopped") and SCORE in result:
+    def on_trial_complete(self, tune_controller: Any, trial: Trial, result: TuneResult) -> None:
+        record = self._source.records[trial.trial_id]
+        if record.state in ("finished", "stopped") and SCORE in result:
             self._inner.on_trial_complete(tune_controller, trial, result)
         elif not self._dispatcher.halted():
             self._inner.on_trial_error(tune_controller, trial)
-        self._search.conclude(entry)
+        self._search.conclude(record)
 
     def on_trial_remove(self, tune_controller: Any, trial: Trial) -> None:
         if not self._dispatcher.halted():
             self._inner.on_trial_remove(tune_controller, trial)
-            self._dispatcher.stop(self._supply.entries[trial.trial_id])
-            self._search.conclude(self._supply.entries[trial.trial_id])
+            self._dispatcher.stop(self._source.records[trial.trial_id])
+            self._search.conclude(self._source.records[trial.trial_id])
 
     def on_trial_error(self, tune_controller: Any, trial: Trial) -> None:
         """Tune's own actor for the trial has died. The trial stays open for the next start."""
-        self._dispatcher.pause(self._supply.entries[trial.trial_id])
+        self._dispatcher.pause(self._source.records[trial.trial_id])
         self._inner.on_trial_error(tune_controller, trial)
 
     def choose_trial_to_run(self, tune_controller: Any) -> Trial | None:
-        self._sweep_state.note_time()
+        self._sweep.note_time()
         live = list(tune_controller.get_live_trials())
         if self._dispatcher.halted():
             for trial in live:
                 if trial.status == Trial.PAUSED:
                     tune_controller.stop_trial(trial)
             return None
-        if sum(trial.status in (Trial.RUNNING, Trial.PENDING) for trial in live) >= self._dispatcher.size:
+        running = sum(trial.status in (Trial.RUNNING, Trial.PENDING) for trial in live)
+        if running >= self._dispatcher.max_concurrent:
             return None
         chosen: Trial | None = self._inner.choose_trial_to_run(tune_controller)
         chosen = chosen or next(iter(self._unstarted), None)  # HyperBand takes a paused trial for one that it paused

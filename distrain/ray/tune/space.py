@@ -14,13 +14,14 @@ from distrain.redaction import secrets_in
 from distrain.seeding import Purpose, derive
 
 Point = dict[str, Any]
-USUAL_TRIALS = 10
+DEFAULT_TRIALS = 10
 
 
 class Space:
-    """A point has a value for each key. Where a list holds more than numbers and text, it has the value's index.
+    """The values that a sweep may try, and the way from a searcher's point to a trial's params.
 
-    So it has for secrets, since points are stored in sweep.json, and logged by Tune.
+    A point has a value for each key. Where a list holds more than numbers and text, it has the value's index instead.
+    That goes for secrets too, since points are stored in sweep.json, and logged by Tune.
     """
 
     def __init__(self, axes: Mapping[str, Axis]) -> None:
@@ -46,20 +47,22 @@ class Space:
         return point | {key: self.axes[key].values[index] for key, index in indexes.items()}
 
     def clamp(self, point: Point) -> Point:
-        """PBT multiplies a value by 0.8 or 1.2, whatever its range."""
+        """The point within its ranges. PBT multiplies a value by 0.8 or 1.2, whatever its range."""
         ranges = {key: axis.values for key, axis in self.axes.items() if axis.kind not in (*LISTS, "tune")}
         return point | {key: min(max(point[key], low), high) for key, (low, high) in ranges.items()}
 
-    def most_trials(self, options: Tune) -> float:
+    def max_trials(self, options: Tune) -> float:
         cells = math.prod(map(len, self.grid.values()))
-        if options.search == "random" and len(self.grid) == len(self.axes) and not options.is_pbt:
+        is_all_grid = len(self.grid) == len(self.axes)
+        tries_each_cell_once = is_all_grid and options.search == "random" and not options.is_pbt
+        if tries_each_cell_once:
             return min(options.trials or cells, cells)
         if options.trials:
             return options.trials
-        if len(self.grid) == len(self.axes) > 0:
+        if is_all_grid and self.axes:
             return cells
         endless = options.budget and options.scheduler in ("auto", "asha", "median", "none")
-        return math.inf if endless else max(cells, USUAL_TRIALS)
+        return math.inf if endless else max(cells, DEFAULT_TRIALS)
 
 
 def _is_plain(key: str, values: list[Any]) -> bool:
@@ -68,7 +71,7 @@ def _is_plain(key: str, values: list[Any]) -> bool:
 
 
 class SeededSearch(Searcher):
-    """Trial n's point depends on the seed and n alone, so there is nothing to save, and more trials add to the same."""
+    """The default searcher. Trial n's point depends on the seed and n alone, so there is no state to save."""
 
     def __init__(self, space: Space, seed: int) -> None:
         super().__init__()

@@ -11,6 +11,7 @@ from itertools import islice
 
 import ray
 from ray import tune
+from ray.tune.schedulers import PopulationBasedTraining
 
 from distrain import data, layout, trackers
 from distrain.checkpoint import store
@@ -27,112 +28,123 @@ from distrain.ray.cluster import embedded
 from distrain.ray.cluster.connection import connected
 from distrain.ray.cluster.host_checks import check_hosts
 from distrain.ray.cluster.resources import Demand
+from distrain.ray.internals.tune import mutated_keys
 from distrain.ray.training import prepare_data
 from distrain.ray.tune.dispatch import Dispatcher
-from distrain.ray.tune.proxy import Proxy
-from distrain.ray.tune.scheduling import Steering, build_scheduler, is_population
-from distrain.ray.tune.searching import Search, Supply
+from distrain.ray.tune.proxy import TrialProxy
+from distrain.ray.tune.scheduling import SchedulerAdapter, build_scheduler, is_population
+from distrain.ray.tune.searching import Search, TrialSource
 from distrain.ray.tune.space import Space
-from distrain.ray.tune.supervisors import Supervisors
+from distrain.ray.tune.supervisor_pool import SupervisorPool
 from distrain.results.run import open_run
 from distrain.results.sweep import Sweep
 from distrain.runs.attempt import plan_of
 from distrain.runs.metadata import SweepMetadata, TrialRecord
 from distrain.sweeps import ended
 from distrain.sweeps.sweep_state import SweepState
-from distrain.sweeps.trials import MAX_CHECKED, largest_cluster, trial_config
+from distrain.sweeps.trials import MAX_CHECKED, check_mutable, largest_cluster, trial_config
 
 TUNE_SETTINGS = {
     "RAY_AIR_NEW_OUTPUT": "0",  # the newer output cannot be silenced
     "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
     "TUNE_DISABLE_SIGINT_HANDLER": "1",
-    "TUNE_GLOBAL_CHECKPOINT_S": "1000000000",  # the ledger is what a sweep resumes from
+    "TUNE_GLOBAL_CHECKPOINT_S": "1000000000",  # sweep.json is what a sweep resumes from
     "TUNE_DISABLE_STRICT_METRIC_CHECKING": "1",
 }
 
 
 def run_sweep(config: Config, typical: Config, base: str) -> Sweep:
-    """`typical` is the config of some trial."""
+    """Starts the sweep, or goes on with it. `typical` is the config of some trial."""
+    assert config.tune
+    if config.tune.scheduler == "pbt":
+        check_mutable(config, base, config.tune.space)
+    elif isinstance(config.tune.scheduler, PopulationBasedTraining):
+        check_mutable(config, base, mutated_keys(config.tune.scheduler))
     if torchrun.is_active():
         raise InputError("a sweep runs on Ray; start it without torchrun")
     with Signals().caught() as signals:
         console = Console()
-        with SweepState(config, base, console.warn) as sweep_state:
-            space = Space(sweep_state.tune.space)
-            if (most := space.most_trials(sweep_state.tune)) < (sweep_state.tune.trials or 0):
-                console.warn(f"tune.trials is {sweep_state.tune.trials}, but the grid has only {most} points to try")
-            search = Search(sweep_state, space)
-            over = [entry for entry in sweep_state.entries if entry.state in ("finished", "stopped")]
+        with SweepState(config, base, console.warn) as sweep:
+            space = Space(sweep.tune.space)
+            if (max_trials := space.max_trials(sweep.tune)) < (sweep.tune.trials or 0):
+                console.warn(f"tune.trials is {sweep.tune.trials}, but the grid has only {max_trials} points to try")
+            search = Search(sweep, space)
+            over = [trial for trial in sweep.trials if trial.state in ("finished", "stopped")]
 
             def halted() -> bool:
-                return bool(signals) or sweep_state.lease.lost or sweep_state.out_of_time
+                return bool(signals) or sweep.lease.lost or sweep.out_of_time
 
-            if not halted() and (not search.exhausted or any(entry.state == "open" for entry in sweep_state.entries)):
-                cluster = largest_cluster(sweep_state.tune, typical, base)
-                with connected(cluster, sweep_state.folder / layout.RAY_LOG, sweep_state.tune.concurrent or 1):
-                    _run_trials(sweep_state, typical, space, search, console, signals, halted)
+            has_work = not search.exhausted or any(trial.state == "open" for trial in sweep.trials)
+            if has_work and not halted():
+                cluster = largest_cluster(sweep.tune, typical, base)
+                with connected(cluster, sweep.folder / layout.RAY_LOG, sweep.tune.concurrent or 1):
+                    _run_trials(sweep, typical, space, search, console, signals, halted)
             else:
-                _begin(sweep_state, space)
-            if sweep_state.lease.lost:
-                raise InputError(
-                    f"{sweep_state.folder} was taken over by another process, as this one's lease had lapsed"
-                )
-            sweep_state.end(*_outcome(sweep_state, search, bool(signals)))
+                _begin(sweep, space)
+            if sweep.lease.lost:
+                raise InputError(f"{sweep.folder} was taken over by another process, as this one's lease had lapsed")
+            sweep.end(*_outcome(sweep, search, bool(signals)))
             if not signals:
-                _catch_up(sweep_state, over, SweepProgress(console, config.validate))
-    metadata = SweepMetadata.read(sweep_state.folder)
+                _catch_up(sweep, over, SweepProgress(console, config.validate))
+    return _report(sweep, console, signals)
+
+
+def _report(sweep: SweepState, console: Console, signals: Signals) -> Sweep:
+    """Prints how the sweep has ended, and raises unless it has finished."""
+    metadata = SweepMetadata.read(sweep.folder)
     assert metadata
-    sweep = Sweep(sweep_state.folder, metadata)
-    for line in trial_table.outcome(sweep):
+    result = Sweep(sweep.folder, metadata)
+    for line in trial_table.outcome(result):
         console.log(line)
-    if any(entry.state in ("open", "failed") for entry in sweep_state.entries):
-        more = " tune.budget=MORE" if sweep_state.out_of_time else ""
-        console.log(f"To go on: distrain resume {shlex.quote(formatting.short_path(sweep.dir))}{more}")
-    if sweep.status == "interrupted":
+    if any(trial.state in ("open", "failed") for trial in sweep.trials):
+        more = " tune.budget=MORE" if sweep.out_of_time else ""
+        console.log(f"To go on: distrain resume {shlex.quote(formatting.short_path(result.dir))}{more}")
+    if result.status == "interrupted":
         raise Interrupted(signals.received or signal.SIGTERM)
-    if sweep.status == "failed":
-        raise RunFailed(sweep.reason)
-    return sweep
+    if result.status == "failed":
+        raise RunFailed(result.reason)
+    return result
 
 
-def _begin(sweep_state: SweepState, space: Space) -> None:
-    """Nothing that follows refuses the config."""
-    sweep_state.begin()
-    if not sweep_state.lease.lost:
-        ended.review(sweep_state, space.params)
+def _begin(sweep: SweepState, space: Space) -> None:
+    """Stores the config, which nothing after this refuses."""
+    sweep.begin()
+    if not sweep.lease.lost:
+        ended.review(sweep, space.params)
 
 
-def _catch_up(sweep_state: SweepState, entries: list[TrialRecord], board: SweepProgress) -> None:
+def _catch_up(sweep: SweepState, trials: list[TrialRecord], progress: SweepProgress) -> None:
     """Gives the trackers what they lack of trials that were over before this start."""
-    if not sweep_state.config.log.to or not entries:
+    if not sweep.config.log.to or not trials:
         return
-    board.log(f"Bringing the trackers up to date with {formatting.counted(len(entries), 'earlier trial')}")
-    for entry in entries:
-        if not sweep_state.lease.lost and (saved := store.committed(sweep_state.folder_of(entry))):
-            warn = board.watcher(entry).warn
+    progress.log(f"Bringing the trackers up to date with {formatting.counted(len(trials), 'earlier trial')}")
+    for trial in trials:
+        if not sweep.lease.lost and (saved := store.committed(sweep.folder_of(trial))):
+            warn = progress.watcher(trial).warn
             try:
-                config = replace(open_run(sweep_state.folder_of(entry)).config, log=sweep_state.config.log)
+                config = replace(open_run(sweep.folder_of(trial)).config, log=sweep.config.log)
             except InputError as error:
                 warn(f"not sent to the trackers: {error}")
             else:
                 trackers.catch_up(config, saved[-1], warn)
 
 
-def _outcome(sweep_state: SweepState, search: Search, interrupted: bool) -> tuple[str, str]:
-    states = {entry.state for entry in sweep_state.entries}
+def _outcome(sweep: SweepState, search: Search, interrupted: bool) -> tuple[str, str]:
+    """The sweep's status, and the reason for it."""
+    states = {trial.state for trial in sweep.trials}
     if interrupted:
         return "interrupted", ""
     if states and states <= {"failed", "diverged"}:
         return "failed", "every trial failed"
     if "open" not in states and search.exhausted:
         return "finished", ""
-    if sweep_state.out_of_time:
+    if sweep.out_of_time:
         return "finished", "its budget of time is spent"
     return "failed", f"Tune ended before the trials did; see {layout.RAY_LOG}"
 
 
 def _run_trials(
-    sweep_state: SweepState,
+    sweep: SweepState,
     typical: Config,
     space: Space,
     search: Search,
@@ -142,38 +154,36 @@ def _run_trials(
 ) -> None:
     with signals.caught():  # ray.init has put in a handler of its own
         demand = Demand.at_start(typical.cluster, console.warn, halted)
-        check_hosts(demand, sweep_state.folder, sweep_state.lease.token)
-        scheduler = build_scheduler(sweep_state, space, plan_of(typical, _meet_data(sweep_state, typical, space)))
-        waiting = [entry for entry in sweep_state.entries if entry.state == "open"]
-        left = len(waiting) + space.most_trials(sweep_state.tune) - len(sweep_state.entries)
-        board = SweepProgress(console, sweep_state.config.validate)
-        with (
-            contextlib.closing(_pools(sweep_state, typical, demand, max(left, len(waiting)), board)) as pools,
-            signals.caught(patient=True),
-            board.live(),
-        ):
-            _begin(sweep_state, space)
-            dispatcher = Dispatcher(sweep_state, space, pools, board, halted, typical.data)
-            supply = Supply(search, waiting, math.inf if is_population(scheduler) else len(pools), dispatcher.halted)
+        check_hosts(demand, sweep.folder, sweep.lease.token)
+        scheduler = build_scheduler(sweep, space, plan_of(typical, _meet_data(sweep, typical, space)))
+        waiting = [trial for trial in sweep.trials if trial.state == "open"]
+        left = len(waiting) + space.max_trials(sweep.tune) - len(sweep.trials)
+        progress = SweepProgress(console, sweep.config.validate)
+        pool = _start_pool(sweep, typical, demand, max(left, len(waiting)), progress)
+        with contextlib.closing(pool), signals.caught(patient=True), progress.live():
+            _begin(sweep, space)
+            dispatcher = Dispatcher(sweep, space, pool, progress, halted, typical.data)
+            max_live = math.inf if is_population(scheduler) else len(pool)
+            source = TrialSource(search, waiting, max_live, dispatcher.halted)
             try:
-                _run_tune(dispatcher, supply, Steering(scheduler, sweep_state, search, supply, dispatcher))
+                _run_tune(dispatcher, source, SchedulerAdapter(scheduler, sweep, search, source, dispatcher))
                 dispatcher.finish()
             except BaseException as error:
                 dispatcher.fatal = error
-                pools.abort()
+                pool.abort()
                 dispatcher.finish()
             if dispatcher.fatal:
                 raise dispatcher.fatal
 
 
-def _meet_data(sweep_state: SweepState, typical: Config, space: Space) -> int:
+def _meet_data(sweep: SweepState, typical: Config, space: Space) -> int:
     """Refuses data that has changed since a trial was trained on it. Returns a typical trial's training rows."""
-    cache, met = sweep_state.folder / layout.PREPARED, list[Data]()
+    cache, met = sweep.folder / layout.PREPARED, list[Data]()
     prepare_data(typical, cache)
     searched = any(key.partition(".")[0] == "data" for key in space.axes)
-    for entry in islice(filter(sweep_state.has_saved, sweep_state.entries), None if searched else 1):
+    for trial in islice(filter(sweep.has_saved, sweep.trials), None if searched else 1):
         try:
-            config = trial_config(sweep_state.config, sweep_state.base, space.params(entry.point))
+            config = trial_config(sweep.config, sweep.base, space.params(trial.point))
             if config.data in met or len(met) == MAX_CHECKED:
                 continue
             met.append(config.data)
@@ -182,28 +192,28 @@ def _meet_data(sweep_state: SweepState, typical: Config, space: Space) -> int:
             _, fingerprints = preflight.survey(config, cache)
         except InputError:  # its data is gone, which a trial that still needs it will say
             continue
-        sweep_state.compare_data(entry, fingerprints)
+        sweep.compare_data(trial, fingerprints)
     return data.open_train(typical, cache).rows
 
 
-def _pools(
-    sweep_state: SweepState, typical: Config, demand: Demand, trials_left: float, board: SweepProgress
-) -> Supervisors:
-    wanted = sweep_state.tune.concurrent
-    fit = max(demand.capacity() // demand.most, 1)
+def _start_pool(
+    sweep: SweepState, typical: Config, demand: Demand, trials_left: float, progress: SweepProgress
+) -> SupervisorPool:
+    wanted = sweep.tune.concurrent
+    fit = max(demand.capacity() // demand.max_workers, 1)
     if wanted and wanted > fit and not demand.expects_hosts():
         raise InputError(
             f"tune.concurrent: it is {wanted}, but only {formatting.counted(fit, 'trial')} can ever run at once; "
             f"each needs {demand.describe()}"
         )
-    count, workers = int(min(wanted or fit, trials_left)), formatting.counted(demand.most, "worker")
-    keys = ", ".join(sweep_state.tune.space)
-    board.log(f"Searching {keys}: {formatting.counted(count, 'trial')} at a time, on {workers} each")
-    return Supervisors(typical.cluster, demand, count)
+    count, workers = int(min(wanted or fit, trials_left)), formatting.counted(demand.max_workers, "worker")
+    keys = ", ".join(sweep.tune.space)
+    progress.log(f"Searching {keys}: {formatting.counted(count, 'trial')} at a time, on {workers} each")
+    return SupervisorPool(typical.cluster, demand, count)
 
 
-def _run_tune(dispatcher: Dispatcher, supply: Supply, steering: Steering) -> None:
-    settings = TUNE_SETTINGS | {"TUNE_MAX_PENDING_TRIALS_PG": str(dispatcher.size)}
+def _run_tune(dispatcher: Dispatcher, source: TrialSource, scheduler: SchedulerAdapter) -> None:
+    settings = TUNE_SETTINGS | {"TUNE_MAX_PENDING_TRIALS_PG": str(dispatcher.max_concurrent)}
     with (
         driver_rpc.serving(dispatcher) as name,
         tempfile.TemporaryDirectory() as scratch,
@@ -211,12 +221,12 @@ def _run_tune(dispatcher: Dispatcher, supply: Supply, steering: Steering) -> Non
     ):
         # Not Tuner, which pickles its scheduler and searcher: these hold the driver's threads.
         tune.run(
-            type("Trial", (Proxy,), {"switchboard": name}),
+            type("Trial", (TrialProxy,), {"driver_rpc_name": name}),
             name="sweep",
             storage_path=scratch,
             num_samples=-1,
-            search_alg=supply,
-            scheduler=steering,
+            search_alg=source,
+            scheduler=scheduler,
             resources_per_trial=tune.PlacementGroupFactory([{f"node:{ray.util.get_node_ip_address()}": 0.001}]),
             reuse_actors=True,
             raise_on_failed_trial=False,

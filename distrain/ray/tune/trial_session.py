@@ -1,57 +1,75 @@
-"""One stretch of a trial on a pool: from when Tune starts it until it ends or is paused."""
+"""One stretch of a trial on a worker group: from when Tune starts it until it ends or is paused."""
 
 import queue
 from dataclasses import replace
-from typing import Literal
 
 from distrain.hub.messages import Decision
-from distrain.ray.tune.results import LENGTH, WARMUP, Result, result
-from distrain.ray.workers.hub_actor import Question
+from distrain.ray.tune.results import LENGTH, WARMUP, TuneResult, tune_result
+from distrain.ray.workers.hub_actor import PendingValidation
 from distrain.runs.outcome import SCHEDULER
+from distrain.sweeps.trial_policy import Action, Command, TrialPolicy
 
-Word = Literal["go", "pause", "stop"]
+WAIT_SECONDS = 0.25
 
 
 class TrialSession:
-    """Passes validations from the pool's thread to Tune's, and Tune's word on each back."""
+    """Passes validations from the supervisor's thread to Tune's, and the scheduler's commands back."""
 
     def __init__(self, mode: str, stop_at: int | None = None) -> None:
-        """`stop_at` is the step at which Tune has stopped the trial before, if it then did not get to save."""
-        self._stop_at = stop_at
-        self.results: queue.SimpleQueue[Result] = queue.SimpleQueue()
-        self.history: list[Result] = []
-        self.length = self.warmup = 0
-        self.last: Result = {}
-        self.paused = False
-        self._mode = mode
-        self._words: queue.SimpleQueue[Word] = queue.SimpleQueue()
-        self._asked: int | None = None
+        self._mode, self._policy = mode, TrialPolicy(stop_at)
+        self._commands: queue.SimpleQueue[Command] = queue.SimpleQueue()
+        self._validations = 0
+        self._lengths: dict[str, int] = {}
+        self._final_result: TuneResult = {}
+        self._has_ended = False
+        self.results: queue.SimpleQueue[TuneResult] = queue.SimpleQueue()
+        self.is_paused = False
 
-    def answer(self, word: Word) -> None:
-        self.paused = self.paused or word == "pause"
-        self._words.put(word)
+    # For Tune's threads
 
-    def steer(self, question: Question, halted: bool) -> Decision | None:
-        """None while Tune has not answered."""
-        decision = question.decision
-        if self._stop_at is not None:  # a crash may have come between Tune's word and the checkpoint
-            return replace(decision, stop=SCHEDULER) if question.step >= self._stop_at else decision
-        if self._asked is not None and question.step != self._asked:
-            return decision  # redone after a crash, on the way to the one that Tune is thinking about
-        if self._asked is None:
-            if self.history and question.step <= self.history[-1]["step"]:
-                return decision
-            numbers = (len(self.history) + 1, question.step, question.rows_seen)
-            heard = result(decision.metrics, decision.value, self._mode, *numbers)
-            self.history.append(heard | {LENGTH: self.length, WARMUP: self.warmup})
-            if question.step >= self.length or decision.stop:
-                self.last = self.history[-1]  # it ends anyway, so Tune hears of this with its end
-                return decision
-            self._asked = question.step
-            self.results.put(self.history[-1])
+    def send(self, command: Command) -> None:
+        if command is Command.PAUSE:
+            self.is_paused = True
+        self._commands.put(command)
+
+    @property
+    def stoppable_at(self) -> int | None:
+        """The step at which a command would stop the workers. None if they are not going to read one."""
+        return None if self.is_paused or self._has_ended else self._policy.last_reported
+
+    # For the supervisor's thread
+
+    def begin(self, history: list[TuneResult], length: int, warmup: int) -> None:
+        """`history` has the validations that the scheduler has heard."""
+        self._validations, self._lengths = len(history), {LENGTH: length, WARMUP: warmup}
+        self._policy.begin(length, history[-1]["step"] if history else None)
+
+    def on_validation(self, validation: PendingValidation, halted: bool) -> Decision | None:
+        """The answer for the workers, or None while the scheduler has given none."""
+        decision = validation.decision
+        action = self._policy.on_validation(validation.step, stops_early=bool(decision.stop))
+        if action is Action.CONTINUE:
+            return decision
+        if action is Action.STOP:
+            return replace(decision, stop=SCHEDULER)
+        if action is Action.REPORT_AT_END:
+            self._final_result = self._next_result(validation)
+            return decision
+        if action is Action.REPORT_AND_WAIT:
+            self.results.put(self._next_result(validation))
         try:
-            word = self._words.get(timeout=0.25)
+            command = self._commands.get(timeout=WAIT_SECONDS)
         except queue.Empty:
             return replace(decision, halt=True) if halted else None
-        self._asked, self._stop_at = None, question.step if word == "stop" else None
-        return replace(decision, stop=SCHEDULER if word == "stop" else "", halt=word == "pause")
+        self._policy.on_command(command)
+        return replace(decision, stop=SCHEDULER if command is Command.STOP else "", halt=command is Command.PAUSE)
+
+    def end(self) -> None:
+        self._has_ended = True
+        self.results.put(self._final_result | {"done": True})
+
+    def _next_result(self, validation: PendingValidation) -> TuneResult:
+        self._validations += 1
+        metrics, value = validation.decision.metrics, validation.decision.value
+        result = tune_result(metrics, value, self._mode, self._validations, validation.step, validation.rows_seen)
+        return result | self._lengths

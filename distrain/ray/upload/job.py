@@ -5,9 +5,9 @@ import os
 import sys
 from dataclasses import dataclass, replace
 
+import ray
 from ray import cloudpickle
 
-from distrain.ray import internals
 from distrain.ray.upload.package import LocalCopy, Package, check_inputs, package_for
 from distrain.runs.attempt import Attempt
 from distrain.runs.outcome import Outcome
@@ -40,7 +40,9 @@ class Job:
         """Sets this process up as the driver's is. Returns the attempt, with its paths as this host has them."""
         copy = LocalCopy()
         if self.package:
-            copy = self.package.unpack(os.path.join(internals.session_folder(), "distrain"))
+            runtime = ray.get_runtime_context()
+            session = os.path.join(runtime.get_temp_dir(), runtime.get_session_name())  # it goes with Ray's own files
+            copy = self.package.unpack(os.path.join(session, "distrain"))
         # Copies go first: the host may have an older version of the code at the driver's path.
         sys.path[:0] = [copy.folder(path) for path in self.import_paths if copy.folder(path) != path]
         sys.path += [path for path in self.import_paths if path not in sys.path and os.path.exists(path)]

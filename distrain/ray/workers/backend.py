@@ -1,20 +1,16 @@
-"""What Ray Train's controller is given. It unpickles these, so this module must not import torch.
+"""What Ray Train's controller is given. It unpickles these at every start, so this module must not import torch."""
 
-Like `internals`, it leans on private parts of Ray 2.61.
-"""
-
+import contextlib
 import gc
 import importlib
 import time
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import ray
 import ray.train
 from ray.train.backend import Backend, BackendConfig
-from ray.train.v2._internal.execution.callback import WorkerGroupCallback
-from ray.train.v2._internal.execution.failure_handling import FailureDecision, FailurePolicy
 
 from distrain.errors import InputError
 from distrain.ray.cluster import worker_checks
@@ -27,58 +23,65 @@ class _SharedGpus(Backend):
 
 @dataclass
 class OwnProcessGroup(BackendConfig):
-    """In place of TorchConfig, as the workers form their process group themselves."""
-
-    backend: str = "formed by the workers"
+    """Stands in for TorchConfig, as the workers form their process group themselves."""
 
     @property
     def backend_cls(self) -> type[Backend]:
         return _SharedGpus
 
 
-class NoDatasets(WorkerGroupCallback):
-    """In place of the callback that starts an actor for Ray Data's shards with every group of workers."""
+class TrainFailure(NamedTuple):
+    """What Train's controller has found wrong with one generation of workers."""
 
-    def before_init_train_context(self, workers: list[Any]) -> dict[str, list[Any]]:
-        return {"dataset_shard_provider": [None] * len(workers)}
+    dead_ranks: list[int]
+    error: str
 
 
-class AskDriver(FailurePolicy):
-    """The driver says whether Train replaces failed workers. The two are on one host, and speak through `folder`."""
+@dataclass(frozen=True)
+class ControllerChannel:
+    """Files by which Train's controller asks the driver whether to replace failed workers. The two share a host."""
 
-    def __init__(self, folder: str) -> None:
-        self._folder, self._group = folder, 0
+    folder: str
 
-    def make_decision(self, training_failed_error: Any) -> FailureDecision:
-        failures = getattr(training_failed_error, "worker_failures", None)
-        if not failures:
-            return FailureDecision.RAISE
-        dead = sorted(rank for rank, error in failures.items() if hasattr(error, "health_check_failure"))
-        found = {"dead": dead, "error": str(training_failed_error)}
-        Location(self._folder, f"failure-{self._group}").write_json(found, durable=False)
-        while not Path(self._folder, "end").exists():
-            if Path(self._folder, f"again-{self._group}").exists():
-                self._group += 1
-                return FailureDecision.RETRY
+    def should_retry(self, generation: int, dead_ranks: list[int], error: str) -> bool:
+        """The controller's side: reports the failure, and waits until the driver calls `retry` or `end`."""
+        Location(self.folder, f"failure-{generation}").write_json([dead_ranks, error], durable=False)
+        while not Path(self.folder, "end").exists():
+            if Path(self.folder, f"retry-{generation}").exists():
+                return True
             time.sleep(0.02)
-        return FailureDecision.RAISE
+        return False
+
+    def failure(self, generation: int) -> TrainFailure | None:
+        reported = Location(self.folder, f"failure-{generation}").read_json()
+        return TrainFailure(*reported) if reported else None
+
+    def retry(self, generation: int) -> None:
+        self._touch(f"retry-{generation}")
+
+    def end(self) -> None:
+        self._touch("end")
+
+    def _touch(self, name: str) -> None:
+        with contextlib.suppress(FileNotFoundError):  # the controller has ended already
+            Path(self.folder, name).touch()
 
 
 def train_function(arguments: dict[str, Any]) -> None:
-    """Each group of workers has a hub of its own, named `crew`-N."""
-    groups = [
-        int(name.rpartition("-")[2]) for name in ray.util.list_named_actors() if name.startswith(arguments["crew"])
-    ]
-    hub = ray.get_actor(f"{arguments['crew']}-{max(groups)}")
+    """What each Train worker starts with. It finds the newest of its group's hubs, which are named GROUP-GENERATION."""
+    group = arguments["group"]
+    generation = max(int(name.rpartition("-")[2]) for name in ray.util.list_named_actors() if name.startswith(group))
+    hub = ray.get_actor(f"{group}-{generation}")
     try:
         worker_checks.check_versions(arguments["versions"])
     except InputError as error:
         from distrain.hub.messages import Heartbeat
         from distrain.ray.workers.hub_actor import WorkerResult
+        from distrain.ray.workers.restart_policy import Exit
         from distrain.runs.outcome import Outcome
 
         rank = ray.train.get_context().get_world_rank()
-        ray.get(hub.done.remote(rank, WorkerResult(Outcome.failure(error), Heartbeat())))
+        ray.get(hub.done.remote(rank, WorkerResult(Outcome.failure(error), Exit.RAISED, Heartbeat())))
     else:
         gc.disable()  # imports make a million objects and no garbage, and collecting meanwhile slows every restart
         importlib.import_module("torch._dynamo")  # as DDP and every optimizer would
@@ -86,4 +89,4 @@ def train_function(arguments: dict[str, Any]) -> None:
 
         gc.freeze()
         gc.enable()
-        serve(hub, arguments["shares_gpu"], f"{arguments['scratch']}/store-{max(groups)}")
+        serve(hub, arguments["shares_gpu"], f"{arguments['scratch']}/store-{generation}")

@@ -11,6 +11,7 @@ from distrain.checkpoint.manifest import Saved
 from distrain.hub.hub import Hub, HubEvent
 from distrain.hub.messages import Decision, Heartbeat, Report
 from distrain.hub.watchdog import Watchdog
+from distrain.ray.workers.restart_policy import Exit
 from distrain.runs.attempt import Attempt
 from distrain.runs.outcome import Outcome
 
@@ -27,16 +28,16 @@ class WorkerInfo:
 
 @dataclass(frozen=True)
 class WorkerResult:
-    """How a worker's part in a job ended. A crash brings its `heartbeat`; `lost` means that a peer's death did it."""
+    """How a worker's part in a job ended. One that raised brings its last `heartbeat`."""
 
     outcome: Outcome
+    exit: Exit = Exit.RETURNED
     heartbeat: Heartbeat | None = None
-    lost: bool = False
 
 
 @dataclass(frozen=True)
-class Question:
-    """A validation whose workers wait for the driver's word."""
+class PendingValidation:
+    """A validation whose workers wait for the driver's answer. `decision` is what the hub alone would give."""
 
     index: int
     step: int
@@ -45,18 +46,18 @@ class Question:
 
 
 @dataclass
-class View:
-    """What the driver is told each time it looks. `results` are in the order of their arrival."""
+class HubStatus:
+    """The answer to a poll. `events` and `joined` are new since the last one, and `results` are in arrival order."""
 
-    event: list[HubEvent] = field(default_factory=list)
-    members: dict[int, WorkerInfo] = field(default_factory=dict)
+    events: list[HubEvent] = field(default_factory=list)
+    joined: dict[int, WorkerInfo] = field(default_factory=dict)
     results: dict[int, WorkerResult] = field(default_factory=dict)
-    question: Question | None = None
+    validation: PendingValidation | None = None
     culprits: dict[int, str] = field(default_factory=dict)
 
 
 def start_hub(workers: int, **options: Any) -> Any:
-    """With a thread for each worker to wait in, a few for the driver, and one that takes all reports and heartbeats.
+    """Starts a hub with a thread for each worker to wait in, a few for the driver, and one for reports and heartbeats.
 
     A call to an asyncio actor costs it more than twice as much (Ray 2.61).
     """
@@ -71,8 +72,8 @@ class HubActor:
 
     def __init__(self, workers: int) -> None:
         self._workers = workers
-        self._view = View()
-        self._for_driver = threading.Event()
+        self._status = HubStatus()
+        self._wake_driver = threading.Event()
         self._lock = threading.Condition()
         self._address: tuple[str, int] | None = None
         self._gathered: dict[str, dict[int, Any]] = {}
@@ -80,10 +81,10 @@ class HubActor:
         self._hub: Hub | None = None
         self._watchdog = Watchdog(0, workers)
         self._answers: dict[int, Decision] = {}
-        self._steered = self._halt = self._dismissed = False
+        self._steered = self._halt = self._is_shut_down = False
 
     def _emit(self, event: HubEvent) -> None:
-        waiting = self._view.event
+        waiting = self._status.events
         if event["kind"] == "progress" and waiting and waiting[-1]["kind"] == "progress":
             waiting.pop()
         waiting.append(event)
@@ -91,30 +92,31 @@ class HubActor:
     # For the driver
 
     def begin(self, attempt: Attempt, job: bytes, steered: bool) -> None:
+        """Hands the workers a job. If it is `steered`, the driver answers its validations."""
         with self._lock:
-            early = {
-                rank: result for rank, result in self._view.results.items() if result.heartbeat
-            }  # failed at its start
-            self._view = View(event=self._view.event, members=self._view.members, results=early)
+            results = self._status.results.items()
+            failed_to_start = {rank: result for rank, result in results if result.exit is not Exit.RETURNED}
+            self._status = HubStatus(events=self._status.events, joined=self._status.joined, results=failed_to_start)
             self._hub = Hub(attempt, self._emit)
             self._watchdog = Watchdog(attempt.config.cluster.hang_timeout, self._workers)
-            self._job, self._steered, self._halt, self._answers = (self._job[0] + 1, job), steered, False, {}
+            self._job = (self._job[0] + 1, job)
+            self._steered, self._halt, self._answers = steered, False, {}
             self._lock.notify_all()
 
-    def watch(self, seconds: float) -> View:
+    def poll(self, seconds: float) -> HubStatus:
         """Returns after `seconds`, or as soon as there is something to act on."""
-        self._for_driver.wait(seconds)
+        self._wake_driver.wait(seconds)
         with self._lock:
-            self._for_driver.clear()
-            if self._view.question:
+            self._wake_driver.clear()
+            if self._status.validation:
                 self._watchdog.excuse(time.monotonic())
             culprits = self._watchdog.culprits(time.monotonic())
-            view, self._view = self._view, replace(self._view, event=[], members={})
-            return replace(view, results=dict(view.results), culprits=culprits)
+            status, self._status = self._status, replace(self._status, events=[], joined={})
+            return replace(status, results=dict(status.results), culprits=culprits)
 
     def answer(self, index: int, decision: Decision) -> None:
         with self._lock:
-            self._view.question = None
+            self._status.validation = None
             self._answers = {index: decision}  # every worker has had the one before, or this could not have been asked
             self._watchdog.excuse(time.monotonic())
             self._lock.notify_all()
@@ -131,22 +133,22 @@ class HubActor:
                 hub.close(crashed)
             return hub.failure if hub else None
 
-    def dismiss(self) -> None:
+    def shutdown(self) -> None:
         with self._lock:
-            self._dismissed = True
+            self._is_shut_down = True
             self._lock.notify_all()
 
     # For the workers
 
-    def join(self, rank: int, member: WorkerInfo, address: tuple[str, int] | None) -> tuple[str, int] | None:
-        """Worker 0 brings the address at which all meet. None means that they are not wanted any more."""
+    def join(self, rank: int, worker: WorkerInfo, address: tuple[str, int] | None) -> tuple[str, int] | None:
+        """Returns the rendezvous address, which worker 0 brings, or None if the group is being shut down."""
         with self._lock:
-            self._view.members[rank] = member
-            self._for_driver.set()
+            self._status.joined[rank] = worker
+            self._wake_driver.set()
             if address:
                 self._address = address
                 self._lock.notify_all()
-            self._lock.wait_for(lambda: self._address or self._dismissed)
+            self._lock.wait_for(lambda: self._address or self._is_shut_down)
             return self._address
 
     def gather(self, topic: str, rank: int, value: Any) -> list[Any]:
@@ -161,8 +163,8 @@ class HubActor:
 
     def next_job(self, last: int) -> tuple[int, bytes] | None:
         with self._lock:
-            self._lock.wait_for(lambda: self._job[0] > last or self._dismissed)
-            return None if self._dismissed else self._job
+            self._lock.wait_for(lambda: self._job[0] > last or self._is_shut_down)
+            return None if self._is_shut_down else self._job
 
     @ray.method(concurrency_group="inflow")
     def receive(self, report: Report) -> None:
@@ -170,7 +172,7 @@ class HubActor:
             self._receive(report)
 
     def ask(self, reports: list[Report]) -> Decision:
-        """The last of them is a validation's."""
+        """Takes reports, of which the last is a validation's, and waits for the decision on it."""
         with self._lock:
             for report in reports:
                 self._receive(report)
@@ -185,8 +187,8 @@ class HubActor:
             index, decision = self._hub.decisions.popitem()
             if self._steered and decision.value is not None:
                 position = self._hub.position
-                self._view.question = Question(index, position.step, position.rows_seen, decision)
-                self._for_driver.set()
+                self._status.validation = PendingValidation(index, position.step, position.rows_seen, decision)
+                self._wake_driver.set()
             else:
                 self.answer(index, replace(decision, halt=decision.halt or self._halt))
 
@@ -214,6 +216,6 @@ class HubActor:
 
     def done(self, rank: int, result: WorkerResult) -> None:
         with self._lock:
-            self._view.results[rank] = result
-            if result.heartbeat or len(self._view.results) == self._workers:
-                self._for_driver.set()
+            self._status.results[rank] = result
+            if result.exit is not Exit.RETURNED or len(self._status.results) == self._workers:
+                self._wake_driver.set()

@@ -5,7 +5,7 @@ from typing import Any
 
 from distrain.hub.messages import Heartbeat, Report
 
-USUAL_PAUSE = 0.5
+HEARTBEAT_SECONDS = 0.5
 MAX_BEATS = 200  # a second, from all workers: a call costs the hub far more than merging a report does
 SMALL_GROUP = 32
 
@@ -16,23 +16,23 @@ class Outbox:
     def __init__(self, hub: Any, rank: int, workers: int) -> None:
         self._hub, self._rank, self._at_once = hub, rank, workers <= SMALL_GROUP
         # Worker 0 moves the progress bar, and can vote to halt.
-        self.pause = max(USUAL_PAUSE, workers / MAX_BEATS) if rank else USUAL_PAUSE
-        self._held: deque[Report] = deque()
+        self.pause = max(HEARTBEAT_SECONDS, workers / MAX_BEATS) if rank else HEARTBEAT_SECONDS
+        self._queued: deque[Report] = deque()
         self._unacknowledged: deque[Any] = deque()
 
     def send(self, report: Report) -> None:
         if self._at_once:
             self._unacknowledged.append(self._hub.receive.remote(report))
         else:
-            self._held.append(report)
+            self._queued.append(report)
 
     def ask(self, report: Report) -> Any:
-        return self._hub.ask.remote([*_take_all(self._held), report])
+        return self._hub.ask.remote([*_take_all(self._queued), report])
 
     def beat(self, job: int, heartbeat: Heartbeat, output: list[tuple[str, str]]) -> list[Any]:
         """The hub's answer, and then those to the reports that were sent since the last beat."""
         sent = _take_all(self._unacknowledged)
-        return [self._hub.beat.remote(job, self._rank, heartbeat, output, _take_all(self._held)), *sent]
+        return [self._hub.beat.remote(job, self._rank, heartbeat, output, _take_all(self._queued)), *sent]
 
 
 def _take_all(items: deque[Any]) -> list[Any]:

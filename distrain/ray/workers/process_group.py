@@ -21,12 +21,12 @@ from distrain.engine.parallel.world import World
 from distrain.errors import HostError
 from distrain.ray.cluster.worker_checks import Address, Gather, check_peers
 
-MEETING = timedelta(minutes=10)  # the slowest worker may still be importing torch
-COLLECTIVES = timedelta(days=7)  # cluster.hang_timeout decides when a wait is too long
+RENDEZVOUS_TIMEOUT = timedelta(minutes=10)  # the slowest worker may still be importing torch
+COLLECTIVE_TIMEOUT = timedelta(days=7)  # cluster.hang_timeout decides when a wait is too long
 
 
 def own_device() -> torch.device:
-    """Train shows a worker all of its host's reserved GPUs, for NCCL's sake; Ray says which is this worker's."""
+    """This worker's device. Train shows it all of its host's reserved GPUs, for NCCL's sake; Ray says which is its."""
     reserved = ray.get_gpu_ids()
     if not reserved:
         return torch.device("cpu")
@@ -46,17 +46,18 @@ def _use_rays_interface(address: str) -> None:
 
 
 def form(
-    meet: Callable[[Address | None], Address | None], gather: Gather, shares_gpu: bool, store_file: str
+    rendezvous: Callable[[Address | None], Address | None], gather: Gather, shares_gpu: bool, store_file: str
 ) -> World | None:
-    """`meet` takes worker 0's address to the others. `store_file` is a path on the driver's host.
+    """Joins the process group. Returns None if the worker group is being shut down.
 
-    Returns None if the workers have been dismissed.
+    `rendezvous` takes worker 0's address to the others. `store_file` is a path on the driver's host.
     """
     context = ray.train.get_context()
-    rank, size, own = context.get_world_rank(), context.get_world_size(), ray.util.get_node_ip_address()
+    rank, size = context.get_world_rank(), context.get_world_size()
+    own = ray.util.get_node_ip_address()
     family = socket.AF_INET6 if ":" in own else socket.AF_INET
     listener = socket.create_server((own, 0), family=family, backlog=size + 8) if rank == 0 else None
-    address = meet(listener.getsockname()[:2] if listener else None)
+    address = rendezvous(listener.getsockname()[:2] if listener else None)
     if address is None:
         return None
     device = own_device()
@@ -66,11 +67,14 @@ def form(
     if ipaddress.ip_address(own).is_loopback:
         # All are on the driver's host. A TCPStore would ask the name server about 127.0.0.1 (torch 2.13).
         store = dist.FileStore(store_file, size)
-        store.set_timeout(MEETING)
+        store.set_timeout(RENDEZVOUS_TIMEOUT)
     else:
         check_peers(own, gather)
         descriptor = listener.detach() if listener else None
-        store = dist.TCPStore(*address, size, rank == 0, MEETING, wait_for_workers=False, master_listen_fd=descriptor)
-    backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" and not shares_gpu else "gloo"  # NCCL wants a GPU each
-    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=COLLECTIVES)
+        store = dist.TCPStore(
+            *address, size, rank == 0, RENDEZVOUS_TIMEOUT, wait_for_workers=False, master_listen_fd=descriptor
+        )
+    has_own_gpu = device.type == "cuda" and not shares_gpu  # as NCCL needs
+    backend = "cpu:gloo,cuda:nccl" if has_own_gpu else "gloo"
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=COLLECTIVE_TIMEOUT)
     return World(device, rank, size, joined=True)

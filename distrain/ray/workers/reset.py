@@ -11,14 +11,14 @@ from distrain.ray.workers.torch_settings import TorchSettings
 
 
 class WorkerReset:
-    """Remembers the process as it is now. The global generators need no reset: every use of them is seeded."""
+    """The process as it was when this was made. The global generators need no reset: every use of them is seeded."""
 
     def __init__(self) -> None:
         self._modules, self._path, self._environment = set(sys.modules), list(sys.path), dict(os.environ)
         self._torch = TorchSettings()
         self._frozen = False
 
-    def wipe(self, device: torch.device) -> None:
+    def restore(self, device: torch.device) -> None:
         self._forget_users_modules()
         sys.path[:] = self._path
         for name in os.environ.keys() - self._environment.keys():

@@ -1,163 +1,184 @@
-"""Warm workers that see a run through to its end, whatever dies on the way."""
+"""Sees a run through to its end on Ray, whatever dies on the way. What to do is decided in `restart_policy`."""
 
 import time
 from collections.abc import Callable
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
-from distrain import layout
 from distrain.checkpoint import store
 from distrain.config.sections.cluster import Cluster
-from distrain.console.formatting import counted
 from distrain.errors import RunFailed
 from distrain.hub.watcher import Watcher
-from distrain.ray import internals
 from distrain.ray.cluster.autoscaler import AutoscalerRequest
 from distrain.ray.cluster.resources import Demand
-from distrain.ray.workers.worker_group import Lost, Steer, WorkerGroup
+from distrain.ray.internals.core import draining_nodes
+from distrain.ray.workers.restart_policy import End, Restart, RestartPolicy
+from distrain.ray.workers.worker_group import OnValidation, WorkerGroup, WorkersLost
 from distrain.runs.outcome import Outcome
 from distrain.runs.owner import OwnedRun
 from distrain.trackers import tracked
 
-SURVEY_SECONDS = 2.0
-SETTLE_SECONDS = 5.0  # new room must last this long before a run restarts to grow into it
+CLUSTER_POLL_SECONDS = 2.0
+
+Halt = Callable[[], bool]
 
 
-class Neighbours(Protocol):
-    """Other pools of the same driver, which may be holding the room that this one needs."""
+class IdleGroup(NamedTuple):
+    """A worker group that has no run, and the settings that it was started with."""
 
-    def spare(self) -> tuple[Cluster, WorkerGroup] | None: ...
+    group: WorkerGroup
+    cluster: Cluster
 
-    def any_at_work(self) -> bool: ...
+
+class Siblings(Protocol):
+    """The driver's other supervisors, whose workers may hold the resources that this one needs."""
+
+    def take_idle_group(self) -> IdleGroup | None: ...
+
+    def any_has_workers(self) -> bool: ...
 
 
 class Supervisor:
-    def __init__(self, cluster: Cluster, demand: Demand, neighbours: Neighbours | None = None) -> None:
-        self._cluster, self._demand, self._neighbours = cluster, demand, neighbours
-        self._crew: WorkerGroup | None = None
-        self._dismissed: list[WorkerGroup] = []
-        self._surveyed, self._wish = 0.0, AutoscalerRequest()
-        self._roomy_since: float | None = None
-        self._reason = ""
+    """The owner of one worker group at a time. It keeps the workers between runs, so that a sweep can reuse them."""
 
-    def train(self, run: OwnedRun, watcher: Watcher, halt: Callable[[], bool], steer: Steer | None = None) -> Outcome:
-        """Once `halt` is true, the run saves and ends as interrupted."""
-        failures, self._reason, watcher = 0, "", tracked(watcher)
-        while crew := self._muster(watcher, halt):
-            attempt = run.attempt(crew.size, self._demand.most, self._reason)
-            self._reason, self._roomy_since = "", None
-            try:
-                with watcher.showing(attempt, "cuda" if "GPU" in self._demand.bundle else "cpu"):
-                    outcome = crew.work(attempt, watcher.emit, lambda: self._should_halt(crew, watcher, halt), steer)
-                    watcher.emit({"kind": "ended", "status": outcome.status})
-            except Lost as lost:
-                crew.sound, self._reason = False, str(lost)
-                saved = store.committed(run.folder)
-                advanced = saved and saved[-1] != attempt.checkpoint
-                failures, allowed = 1 if advanced else failures + 1, run.config.cluster.max_failures
-                if halt() or failures > allowed or not crew.revive():
-                    self.rest()
-                if halt():
-                    break
-                if failures > allowed:
-                    return Outcome.failure(RunFailed(_giving_up(lost, failures)))
-                watcher.warn(f"{lost}; restarting from the last checkpoint (failure {failures} of {allowed} allowed)")
-                continue
-            except BaseException:
-                crew.sound = False
-                raise
-            if not crew.sound or self._reason:
-                self.rest()
-            if outcome.status != "interrupted" or not self._reason:
-                return outcome
-            failures = 0
+    def __init__(self, cluster: Cluster, demand: Demand, siblings: Siblings | None = None) -> None:
+        self._cluster, self._demand, self._siblings = cluster, demand, siblings
+        self._group: WorkerGroup | None = None
+        self._shutting_down: list[WorkerGroup] = []
+        self._autoscaler = AutoscalerRequest()
+        self._cluster_polled_at = 0.0
+
+    def train(self, run: OwnedRun, watcher: Watcher, halt: Halt, on_validation: OnValidation | None = None) -> Outcome:
+        """Runs attempts until the run ends. Once `halt` is true, the run saves and ends as interrupted."""
+        watcher = tracked(watcher)
+        policy = RestartPolicy(run.config.cluster.max_failures, self._demand.max_workers)
+        while group := self._acquire(watcher, halt):
+            action = self._run_attempt(run, group, policy, watcher, halt, on_validation)
+            if isinstance(action, End):
+                if not action.keep_workers:
+                    self.release()
+                return action.outcome
+            if action.in_place:
+                group.restart()
+            else:
+                self.release()
+            if action.warning:
+                watcher.warn(action.warning)
         return Outcome("interrupted")
 
-    def warm_up(self) -> None:
-        """Start the workers ahead of their first run. There must be room for them."""
-        self._crew = WorkerGroup(self._demand, self._demand.most)
+    def _run_attempt(
+        self,
+        run: OwnedRun,
+        group: WorkerGroup,
+        policy: RestartPolicy,
+        watcher: Watcher,
+        halt: Halt,
+        on_validation: OnValidation | None,
+    ) -> Restart | End:
+        def should_halt() -> bool:
+            if halt():
+                return True
+            self._poll_cluster(group, policy)
+            if policy.planned_restart:
+                watcher.warn(f"{policy.planned_restart}; finishing this step, saving and restarting")
+            return bool(policy.planned_restart)
+
+        attempt = run.attempt(group.size, self._demand.max_workers, policy.restart_reason)
+        policy.begin(group.size)
+        try:
+            with watcher.showing(attempt, "cuda" if "GPU" in self._demand.bundle else "cpu"):
+                outcome = group.run(attempt, policy, watcher.emit, should_halt, on_validation)
+                watcher.emit({"kind": "ended", "status": outcome.status})
+        except WorkersLost as lost:
+            group.is_healthy = False
+            checkpoints = store.committed(run.folder)
+            saved = bool(checkpoints) and checkpoints[-1] != attempt.checkpoint
+            replaceable = not halt() and group.can_restart()
+            return policy.after_loss(str(lost), saved=saved, halted=halt(), replaceable=replaceable)
+        except BaseException:
+            group.is_healthy = False
+            raise
+        return policy.after_outcome(outcome, healthy=group.is_healthy)
+
+    def _poll_cluster(self, group: WorkerGroup, policy: RestartPolicy) -> None:
+        """Now and then, tells the policy of hosts that are leaving, or of how many workers would fit."""
+        if time.monotonic() - self._cluster_polled_at < CLUSTER_POLL_SECONDS:
+            return
+        self._cluster_polled_at = time.monotonic()
+        draining = draining_nodes()
+        if hosts := {worker.host for worker in group.workers.values() if worker.node in draining}:
+            policy.on_drain(hosts)
+        elif group.all_started and group.size < self._demand.max_workers:
+            available = self._demand.available(group.nodes)
+            self._autoscaler.renew(self._demand, group.size, available)
+            policy.on_capacity(available, time.monotonic())
+
+    def _acquire(self, watcher: Watcher, halt: Halt) -> WorkerGroup | None:
+        """The present group, or a new one as soon as there are resources for it. None once `halt` is true."""
+        is_between_groups = self._group is None and bool(self._shutting_down)
+        if is_between_groups and self._demand.is_elastic and not halt():
+            self._demand.wait_until_freed(self._shutting_down[-1].nodes, 30)  # or the new group would be too small
+        while not self._group and not halt():
+            try:
+                if size := self._demand.wait_for_resources(watcher.warn, lambda: halt() or self._borrow()):
+                    self._group = WorkerGroup(self._demand, size)
+            except RunFailed:
+                siblings_may_free_some = self._siblings is not None and self._siblings.any_has_workers()
+                if not siblings_may_free_some:
+                    raise
+        return None if halt() else self._group
+
+    def _borrow(self) -> bool:
+        """If no group fits, takes over a sibling's idle one, or shuts that down if it is of another kind.
+
+        Returns whether this supervisor now has workers.
+        """
+        if not self._siblings or self._demand.available() >= self._demand.min_workers:
+            return False
+        if idle := self._siblings.take_idle_group():
+            if idle.cluster == self._cluster:
+                self._group = idle.group
+            else:
+                self._shut_down(idle.group)
+        return self.has_workers
 
     @property
-    def is_warm(self) -> bool:
-        return self._crew is not None
+    def has_workers(self) -> bool:
+        return self._group is not None
 
-    def hand_over(self) -> tuple[Cluster, WorkerGroup] | None:
-        crew, self._crew = self._crew, None
-        return (self._cluster, crew) if crew else None
+    def start_workers(self) -> None:
+        """Starts a group ahead of its first run. The resources for it must be free."""
+        self._group = WorkerGroup(self._demand, self._demand.max_workers)
 
-    def abort(self) -> None:
-        """From any thread: kill the workers, without saving."""
-        if crew := self._crew:
-            crew.sound = False
-            crew.dismiss()
+    def hand_over(self) -> IdleGroup | None:
+        group, self._group = self._group, None
+        return IdleGroup(group, self._cluster) if group else None
 
-    def suit(self, cluster: Cluster) -> None:
-        """The next run may want other workers than the last, when a sweep searches a `cluster` setting."""
+    def reconfigure(self, cluster: Cluster) -> None:
+        """Prepares for a run with these settings, which differ from the last's if a sweep searches one of them."""
         if cluster != self._cluster:
             demand = Demand.of(cluster)
             demand.check()
-            self.rest()
+            self.release()
             self._cluster, self._demand = cluster, demand
 
-    def rest(self) -> None:
-        """Let the workers go. The next run gets fresh ones."""
-        self._wish.drop()
-        if crew := self._crew:
-            self._crew = None
-            self._dismiss(crew)
+    def release(self) -> None:
+        """Shuts the workers down. The next attempt gets new ones."""
+        self._autoscaler.cancel()
+        if group := self._group:
+            self._group = None
+            self._shut_down(group)
+
+    def abort(self) -> None:
+        """Kills the workers, without saving. Any thread may call it."""
+        if group := self._group:
+            group.is_healthy = False
+            group.shutdown()
 
     def close(self) -> None:
-        self.rest()
-        for crew in self._dismissed:
-            crew.wait(30)
+        self.release()
+        for group in self._shutting_down:
+            group.join(30)
 
-    def _muster(self, watcher: Watcher, halt: Callable[[], bool]) -> WorkerGroup | None:
-        if not self._crew and not halt() and self._dismissed and self._demand.least < self._demand.most:
-            self._demand.await_vacancy((member.node for member in self._dismissed[-1].members.values()), 30)
-        while not self._crew and not halt():
-            try:
-                if size := self._demand.wait_for_room(watcher.warn, lambda: halt() or self._borrow()):
-                    self._crew = WorkerGroup(self._demand, size)
-            except RunFailed:
-                if not (self._neighbours and self._neighbours.any_at_work()):
-                    raise
-        return None if halt() else self._crew
-
-    def _borrow(self) -> bool:
-        """With no room, take over a neighbour's idle workers or, if they are of another kind, let them go."""
-        if self._neighbours and self._demand.room() < self._demand.least and (spare := self._neighbours.spare()):
-            if spare[0] == self._cluster:
-                self._crew = spare[1]
-            else:
-                self._dismiss(spare[1])
-        return self._crew is not None
-
-    def _dismiss(self, crew: WorkerGroup) -> None:
-        self._dismissed = [*(earlier for earlier in self._dismissed if not earlier.wait(0)), crew]
-        crew.dismiss()
-
-    def _should_halt(self, crew: WorkerGroup, watcher: Watcher, halt: Callable[[], bool]) -> bool:
-        if not halt() and time.monotonic() - self._surveyed >= SURVEY_SECONDS:
-            self._surveyed = time.monotonic()
-            self._reason = self._reason_to_move(crew)
-            if self._reason:
-                watcher.warn(f"{self._reason}; finishing this step, saving and restarting")
-        return halt() or bool(self._reason)
-
-    def _reason_to_move(self, crew: WorkerGroup) -> str:
-        leaving = internals.draining_nodes()
-        if hosts := sorted({member.host for member in crew.members.values() if member.node in leaving}):
-            return f"{', '.join(hosts)} had notice to drain"
-        if not len(crew.members) == crew.size < self._demand.most:
-            return ""
-        room = min(self._demand.room(member.node for member in crew.members.values()), self._demand.most)
-        self._wish.renew(self._demand, crew.size, room)
-        self._roomy_since = (self._roomy_since or time.monotonic()) if room > crew.size else None
-        lasted = self._roomy_since and time.monotonic() - self._roomy_since >= SETTLE_SECONDS
-        return f"there is now room for {counted(room, 'worker')}" if lasted else ""
-
-
-def _giving_up(lost: Lost, failures: int) -> str:
-    return (
-        f"{lost}\nThat makes {counted(failures, 'failure')} in a row with no new checkpoint, more than "
-        f"cluster.max_failures. If a worker ran out of memory, lower micro_batch_size. See also {layout.RAY_LOG}."
-    )
+    def _shut_down(self, group: WorkerGroup) -> None:
+        self._shutting_down = [*(earlier for earlier in self._shutting_down if not earlier.join(0)), group]
+        group.shutdown()

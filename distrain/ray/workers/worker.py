@@ -16,6 +16,7 @@ from distrain.ray.workers import process_group
 from distrain.ray.workers.hub_actor import WorkerInfo, WorkerResult
 from distrain.ray.workers.hub_client import ActorLink
 from distrain.ray.workers.reset import WorkerReset
+from distrain.ray.workers.restart_policy import Exit
 from distrain.runs import lease
 from distrain.runs.attempt import Attempt
 from distrain.runs.outcome import Outcome
@@ -23,18 +24,20 @@ from distrain.runs.outcome import Outcome
 
 def serve(hub: Any, shares_gpu: bool, store_file: str) -> None:
     rank, runtime = ray.train.get_context().get_world_rank(), ray.get_runtime_context()
-    member = WorkerInfo(socket.gethostname(), runtime.get_node_id(), os.getpid(), runtime.current_actor)
-    where, link = f"worker {rank} on {member.host}", None
+    info = WorkerInfo(socket.gethostname(), runtime.get_node_id(), os.getpid(), runtime.current_actor)
+    where, link = f"worker {rank} on {info.host}", None
     taken: Job | None = None
     try:
         world = process_group.form(
-            lambda address: ray.get(hub.join.remote(rank, member, address)),
+            lambda address: ray.get(hub.join.remote(rank, info, address)),
             lambda topic, value: ray.get(hub.gather.remote(topic, rank, value)),
             shares_gpu,
             store_file,
         )
-        link, slate, number = ActorLink(hub, rank, world.size if world else 1), WorkerReset(), 0
-        while world and (job := ray.get(hub.next_job.remote(number))):
+        if world is None:
+            return
+        link, reset, number = ActorLink(hub, rank, world.size), WorkerReset(), 0
+        while job := ray.get(hub.next_job.remote(number)):
             number = job[0]
             link.begin(number)
             taken = Job.unpack(job[1])
@@ -42,14 +45,15 @@ def serve(hub: Any, shares_gpu: bool, store_file: str) -> None:
             link.heartbeat.doing = WAITING
             link.end()
             ray.get(hub.done.remote(rank, WorkerResult(outcome)))
-            slate.wipe(world.device)
+            reset.restore(world.device)
     except ray.exceptions.RayActorError:
         raise
     except BaseException as error:  # also a sys.exit in the user's code
         # As text: Train would retry an exception, and one that cannot be unpickled would look like a dead worker.
         outcome = Outcome.crash(error, where)
         outcome = taken.explained(outcome) if taken else outcome
-        result = WorkerResult(outcome, link.heartbeat if link else Heartbeat(), is_lost_peer(error))
+        how = Exit.LOST_PEER if is_lost_peer(error) else Exit.RAISED
+        result = WorkerResult(outcome, how, link.heartbeat if link else Heartbeat())
         if link:
             link.end()
         ray.get(hub.done.remote(rank, result))

@@ -1,4 +1,4 @@
-"""One hub actor and one group of Ray Train workers, as the driver sees them."""
+"""One group of Ray Train workers and their hub actor, as the driver sees them."""
 
 import contextlib
 import shutil
@@ -7,53 +7,55 @@ import threading
 import time
 import uuid
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import ray
-from ray.train.v2.api.config import RunConfig, ScalingConfig
+from ray.train import RunConfig, ScalingConfig
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from distrain.console.formatting import duration
 from distrain.hub.hub import HubEvent
 from distrain.hub.messages import Decision, Heartbeat
-from distrain.ray.cluster.resources import Demand, all_answer
+from distrain.ray.cluster.resources import Demand, are_reachable
 from distrain.ray.cluster.worker_checks import versions
-from distrain.ray.internals import Trainer
+from distrain.ray.internals.train import SupervisedTrainer
 from distrain.ray.upload.job import Job
-from distrain.ray.workers.backend import OwnProcessGroup, train_function
-from distrain.ray.workers.hub_actor import Question, View, WorkerInfo, start_hub
+from distrain.ray.workers.backend import ControllerChannel, OwnProcessGroup, train_function
+from distrain.ray.workers.hub_actor import HubStatus, PendingValidation, WorkerInfo, start_hub
+from distrain.ray.workers.restart_policy import Exit, GroupStatus, RestartPolicy, Verdict
 from distrain.runs.attempt import Attempt
 from distrain.runs.outcome import Outcome
-from distrain.storage import Location
 
-LOOK_SECONDS = 0.25
-GRACE_SECONDS = 3.0
+POLL_SECONDS = 0.25
+MIN_HUB_TIMEOUT = 30.0
+MAX_NAMED = 4  # workers in one message
 
-Steer = Callable[[Question], Decision | None]
+Emit = Callable[[HubEvent], None]
+OnValidation = Callable[[PendingValidation], Decision | None]
 
 
-class Lost(Exception):
-    """A worker, a host or the hub is dead or hangs. Another crew may well succeed."""
+class WorkersLost(Exception):
+    """A worker, a host or the hub is dead or hangs. Other workers may well succeed."""
 
 
 class WorkerGroup:
-    """After a failure the driver decides what follows: to `revive` the crew where it is, or to `dismiss` it."""
+    """One call of Ray Train's `fit`, in a thread. Each `restart` begins a new generation of workers, with a new hub."""
 
     def __init__(self, demand: Demand, size: int) -> None:
         self.size = size
-        self._id, self._group = f"distrain-{uuid.uuid4().hex}", 0
-        self._scratch = Path(tempfile.mkdtemp(prefix="distrain-"))
+        self._id, self._generation = f"distrain-{uuid.uuid4().hex}", 0
+        self._scratch = tempfile.mkdtemp(prefix="distrain-")
+        self._controller = ControllerChannel(self._scratch)
         self._start_hub()
-        self._error: BaseException | None = None
+        self._fit_error: BaseException | None = None
         self._fit = threading.Thread(target=self._run_trainer, args=(demand,), name="distrain-fit", daemon=True)
         self._fit.start()
 
     def _start_hub(self) -> None:
-        self.members: dict[int, WorkerInfo] = {}
-        self.sound = True
+        self.workers: dict[int, WorkerInfo] = {}
+        self.is_healthy = True
         here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
-        self._hub = start_hub(self.size, name=f"{self._id}-{self._group}", scheduling_strategy=here)
+        self._hub = start_hub(self.size, name=f"{self._id}-{self._generation}", scheduling_strategy=here)
 
     def _run_trainer(self, demand: Demand) -> None:
         gpus = demand.bundle.get("GPU", 0)
@@ -63,125 +65,152 @@ class WorkerGroup:
             resources_per_worker=dict(demand.bundle),
             placement_strategy=demand.placement.upper(),
         )
-        arguments = {"crew": self._id, "scratch": str(self._scratch), "shares_gpu": 0 < gpus <= 0.5}
+        arguments = {"group": self._id, "scratch": self._scratch, "shares_gpu": 0 < gpus <= 0.5}
         try:
-            Trainer(
+            SupervisedTrainer(
                 train_function,
+                self._controller.should_retry,
                 train_loop_config=arguments | {"versions": versions()},
-                torch_config=OwnProcessGroup(),  # type: ignore[arg-type]
+                backend_config=OwnProcessGroup(),
                 scaling_config=scaling,
-                run_config=RunConfig(name=self._id, storage_path=str(self._scratch)),
+                run_config=RunConfig(name=self._id, storage_path=self._scratch),
             ).fit()
         except BaseException as error:
-            self._error = error
+            self._fit_error = error
         finally:
             shutil.rmtree(self._scratch, ignore_errors=True)
 
-    def _failure(self) -> dict[str, Any] | None:
-        """What Train's controller has found wrong with this group of workers."""
-        found: dict[str, Any] | None = Location(str(self._scratch), f"failure-{self._group}").read_json()
-        return found
+    @property
+    def all_started(self) -> bool:
+        return len(self.workers) == self.size
 
-    def _emit_controller(self, word: str) -> None:
-        with contextlib.suppress(FileNotFoundError):  # it has ended already
-            (self._scratch / word).touch()
+    @property
+    def nodes(self) -> list[str]:
+        """The node of each worker that has started."""
+        return [worker.node for worker in self.workers.values()]
 
-    def work(
-        self, attempt: Attempt, emit: Callable[[HubEvent], None], halt: Callable[[], bool], steer: Steer | None
+    def run(
+        self,
+        attempt: Attempt,
+        policy: RestartPolicy,
+        emit: Emit,
+        halt: Callable[[], bool],
+        on_validation: OnValidation | None,
     ) -> Outcome:
-        """Runs one attempt to its end, or raises `Lost`. `steer` is asked until it answers a validation."""
-        halted, patience = False, attempt.config.cluster.hang_timeout
-        self._call("begin", None, attempt.without_code(), Job.pack(attempt), steer is not None)
-        crashed_at, asking = None, False
-        while True:
-            view = self._look(emit, patience, 0 if asking else LOOK_SECONDS)
-            asking = view.question is not None
-            if view.question and steer and (decision := steer(view.question)):
-                self._call("answer", patience, view.question.index, decision)
-                asking = False
-            if not halted and halt():
-                halted = True
-                self._call("halt", patience)
-                if len(self.members) < self.size:  # they are still starting, so there is nothing to save
-                    self.sound = False
-                    return self._finish(emit, patience, None) or Outcome("interrupted")
-            crash = next((result for result in view.results.values() if result.heartbeat), None)
-            if crash and not crash.lost:
-                # Worker 0 may be writing a checkpoint, unless it waits for the one that raised.
-                crashed_at = crashed_at or time.monotonic()
-                if 0 in view.results or time.monotonic() - crashed_at > GRACE_SECONDS:
-                    self.sound = False
-                    self._finish(emit, patience, crash.heartbeat)
-                    return crash.outcome
-            elif crash or view.culprits or self._failure() or not self._fit.is_alive():
-                raise Lost(self._diagnose(view, patience))
-            elif len(view.results) == self.size:
-                return self._finish(emit, patience, None) or view.results[0].outcome
+        """Runs one attempt to its end, or raises `WorkersLost`.
 
-    def _call(self, method: str, patience: float | None, *arguments: Any) -> Any:
+        `halt` is called until it is true, and `on_validation` until it returns a decision for the validation at hand.
+        """
+        timeout = attempt.config.cluster.hang_timeout
+        self._call("begin", None, attempt.without_code(), Job.pack(attempt), on_validation is not None)
+        verdict, halting, undecided = Verdict.RUNNING, False, None
+        while verdict is Verdict.RUNNING:
+            hub = self._poll(emit, timeout, 0 if undecided else POLL_SECONDS)  # on_validation does its own waiting
+            undecided = hub.validation
+            if undecided and on_validation and (decision := on_validation(undecided)):
+                self._call("answer", timeout, undecided.index, decision)
+                undecided = None
+            if not halting and halt():
+                halting = True
+                self._call("halt", timeout)
+            status = GroupStatus(
+                exits={rank: result.exit for rank, result in hub.results.items()},
+                all_started=self.all_started,
+                halting=halting,
+                hung=bool(hub.culprits),
+                broken=self._is_broken(),
+            )
+            verdict = policy.on_status(status, time.monotonic())
+
+        if verdict is Verdict.LOST:
+            raise WorkersLost(self._diagnose(hub, timeout))
+        if verdict is Verdict.RETURNED:
+            return self._finish(emit, timeout) or hub.results[0].outcome
+        self.is_healthy = False
+        if verdict is Verdict.CANCELLED:
+            return self._finish(emit, timeout) or Outcome("interrupted")
+        crash = next(result for result in hub.results.values() if result.exit is Exit.RAISED)
+        self._finish(emit, timeout, crash.heartbeat)
+        return crash.outcome
+
+    def _call(self, method: str, timeout: float | None, *arguments: Any) -> Any:
+        """Calls the hub, and waits for its answer."""
+        if timeout is not None:
+            timeout = max(timeout, MIN_HUB_TIMEOUT)
         try:
-            return ray.get(getattr(self._hub, method).remote(*arguments), timeout=patience and max(patience, 30))
+            return ray.get(getattr(self._hub, method).remote(*arguments), timeout=timeout)
         except ray.exceptions.RayActorError:
-            raise Lost("the hub died") from None
+            raise WorkersLost("the hub died") from None
         except ray.exceptions.GetTimeoutError:
-            raise Lost("the hub does not answer") from None
+            raise WorkersLost("the hub does not answer") from None
 
-    def _look(self, emit: Callable[[HubEvent], None], patience: float, seconds: float) -> View:
-        view: View = self._call("watch", patience, seconds)
-        self.members |= view.members
-        for event in view.event:
+    def _poll(self, emit: Emit, timeout: float, seconds: float) -> HubStatus:
+        hub: HubStatus = self._call("poll", timeout, seconds)
+        self.workers |= hub.joined
+        for event in hub.events:
             emit(event)
-        return view
+        return hub
 
-    def _finish(self, emit: Callable[[HubEvent], None], patience: float, crashed: Heartbeat | None) -> Outcome | None:
-        failure: Outcome | None = self._call("finish", patience, crashed)
-        self._look(emit, patience, 0)
+    def _finish(self, emit: Emit, timeout: float, crashed: Heartbeat | None = None) -> Outcome | None:
+        """Closes the attempt's records. Returns the hub's own failure, if it had one."""
+        failure: Outcome | None = self._call("finish", timeout, crashed)
+        self._poll(emit, timeout, 0)
         return failure
 
-    def _name(self, rank: int) -> str:
-        member = self.members.get(rank)
-        return f"worker {rank}" + (f" (process {member.pid} on {member.host})" if member else "")
+    def _is_broken(self) -> bool:
+        return self._controller.failure(self._generation) is not None or not self._fit.is_alive()
 
-    def _diagnose(self, view: View, patience: float) -> str:
-        if view.culprits:
-            named = [f"{self._name(rank)} {what}" for rank, what in list(view.culprits.items())[:4]]
-            return f"no progress for {duration(patience)}: {'; '.join(named)}"
+    def _diagnose(self, hub: HubStatus, timeout: float) -> str:
+        """Says which workers were lost, and how."""
+        if hub.culprits:
+            named = [f"{self._name(rank)} {what}" for rank, what in hub.culprits.items()]
+            return f"no progress for {duration(timeout)}: {'; '.join(named[:MAX_NAMED])}"
         # A peer's broken connection tells of a death a moment before Train does.
         deadline = time.monotonic() + 1.5
-        while not (failure := self._failure()) and self._fit.is_alive() and time.monotonic() < deadline:
+        while not self._is_broken() and time.monotonic() < deadline:
             time.sleep(0.02)
-        silent = [rank for rank in sorted(self.members) if rank not in view.results] if view.results else []
-        if dead := failure["dead"] if failure else silent:
-            return f"{', '.join(map(self._name, dead[:4]))} died"
-        cause = next((result.outcome.reason for result in view.results.values()), failure and failure["error"])
-        return f"the workers were lost: {str(cause or self._error).strip()[-500:]}"
+        dead: list[int] = []
+        cause = str(self._fit_error)
+        if failure := self._controller.failure(self._generation):
+            dead, cause = failure.dead_ranks, failure.error
+        elif hub.results:
+            dead = sorted(self.workers.keys() - hub.results.keys())
+        if dead:
+            return f"{', '.join(map(self._name, dead[:MAX_NAMED]))} died"
+        if hub.results:
+            cause = next(iter(hub.results.values())).outcome.reason
+        return f"the workers were lost: {cause.strip()[-500:]}"
 
-    def revive(self) -> bool:
-        """Have Train replace the workers, which is quicker than a new crew. Not unless all their hosts answer."""
-        nodes = {member.node for member in self.members.values()}
-        if not self._fit.is_alive() or len(self.members) < self.size or not all_answer(nodes):
-            return False
+    def _name(self, rank: int) -> str:
+        if worker := self.workers.get(rank):
+            return f"worker {rank} (process {worker.pid} on {worker.host})"
+        return f"worker {rank}"
+
+    def can_restart(self) -> bool:
+        return self._fit.is_alive() and self.all_started and are_reachable(set(self.nodes))
+
+    def restart(self) -> None:
+        """Kills the workers and has Train replace them, which is quicker than starting a new group."""
         self._kill()
-        self._group += 1
+        self._generation += 1
         self._start_hub()
-        self._emit_controller(f"again-{self._group - 1}")
-        return True
+        self._controller.retry(self._generation - 1)
 
-    def dismiss(self) -> None:
-        """Sound workers are asked to return; others are killed. Either way Train then frees what it reserved."""
-        self._emit_controller("end")
-        with contextlib.suppress(Lost):
-            if self.sound:
-                self._call("dismiss", 30)
-                self._fit.join(10 if len(self.members) == self.size else 0)
+    def shutdown(self) -> None:
+        """Asks healthy workers to return, and kills the rest. Either way Train then frees what it reserved."""
+        self._controller.end()
+        if self.is_healthy:
+            with contextlib.suppress(WorkersLost):
+                self._call("shutdown", MIN_HUB_TIMEOUT)
+                self._fit.join(10 if self.all_started else 0)
         self._kill()
 
     def _kill(self) -> None:
         ray.kill(self._hub)  # so that it writes no more; a worker that is still starting fails on that
-        for member in self.members.values():
-            ray.kill(member.actor)
+        for worker in self.workers.values():
+            ray.kill(worker.actor)
 
-    def wait(self, seconds: float) -> bool:
-        """Returns whether Train has finished with it."""
+    def join(self, seconds: float) -> bool:
+        """Waits for Train to finish with a group that was shut down. Returns whether it has."""
         self._fit.join(seconds)
         return not self._fit.is_alive()

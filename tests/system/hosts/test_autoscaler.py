@@ -12,15 +12,15 @@ import time
 import ray
 from distrain.config.sections.cluster import Cluster
 from distrain.ray.cluster.resources import Demand
-from distrain.ray.cluster.autoscaler import Wish
+from distrain.ray.cluster.autoscaler import AutoscalerRequest
 
 ray.init()
 demand = Demand.at_start(Cluster(workers=[1, 5]), print, lambda: False)
 assert demand.bundle == {"CPU": 1, "GPU": 1} and demand.capacity() == 1, demand
 assert ray.util.placement_group([demand.bundle]).wait(60)  # in place of the first worker
-wish = Wish()
+request = AutoscalerRequest()
 while demand.capacity() < 2:  # it lacks four, and the autoscaler has only one more to give
-    wish.renew(demand, 1, 1)
+    request.renew(demand, 1, 1)
     time.sleep(0.2)
 """
 

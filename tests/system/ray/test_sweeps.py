@@ -129,7 +129,7 @@ class TestOnOneRay:
         project.dir = Path(f"{project.dir}-alone")
         assert_same_run(distrain.open(f"{sweep.dir}/trials/003"), finish(project, ranks=2, words=words))
 
-    def test_optuna_on_two_pools_at_once_with_nothing_leaking_and_more_trials_later(self, tmp_path):
+    def test_optuna_on_two_groups_at_once_with_nothing_leaking_and_more_trials_later(self, tmp_path):
         options = {"space": {"task.x": {"uniform": [0, 9]}}, "search": "optuna", "trials": 10, "concurrent": None}
         project = bowl(tmp_path, **options, epochs=2)
         (tmp_path / "meet").write_text("4")  # the first trial's second step waits for the second trial
@@ -177,7 +177,7 @@ class TestOnOneRay:
         with pytest.raises(distrain.InputError, match="with it again"):
             distrain.resume(project.dir)
 
-    def test_hyperband_pauses_and_stops_trials_and_pools_give_way_to_a_larger_one(self, tmp_path):
+    def test_hyperband_pauses_and_stops_trials_and_groups_give_way_to_a_larger_one(self, tmp_path):
         halving = HyperBandScheduler("training_iteration", max_t=3, reduction_factor=3)
         project = bowl(tmp_path / "a", [9, 3, 5, 7, 8], workers=1, epochs=3)
         trials = by_x(distrain.tune(project.config, {"tune.scheduler": halving}))

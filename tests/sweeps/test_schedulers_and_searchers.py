@@ -11,6 +11,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from kit import TESTS, Project
+from ray.tune.schedulers import ASHAScheduler
 from ray.tune.search import Searcher
 
 import distrain
@@ -22,6 +23,7 @@ from distrain.ray.tune.searching import Search
 from distrain.ray.tune.space import Space
 from distrain.runs.attempt import plan_of
 from distrain.runs.config_file import stored_config
+from distrain.runs.metadata import SweepMetadata
 from distrain.runs.outcome import Outcome
 from distrain.storage import Location
 from distrain.sweeps.stopping import LaggedMedian
@@ -51,7 +53,7 @@ def ends(curves, warmups=None, **tune):
     for number, curve in enumerate(curves):
         scheduler.on_trial_add(None, trial := Trial(str(number)))
         for step in range(1, 17):
-            heard = results.result({}, curve(step), "min", step, step, step)
+            heard = results.tune_result({}, curve(step), "min", step, step, step)
             heard |= {results.LENGTH: 16, results.WARMUP: (warmups or {}).get(number, 0)}
             if step == 16 or scheduler.on_trial_result(None, trial, heard) == scheduler.STOP:
                 break
@@ -74,6 +76,11 @@ def test_by_default_only_a_trial_that_is_far_behind_five_others_is_stopped():
     assert ends(worsening(7), space=RANGE) == [16] * 5 + [4, 4]
     slow_starter = [lambda step: 1 / step] * 8 + [lambda step: 1.9 / step if step < 12 else 0]
     assert ends(slow_starter, space=RANGE) == [16] * 9
+
+
+@pytest.mark.parametrize(("mode", "expected"), [(None, [16, 1, 1]), ("max", [16, 16, 16])])
+def test_a_scheduler_object_is_given_the_score_and_keeps_a_mode_of_its_own(mode, expected):
+    assert ends(worsening(3), space=GRID, scheduler=ASHAScheduler("rows", mode=mode, max_t=16)) == expected
 
 
 @pytest.mark.parametrize("scheduler", ["auto", "asha", "median"])
@@ -122,12 +129,12 @@ def test_the_warm_up_of_a_curve_or_a_torch_scheduler_is_known(settings, steps):
 def test_a_sweep_stored_under_another_default_goes_on_but_never_turns_into_pbt(tmp_path):
     project = shutil.copytree(TESTS / "stored/format-1-sweep", tmp_path / "project")
     folder = Location(str(project / "sweep"))
-    facts = (folder / "sweep.json").read_json()
+    metadata = SweepMetadata.read(folder)
     users_own = {"tune": {"space": {"optimizer.lr": {"grid": [0.5, 0.25, 1.0, 0.125]}}, "trials": 3}}
-    with SweepState(*stored_config(folder, facts, users_own), print) as sweep_state:
-        assert [entry.state for entry in sweep_state.entries] == ["finished", "stopped", "open"]
+    with SweepState(*stored_config(folder, metadata, users_own), print) as sweep_state:
+        assert [record.state for record in sweep_state.trials] == ["finished", "stopped", "open"]
     refusal = pytest.raises(distrain.InputError, match=r"tune\.scheduler: asha -> pbt")
-    with refusal, SweepState(*stored_config(folder, facts, ["tune.scheduler=pbt"]), print):
+    with refusal, SweepState(*stored_config(folder, metadata, ["tune.scheduler=pbt"]), print):
         pass
 
 
@@ -135,22 +142,22 @@ def test_a_sweep_stored_under_another_default_goes_on_but_never_turns_into_pbt(t
 def searched(tmp_path, monkeypatch):
     """Starts or continues a sweep whose trials score (clip - 3)**2 at once. Returns each trial's clip."""
 
-    def history(sweep_state, entry):
-        return [results.result({}, (entry.point["clip"] - 3) ** 2, "min", 1, 1, 1)] * (entry.state != "open")
+    def history(sweep_state, record):
+        return [results.tune_result({}, (record.point["clip"] - 3) ** 2, "min", 1, 1, 1)] * (record.state != "open")
 
     def run(name, search, trials, at_once=1):
         config = config_of(tmp_path / name, tune={"space": RANGE, "search": search, "trials": trials})
         with SweepState(config, str(tmp_path), print) as sweep_state:
             sweep_state.begin()
             asked = Search(sweep_state, Space(config.tune.space))
-            while entries := [entry for _ in range(at_once) if (entry := asked.propose())]:
-                for entry in entries:
-                    sweep_state.update(entry, state="finished")
-                    asked.conclude(entry)
-            return [entry.point["clip"] for entry in sweep_state.entries]
+            while records := [record for _ in range(at_once) if (record := asked.propose())]:
+                for record in records:
+                    sweep_state.update(record, state="finished")
+                    asked.conclude(record)
+            return [record.point["clip"] for record in sweep_state.trials]
 
     monkeypatch.setattr(results, "history", history)
-    monkeypatch.setattr(SweepState, "has_saved", lambda sweep_state, entry: True)
+    monkeypatch.setattr(SweepState, "has_saved", lambda sweep_state, record: True)
     return run
 
 

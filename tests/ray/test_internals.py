@@ -1,0 +1,167 @@
+"""Each private part of Ray that distrain uses is still there, and still does what it did. No test here starts Ray."""
+
+import inspect
+import math
+import re
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+import ray.train
+from kit import ROOT, wait_until
+from ray import cloudpickle
+from ray._private import ray_constants, ray_logging, services, state, worker
+from ray._raylet import AuthenticationTokenLoader, InnerGcsClient
+from ray.core.generated import gcs_pb2
+from ray.train.v2._internal.callbacks.datasets import DatasetsCallback
+from ray.train.v2._internal.exceptions import WorkerHealthCheckFailedError
+from ray.train.v2._internal.execution.controller import TrainController
+from ray.train.v2._internal.execution.failure_handling import FailureDecision
+from ray.train.v2._internal.execution.worker_group import RayTrainWorker
+from ray.train.v2.api import data_parallel_trainer
+from ray.tune.schedulers import MedianStoppingRule, PopulationBasedTraining
+
+from distrain.ray.internals import core, train, tune
+from distrain.ray.workers.backend import ControllerChannel, OwnProcessGroup
+
+
+def test_no_other_module_imports_a_private_part_of_ray():
+    private = re.compile(r"\bray(\.\w+)*\.(_[a-z]|v2\b)")
+    files = [file for file in (ROOT / "distrain").rglob("*.py") if file.parent.name != "internals"]
+    assert len(files) > 100 and [file.name for file in files if private.search(file.read_text())] == []
+
+
+def test_the_clusters_state_gives_free_resources_and_draining_nodes_by_node(monkeypatch):
+    free = gcs_pb2.AvailableResources(node_id=b"\x01", resources_available={"CPU": 2})
+    accessor = mock.create_autospec(state.GlobalStateAccessor, instance=True)
+    accessor.get_all_available_resources.return_value = [free.SerializeToString()]
+    accessor.get_draining_nodes.return_value = {"02": 0}
+    monkeypatch.setattr(state.state, "_connect_and_get_accessor", lambda: accessor)
+    assert (core.free_resources(), core.draining_nodes()) == ({"01": {"CPU": 2}}, {"02"})
+
+
+@pytest.mark.parametrize("instance_id", ["", "i-123"])
+def test_an_autoscaler_is_known_by_its_nodes_instance_ids(monkeypatch, instance_id):
+    assert "worker.gcs_client = " in inspect.getsource(worker.connect)
+    client = mock.create_autospec(InnerGcsClient, instance=True)
+    client.get_all_node_info.return_value = {"01": gcs_pb2.GcsNodeInfo(instance_id=instance_id)}
+    monkeypatch.setattr(worker.global_worker, "gcs_client", client, raising=False)
+    assert core.has_autoscaler() == bool(instance_id)
+
+
+def test_ray_can_be_held_to_the_loopback_address(monkeypatch):
+    monkeypatch.setattr(ray_constants, "ENABLE_RAY_CLUSTER", True)
+    monkeypatch.setattr(services, "node_ip_address_from_perspective", lambda *given: pytest.fail("it routed outwards"))
+    with core.on_loopback():
+        assert services.get_node_ip_address() == "127.0.0.1"
+    assert ray_constants.ENABLE_RAY_CLUSTER
+
+
+def test_rays_daemons_start_in_sessions_of_their_own(monkeypatch):
+    monkeypatch.setattr(services, "ConsolePopen", popen := mock.Mock())
+    with core.in_own_sessions():
+        services.start_ray_process(["true"], "raylet", fate_share=False)
+    assert popen.call_args.kwargs["start_new_session"] and services.ConsolePopen is popen
+
+
+def test_workers_output_goes_to_the_log_in_place_of_the_console(monkeypatch):
+    assert re.search(r'add_handler\(\s*"ray_print_logs"', inspect.getsource(worker.connect))
+    dispatcher, printed, logged = ray_logging.global_worker_stdstream_dispatcher, [], []
+    monkeypatch.setattr(dispatcher, "handlers", [])
+    dispatcher.add_handler("ray_print_logs", printed.append)
+    core.divert_worker_logs(logged.append)
+    dispatcher.emit({"pid": 7, "ip": "host1", "lines": ["hello"]})
+    assert (printed, logged) == ([], ["(process 7 on host1) hello\n"])
+
+
+def test_rays_notices_go_to_the_log(monkeypatch):
+    monkeypatch.setattr(worker, "_internal_kv_initialized", lambda: False)
+    driver, stopped, logged = mock.Mock(), mock.Mock(), []
+    driver.gcs_error_subscriber.poll.return_value = (None, {"job_id": None, "error_message": "a node is dead"})
+    stopped.is_set.side_effect = [False, True]
+    with core.notices_diverted(logged.append):
+        worker.listen_error_messages(driver, stopped)
+    assert logged == ["(raylet) a node is dead\n"]
+
+
+def test_a_new_auth_token_is_read_once_the_old_is_forgotten(monkeypatch):
+    monkeypatch.setattr(core, "AuthenticationTokenLoader", loader := mock.Mock())
+    loader.instance.return_value = mock.create_autospec(AuthenticationTokenLoader.instance())
+    core.forget_auth_token()
+    loader.instance().reset_cache.assert_called_once_with()
+
+
+@pytest.fixture
+def controller(monkeypatch, tmp_path):
+    """The arguments with which `fit` would start Train's controller."""
+    given = {}
+
+    def start(trainer, **arguments):
+        given.update(arguments)
+        return SimpleNamespace(error=None)
+
+    monkeypatch.setattr(data_parallel_trainer.DataParallelTrainer, "_initialize_and_run_controller", start)
+    monkeypatch.setattr(data_parallel_trainer, "ObjectRefWrapper", lambda function: function)
+    monkeypatch.setattr(ray, "init", lambda *given, **options: pytest.fail("Ray was started"))
+    options = {"backend_config": OwnProcessGroup(), "run_config": ray.train.RunConfig(storage_path=str(tmp_path))}
+    train.SupervisedTrainer(lambda config: None, ControllerChannel(str(tmp_path)).should_retry, **options).fit()
+    inspect.signature(TrainController).bind(**given)
+    return given
+
+
+def test_train_starts_no_actors_to_clean_up_or_to_shard_data(controller):
+    callbacks = {type(each).__name__: each for each in controller["callbacks"]}
+    assert "AcceleratorSetupCallback" in callbacks
+    assert not {"PlacementGroupCleanerCallback", "DatasetsCallback"} & callbacks.keys()
+    assert "before_init_train_context" in vars(DatasetsCallback)
+    [name] = callbacks["_NoDatasets"].before_init_train_context([None])
+    assert name in inspect.signature(RayTrainWorker.init_train_context).parameters
+
+
+def test_train_replaces_failed_workers_only_when_the_driver_says_so(controller, tmp_path):
+    policy, driver = (
+        cloudpickle.loads(cloudpickle.dumps(controller["failure_policy"])),
+        ControllerChannel(str(tmp_path)),
+    )
+    error = ray.train.WorkerGroupError("ouch", {2: WorkerHealthCheckFailedError("gone", OSError()), 0: OSError()})
+    with ThreadPoolExecutor(1) as thread:
+        try:
+            first = thread.submit(policy.make_decision, training_failed_error=error)
+            wait_until(lambda: driver.failure(0), 10)
+            assert driver.failure(0) == ([2], str(error)) and not first.done()
+            driver.retry(0)
+            assert first.result(10) is FailureDecision.RETRY
+            second = thread.submit(policy.make_decision, training_failed_error=error)
+            wait_until(lambda: driver.failure(1), 10)
+        finally:
+            driver.end()
+    assert second.result() is FailureDecision.RAISE
+    assert policy.make_decision(ray.train.ControllerError(OSError())) is FailureDecision.RAISE
+
+
+def added(scheduler):
+    controller, trial = mock.Mock(search_alg=None), mock.MagicMock(config={"lr": 1})
+    trial.run_metadata.checkpoint_manager.checkpoint_config.num_to_keep = None
+    trial.is_finished.return_value = False
+    scheduler.on_trial_add(controller, trial)
+    return trial
+
+
+def test_median_stopping_hears_again_from_a_trial_whose_stop_is_undone():
+    rule = MedianStoppingRule("rows", "score", "min", grace_period=0, min_samples_required=1, min_time_slice=math.inf)
+    good, poor = added(rule), added(rule)
+    rule.on_trial_result(None, good, {"rows": 1, "score": 0})
+    for _ in range(2):
+        assert rule.on_trial_result(None, poor, {"rows": 1, "score": 9}) == rule.STOP
+        tune.undo_stop(rule, poor)
+
+
+def test_pbt_ranks_trials_by_restored_scores_and_waits_for_its_next_interval():
+    pbt = PopulationBasedTraining("rows", "score", "min", perturbation_interval=10, hyperparam_mutations={"lr": [1, 2]})
+    good, poor = added(pbt), added(pbt)
+    tune.restore_pbt_score(pbt, good, {"rows": 25, "score": 0})
+    tune.restore_pbt_score(pbt, poor, {"rows": 25, "score": 9})
+    assert pbt._quantiles() == ([poor], [good])
+    assert pbt.on_trial_result(None, poor, {"rows": 29, "score": 9}) == pbt.CONTINUE
+    assert tune.mutated_keys(pbt) == ["lr"]
