@@ -11,7 +11,7 @@ from distrain.results.series import EPOCH, TRAIN, History, Series, is_engine_met
 BLOCKS, PLAIN, GAP = "▁▂▃▄▅▆▇█", "_.-=*#", "?"
 WIDTH = 40
 MAX_CURVES = 12
-LONGEST_LABEL = 32
+MAX_LABEL = 32
 
 
 def curves(history: History, metric: str, encoding: str) -> list[str]:
@@ -33,7 +33,7 @@ def curves(history: History, metric: str, encoding: str) -> list[str]:
 
 def _label(group: str, name: str) -> str:
     label = " ".join((name if is_engine_metric(name) else f"{group} {name}").split())
-    return label if len(label) <= LONGEST_LABEL else f"{label[: LONGEST_LABEL - 3]}..."
+    return label if len(label) <= MAX_LABEL else f"{label[: MAX_LABEL - 3]}..."
 
 
 def _ends(series: Series) -> str:

@@ -31,7 +31,7 @@ def change_in(stored: str, present: str) -> str | None:
 
 
 def to_keep(stored: str, present: str) -> str:
-    """The one for a run to record as it goes on. Mostly the first, or changes too small to see could add up."""
+    """The fingerprint for a run to record: mostly the stored one, or changes too small to see could add up."""
     old, new = _parts(stored)[1], _parts(present)[1]
     return present if not old or new["revision"] > old["revision"] else stored
 

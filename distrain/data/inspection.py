@@ -7,7 +7,7 @@ from distrain import layout
 from distrain.config.references import Use
 from distrain.data.arrow.schemas import require_columns
 from distrain.data.datasets.identification import probe
-from distrain.data.datasets.map_style import Built, comes_from, fetcher_of, measure_dataset
+from distrain.data.datasets.map_style import LazyDataset, comes_from, fetcher_of, measure_dataset
 from distrain.data.loading.content import spread
 from distrain.data.loading.dropped import RowList
 from distrain.data.loading.fetching import Fetcher
@@ -40,10 +40,10 @@ def inspect(config: "Config") -> None:
 
 
 def _inspect_set(item: RowSet) -> str:
-    """Says what kind it is."""
+    """Check one set, and return its kind: table, dataset or Hugging Face."""
     if isinstance(item.origin, Use):
-        built = probe(item.key, item.origin, item.config.seed)
-        return "table" if built is None else _inspect_dataset(item, built)
+        lazy = probe(item.key, item.origin, item.config.seed)
+        return "table" if lazy is None else _inspect_dataset(item, lazy)
     with item.named_in_errors():
         _inspect_table(item, item.origin)
     return "table"
@@ -51,30 +51,30 @@ def _inspect_set(item: RowSet) -> str:
 
 def _inspect_table(item: RowSet, path: str) -> None:
     data, table_cache = item.config.data, item.table_cache(Location(str(item.config.dir)) / layout.PREPARED)
-    table = table_cache.glance(path, item.columns)
+    table = table_cache.peek(path, item.columns)
     if table is None:
         read_excluded(data.exclude, 2**63)
         return
-    recipe = item.table_recipe(table, path)
+    spec = item.table_order_spec(table, path)
     if table.sizes.sum() <= min(_FEW_BYTES, max(data.memory, 1 << 20)) and len(table.sizes) <= _FEW_BLOCKS:
-        InMemorySource(table, recipe, table.schema.names, table_cache.budget, False).check()
+        InMemorySource(table, spec, table.schema.names, table_cache.budget, False).check()
 
 
-def _inspect_dataset(item: RowSet, built: Built) -> str:
-    dataset, data = built.dataset, item.config.data
-    recipe = item.recipe(len(dataset))
-    Order(recipe, lambda name: measure_dataset(dataset, name, recipe)).check()
+def _inspect_dataset(item: RowSet, lazy: LazyDataset) -> str:
+    dataset, data = lazy.dataset, item.config.data
+    spec = item.order_spec(len(dataset))
+    Order(spec, lambda name: measure_dataset(dataset, name, spec)).check()
     is_hugging_face = comes_from("datasets", dataset)
     if is_hugging_face:
         require_columns(data.columns or (), dataset.column_names, item.key)
-    if not built.has_threads:  # the copies that are compared would have none
-        build = partial(fetcher_of, built, data, item.config.seed, item.training)
+    if not lazy.has_threads:  # the copies that are compared would have none
+        build = partial(fetcher_of, lazy, data, item.config.seed, item.training)
         require_repeatable(item.key, build, _samples(len(dataset)), item.training)
     return "Hugging Face" if is_hugging_face else "dataset"
 
 
 def _samples(rows: int) -> list[Sample]:
-    """The first is a single row, as they may be slow. The others are pairs, which more collates can join."""
+    """The rows to read twice: a single one first, as they may be slow, then pairs, which more collates can join."""
     ids = spread(rows)[:_TRIED]
     groups = [ids[:1], *(ids[start : start + 2] for start in range(1, len(ids), 2))]
     return [Sample(partial(_read, group), group) for group in groups]

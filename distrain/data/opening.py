@@ -8,11 +8,11 @@ from distrain.config.references import Use
 from distrain.data import fingerprint
 from distrain.data.arrow.table import Table
 from distrain.data.datasets.identification import known_outline, sketch_of, wants_ray
-from distrain.data.datasets.map_style import Built, DatasetSource
+from distrain.data.datasets.map_style import DatasetSource, LazyDataset
 from distrain.data.loading.fetching import Fetcher
 from distrain.data.loading.functions import bind
 from distrain.data.loading.repeatable import require_repeatable
-from distrain.data.sampling.orders import Recipe
+from distrain.data.sampling.orders import OrderSpec
 from distrain.data.sampling.selection import Selection, Split
 from distrain.data.sets import RowSet, sets_of
 from distrain.data.source import Source
@@ -55,12 +55,12 @@ def open_train(config: "Config", cache: Location, *, pin: bool = False) -> Sourc
 
 
 def open_valid(config: "Config", cache: Location, *, pin: bool = False) -> dict[str | None, Source]:
-    """By name, which is None for the only set if that has none."""
+    """The validation sources by name, which is None for the only set if that has none."""
     return {item.name: _open(item, cache, pin) for item in sets_of(config)[1:]}
 
 
 def fingerprints(config: "Config", cache: Location) -> dict[str, str]:
-    """Of prepared data: what a run records of each set, by its setting."""
+    """What a run records of each set, by its setting. The data must have been prepared."""
     return {key: _fingerprint(item, cache) for key, item in zip(config.data.sets, sets_of(config), strict=True)}
 
 
@@ -84,8 +84,8 @@ def _open(item: RowSet, cache: Location, pin: bool) -> Source:
     data, seed, table_cache = item.config.data, item.config.seed, item.table_cache(cache)
     if (path := _path(item, table_cache)) is None:
         assert isinstance(item.origin, Use)
-        built = Built(item.key, item.origin, seed, known_outline(item.origin, seed))
-        return DatasetSource(built, item.recipe(built.outline.rows), data, item.training, pin)
+        lazy = LazyDataset(item.key, item.origin, seed, known_outline(item.origin, seed))
+        return DatasetSource(lazy, item.order_spec(lazy.outline.rows), data, item.training, pin)
     if data.transform is None:
         return _open_table(item, path, table_cache, pin)
     return TransformedSource(_open_table(item, path, table_cache), partial(_transformer, item), data.loaders, pin)
@@ -99,11 +99,11 @@ def _transformer(item: RowSet) -> Fetcher:
 
 def _try_transform(item: RowSet, table: Table) -> None:
     with item.named_in_errors():
-        samples = first_rows(table, _shown(item, table))
+        samples = first_rows(table, _batch_columns(item, table))
     require_repeatable("data.transform", partial(_transformer, item), samples, item.training)
 
 
-def _shown(item: RowSet, table: Table) -> list[str]:
+def _batch_columns(item: RowSet, table: Table) -> list[str]:
     return [name for name in table.schema.names if not item.config.data.columns or name not in item.order_columns]
 
 
@@ -111,19 +111,19 @@ def _open_table(item: RowSet, path: str, table_cache: TableCache, pin: bool = Fa
     data, budget = item.config.data, table_cache.budget
     with item.named_in_errors():
         table = table_cache.table(path, item.columns)
-        recipe = item.table_recipe(table, path)
-        shown = _shown(item, table)
-        split, weights = recipe.selection.split, None
+        spec = item.table_order_spec(table, path)
+        columns = _batch_columns(item, table)
+        split, weights = spec.selection.split, None
         if item.held_out:
             held_out = HeldOutTable(table, split)
             # Spread over a streamed table, these rows would have each validation read all of it.
             name = name_for("valid", held_out.digest, table.schema.names, budget, data.csv)
-            table = held_out if budget.holds(table) else table_cache.copy(held_out, name)
-            recipe = Recipe(Selection(Split(table.rows)), recipe.seed, recipe.batch_size)
-        if budget.holds(table):
-            return InMemorySource(table, recipe, shown, budget, pin)
-        if recipe.weights:
-            fingerprint = recipe.fingerprint(table.digest, table.starts.tobytes())
-            name = name_for("weights", fingerprint, split, recipe.weights)
-            weights = table_cache.note(name, lambda: weigh_blocks(table, recipe))
-        return StreamedSource(table, recipe, shown, budget, pin, weights)
+            table = held_out if budget.fits(table) else table_cache.copy(held_out, name)
+            spec = OrderSpec(Selection(Split(table.rows)), spec.seed, spec.batch_size)
+        if budget.fits(table):
+            return InMemorySource(table, spec, columns, budget, pin)
+        if spec.weights:
+            fingerprint = spec.fingerprint(table.digest, table.starts.tobytes())
+            name = name_for("weights", fingerprint, split, spec.weights)
+            weights = table_cache.cached(name, lambda: weigh_blocks(table, spec))
+        return StreamedSource(table, spec, columns, budget, pin, weights)

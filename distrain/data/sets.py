@@ -10,7 +10,7 @@ from distrain.config.sections.data import Origin
 from distrain.data.arrow.budget import Budget
 from distrain.data.arrow.schemas import is_bytes, is_list, require_columns
 from distrain.data.arrow.table import Table
-from distrain.data.sampling.orders import Recipe
+from distrain.data.sampling.orders import OrderSpec
 from distrain.data.sampling.selection import Selection, Split, read_excluded, split_of
 from distrain.data.tables.cache import TableCache
 from distrain.errors import InputError
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 
 class RowSet(NamedTuple):
-    """`key` is its setting. One that is `held_out` is a fraction of the training rows."""
+    """A training or validation set. `key` is its setting. One that is `held_out` is part of the training rows."""
 
     config: "Config"
     key: str
@@ -32,7 +32,7 @@ class RowSet(NamedTuple):
 
     @property
     def order_columns(self) -> list[str]:
-        """Those that are read only for the order's sake."""
+        """The columns that are read only for the order's sake."""
         data = self.config.data
         names = (data.weights, data.group_by_length) if self.training or self.held_out else ()
         return [name for name in dict.fromkeys(names) if name and name not in (data.columns or ())]
@@ -41,28 +41,29 @@ class RowSet(NamedTuple):
     def columns(self) -> list[str] | None:
         return self.config.data.columns and [*self.config.data.columns, *self.order_columns]
 
-    def recipe(self, rows: int) -> Recipe:
+    def order_spec(self, rows: int) -> OrderSpec:
         data, seed, size = self.config.data, self.config.seed, self.config.batch_size
         split = split_of(rows, data.valid, seed) if self.training or self.held_out else Split(rows)
         if not self.training:
-            return Recipe(Selection(split, held_out=self.held_out), seed, size)
+            return OrderSpec(Selection(split, held_out=self.held_out), seed, size)
         selection = Selection.without(split, read_excluded(data.exclude, rows))
         if not selection.rows:
             raise InputError(f"data.exclude: {data.exclude} leaves no row to train on")
-        return Recipe(selection, seed, size, data.shuffle, data.weights, data.group_by_length)
+        return OrderSpec(selection, seed, size, data.shuffle, data.weights, data.group_by_length)
 
-    def table_recipe(self, table: Table, path: str) -> Recipe:
-        """Refuses columns that cannot give the order."""
-        recipe = self.recipe(table.rows)
-        for key, name in (("data.weights", recipe.weights), ("data.group_by_length", recipe.lengths)):
+    def table_order_spec(self, table: Table, path: str) -> OrderSpec:
+        """The order of a table's rows. It refuses columns that cannot give one."""
+        spec = self.order_spec(table.rows)
+        for key, name in (("data.weights", spec.weights), ("data.group_by_length", spec.lengths)):
             if name is not None:
                 require_columns([name], table.schema.names, f"{key}: {path}")
                 kind = table.schema.field(name).type
-                number = types.is_integer(kind) or types.is_floating(kind) or types.is_boolean(kind)
-                if not number and (key == "data.weights" or not (is_list(kind) or is_bytes(kind))):
+                is_number = types.is_integer(kind) or types.is_floating(kind) or types.is_boolean(kind)
+                gives_length = key == "data.group_by_length" and (is_list(kind) or is_bytes(kind))
+                if not (is_number or gives_length):
                     needed = "a number" if key == "data.weights" else "a list, text or a length"
                     raise InputError(f"{key}: column {name} of {path} must hold {needed} in each row")
-        return recipe
+        return spec
 
     def table_cache(self, cache: Location, writes: bool = False) -> TableCache:
         return TableCache(cache, Budget(int(self.config.data.memory)), self.config.data.csv, writes)
@@ -76,7 +77,7 @@ class RowSet(NamedTuple):
 
 
 def sets_of(config: "Config") -> list[RowSet]:
-    """The training set comes first."""
+    """The config's sets of rows, the training set first."""
     sets: list[RowSet] = []
     for key, origin in config.data.sets.items():
         if isinstance(origin, float):

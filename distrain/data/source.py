@@ -18,11 +18,11 @@ class Source(Protocol):
 
     @property
     def rows(self) -> int:
-        """Places in one epoch's order."""
+        """The number of places in one epoch's order."""
 
     @property
     def fingerprint(self) -> str:
-        """Changes when the data or the version of its order does, but not when the data is moved."""
+        """A digest that changes when the data or the version of its order does, but not when the data is moved."""
 
     def row_ids(self, epoch: int, start: int, stop: int) -> list[int]:
         """Indices into the data of the rows at places `start` to `stop`. Only the training set is asked."""

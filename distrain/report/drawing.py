@@ -22,7 +22,7 @@ PALETTE = (BLUE, ORANGE, GREEN, PURPLE, "#0d9db0", "#d6409f", "#8a6a3b", "#a3a30
 INK, FAINT = "#1c2330", "#5b6577"
 SOFTWARE = "distrain"  # in each file, to tell it from a plot of the user's
 MAX_POINTS = 600
-LARGEST = 1e100  # matplotlib's own arithmetic overflows well below the largest float
+MAX_VALUE = 1e100  # matplotlib's own arithmetic overflows well below the largest float
 
 _STYLE: dict[Any, Any] = {
     "text.parse_math": False,  # a name with two dollar signs is not a formula
@@ -100,7 +100,7 @@ def scatter(title: str, key: str, dots: Sequence[Dot]) -> bytes:
     picture = io.BytesIO()
     with _axes(title, key, picture) as axes:
         places = _lay_out(axes, [dot.place for dot in dots])
-        scores = np.clip([dot.score for dot in dots], -LARGEST, LARGEST)
+        scores = np.clip([dot.score for dot in dots], -MAX_VALUE, MAX_VALUE)
         for hollow, name in ((True, "cut short"), (False, "finished")):
             if chosen := [i for i, dot in enumerate(dots) if dot.hollow == hollow][::-1]:
                 edges = [dots[i].colour for i in chosen]
@@ -159,7 +159,7 @@ def _use_log_scale(axes: Axes, name: str) -> None:
 
 def _draw(axes: Axes, curve: PlottedCurve) -> None:
     """Draw a curve. A long one becomes its means over equal stretches, in a band that keeps every spike in sight."""
-    steps, values = np.asarray(curve.series.steps), np.clip(curve.series.values, -LARGEST, LARGEST)
+    steps, values = np.asarray(curve.series.steps), np.clip(curve.series.values, -MAX_VALUE, MAX_VALUE)
     depth = 2 + curve.width / 10 if curve.label else 1
     if len(steps) > MAX_POINTS:
         starts = np.linspace(0, len(steps), MAX_POINTS, endpoint=False).astype(int)

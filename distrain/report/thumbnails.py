@@ -35,7 +35,7 @@ def curves(title: str, plotted: Sequence[PlottedCurve], marks: Marks, star: tupl
         _write(image, drawing.tick(step), LEFT + step * x_scale, BOTTOM + 4, 0.5)
     _legend(image, plotted)
     values = np.concatenate([np.asarray(curve.series.values) for curve in plotted])
-    finite = np.clip(values[np.isfinite(values)], -drawing.LARGEST, drawing.LARGEST)
+    finite = np.clip(values[np.isfinite(values)], -drawing.MAX_VALUE, drawing.MAX_VALUE)
     if finite.size:
         axis = _YAxis(finite)
         for value in axis.ticks():
@@ -64,7 +64,7 @@ class _YAxis:
         return np.log10(values) if self._is_logarithmic else values
 
     def place(self, values: np.ndarray) -> np.ndarray:
-        scaled = self._scaled(np.clip(values, -drawing.LARGEST, drawing.LARGEST))
+        scaled = self._scaled(np.clip(values, -drawing.MAX_VALUE, drawing.MAX_VALUE))
         return BOTTOM - (scaled - self._low) / (self._high - self._low) * (BOTTOM - TOP)
 
     def ticks(self) -> list[float]:

@@ -2,7 +2,7 @@
 
 import re
 
-LONGEST = 50  # characters of up to four bytes each, and a file's name holds 255
+MAX_LENGTH = 50  # characters of up to four bytes each, and a file's name holds 255
 
 
 class FileNames:
@@ -12,7 +12,7 @@ class FileNames:
         self._taken: set[str] = set()
 
     def of(self, name: str) -> str:
-        stem = re.sub(r"[^\w.\-]|^[.\-]|^$", "_", name)[:LONGEST]
+        stem = re.sub(r"[^\w.\-]|^[.\-]|^$", "_", name)[:MAX_LENGTH]
         chosen, number = stem, 1
         while chosen.casefold() in self._taken:
             number += 1

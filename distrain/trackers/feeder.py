@@ -24,7 +24,7 @@ from distrain.trackers import spool
 from distrain.trackers.client import Client, LoggedValues, TrackedRun
 
 BATCH = 500
-FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS = 1.0, 300.0
+FIRST_PAUSE_SECONDS, MAX_PAUSE_SECONDS = 1.0, 300.0
 
 Log = Callable[[str | None], None]  # takes a warning, or None as a sign of progress
 
@@ -101,7 +101,7 @@ def _feed_with_retries(name: str, descriptor: int, log: Log) -> None:
         until = time.monotonic() + pause
         while time.monotonic() < until and not spool.is_complete(descriptor):
             time.sleep(spool.POLL_SECONDS)
-        pause = min(2 * pause, LONGEST_PAUSE_SECONDS)
+        pause = min(2 * pause, MAX_PAUSE_SECONDS)
 
 
 def _die_with(parent: int) -> None:

@@ -17,7 +17,7 @@ from mlflow.exceptions import MlflowException
 
 from distrain.trackers.client import LoggedValues, TrackedRun
 
-MAX_METRICS, MAX_PARAMS, LONGEST_NAME, LONGEST_VALUE = 1000, 100, 250, 6000  # MLflow's limits
+MAX_METRICS, MAX_PARAMS, MAX_NAME, MAX_VALUE = 1000, 100, 250, 6000  # MLflow's limits
 STATUSES = {"finished": "FINISHED", "failed": "FAILED", "interrupted": "KILLED"}
 SQLITE, DRAFT = "sqlite:///", ".distrain-draft-"
 
@@ -123,7 +123,7 @@ def _create_atomically(uri: str) -> None:
 def _legal(name: str) -> str:
     """A name that MLflow takes. One that had to be changed gets a checksum, so that it stays apart from the others."""
     parts = [re.sub(r"[^\w.\- :]|^\.+|^$", "_", part) for part in name.split("/")]
-    legal = "/".join(parts).encode()[: LONGEST_NAME - 9].decode(errors="ignore")  # it may become a file's name
+    legal = "/".join(parts).encode()[: MAX_NAME - 9].decode(errors="ignore")  # it may become a file's name
     return name if legal == name else f"{legal}-{zlib.crc32(name.encode(errors='replace')):08x}"
 
 
@@ -132,4 +132,4 @@ def _dotted(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, str
         if isinstance(value, dict):
             yield from _dotted(value, f"{prefix}{name}.")
         elif value is not None:
-            yield _legal(f"{prefix}{name}"), str(value)[:LONGEST_VALUE]
+            yield _legal(f"{prefix}{name}"), str(value)[:MAX_VALUE]

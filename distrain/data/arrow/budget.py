@@ -9,12 +9,12 @@ import pyarrow as pa
 if TYPE_CHECKING:
     from distrain.data.arrow.table import Table
 
-_WINDOWS, _FEWEST_LANES = 3, 16
+_WINDOWS, _MIN_LANES = 3, 16
 
 
 @dataclass(frozen=True)
 class Budget:
-    """These shares shape a streamed order: change `orders.VERSION` with them."""
+    """The shares of `data.memory`. They shape a streamed order: change `orders.VERSION` with them."""
 
     memory: int
 
@@ -23,24 +23,24 @@ class Budget:
         return f"Budget(memory={self.memory!r})"
 
     def choose_allocator(self) -> None:
-        """Arrow's mimalloc keeps over 10MB for each thread (pyarrow 27), which is more than a small budget can bear.
+        """For a small budget, switch the whole process to the system's allocator, though that fragments more.
 
-        The choice holds for the whole process. The system's allocator fragments more, so larger budgets leave it be.
+        Arrow's mimalloc keeps over 10MB for each thread (pyarrow 27), which is more than such a budget can bear.
         """
         if self.memory < 100_000_000 and "ARROW_DEFAULT_MEMORY_POOL" not in os.environ:
             pa.set_memory_pool(pa.system_memory_pool())
 
-    def holds(self, table: "Table") -> bool:
-        """Joining a table's blocks needs them twice for a moment, and an epoch's order takes 16 bytes a row."""
+    def fits(self, table: "Table") -> bool:
+        """Whether it fits in memory. Joining its blocks needs them twice, and an order takes 16 bytes a row."""
         return 2 * int(table.sizes.sum()) + 16 * table.rows <= self.memory
 
     def window(self, lanes: int) -> int:
-        """Each lane has one window in use and one on its way. The last third is for decoding and for batches."""
+        """A window's bytes. Each lane has one in use and one on its way; the last third is for decoding and batches."""
         return max(self.memory // (_WINDOWS * lanes), 1024)
 
     def lanes(self, table: "Table") -> int | None:
-        """As many as have room for a block each; None if the blocks are too large to mix well."""
-        return next((lanes for lanes in (64, 32, _FEWEST_LANES) if table.sizes.max() <= self.window(lanes)), None)
+        """The number of lanes that have room for a block each; None if the blocks are too large to mix well."""
+        return next((lanes for lanes in (64, 32, _MIN_LANES) if table.sizes.max() <= self.window(lanes)), None)
 
     def readers(self, table: "Table") -> int:
         """Threads to read with. A store answers slowly, but many requests at once; each thread costs memory."""
@@ -64,12 +64,12 @@ class Budget:
     @property
     def row(self) -> int:
         """The largest row that is streamed or parsed."""
-        return max(self.window(_FEWEST_LANES), 1 << 20)
+        return max(self.window(_MIN_LANES), 1 << 20)
 
     @staticmethod
     def memory_for_row(size: int) -> int:
         """The least memory at which a row of `size` bytes is within `row`."""
-        return size * _WINDOWS * _FEWEST_LANES
+        return size * _WINDOWS * _MIN_LANES
 
     @property
     def footers(self) -> int:

@@ -11,7 +11,7 @@ from distrain.data.arrow.schemas import is_list
 from distrain.data.arrow.table import Table
 from distrain.schedule.plan import MicroBatch
 
-_MAX = 512  # micro-batches in a chunk
+_MAX_MICRO_BATCHES = 512
 
 
 @dataclass(frozen=True)
@@ -34,14 +34,16 @@ class Chunk:
 
 
 def chunks(wanted: Iterable[MicroBatch], table: Table, budget: Budget) -> Iterator[Chunk]:
-    """The first is a single micro-batch, so that training waits for no window but those that this one lies in."""
-    most = budget.chunk / (np.max(table.sizes / np.diff(table.starts)) * max(map(_growth, table.schema.types)) + 16)
+    """The micro-batches in chunks. The first has only one, so that training waits for no window beyond it."""
+    row_bytes = np.max(table.sizes / np.diff(table.starts)) * max(map(_growth, table.schema.types)) + 16
+    max_rows = budget.chunk / row_bytes
     parts: list[MicroBatch] = []
     rows, epoch, limit = 0, 0, 1
     for part in wanted:
-        if parts and (rows >= most or part.epoch != epoch or len(parts) == limit):
+        is_full = rows >= max_rows or len(parts) == limit
+        if parts and (is_full or part.epoch != epoch):
             yield Chunk(parts, part.epoch)
-            parts, rows, limit = [], 0, _MAX
+            parts, rows, limit = [], 0, _MAX_MICRO_BATCHES
         parts.append(part)
         rows, epoch = rows + part.stop - part.start, part.epoch
     if parts:

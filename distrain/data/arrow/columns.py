@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import types
 
-from distrain.data.arrow.schemas import is_bytes, is_list, spoken
+from distrain.data.arrow.schemas import describe_type, is_bytes, is_list
 from distrain.errors import InputError
 
 
@@ -27,7 +27,9 @@ def conform(batch: pa.RecordBatch, schema: pa.Schema, where: object, first_row: 
         try:
             array = _cast(array, field.type)
         except pa.ArrowException as error:
-            raise InputError(f"{where}: column {field.name} does not fit {spoken(field.type)}: {error}") from None
+            raise InputError(
+                f"{where}: column {field.name} does not fit {describe_type(field.type)}: {error}"
+            ) from None
         if found := _first_null(array):
             refuse_null(where, field.name + found[1], first_row + found[0])
         arrays.append(array)
@@ -47,7 +49,7 @@ def _cast(array: pa.Array, kind: pa.DataType) -> pa.Array:
 
 
 def _first_null(array: pa.Array) -> tuple[int, str] | None:
-    """Its row, and the path to the field that holds it."""
+    """The first null's row, and the path to the field that holds it."""
     if array.null_count:
         return int(pc.index(array.is_null(), True).as_py()), ""
     if is_list(array.type) and (found := _first_null(array.flatten())):
@@ -84,10 +86,10 @@ def joined(batches: list[pa.RecordBatch], schema: pa.Schema) -> pa.RecordBatch:
         rows = pa.concat_batches([batch.cast(schema) for batch in batches])
     if not any(map(types.is_large_list, rows.schema.types)):
         return rows
-    return pa.RecordBatch.from_arrays(list(map(_squared, rows.columns)), rows.schema.names)
+    return pa.RecordBatch.from_arrays(list(map(_as_fixed_size, rows.columns)), rows.schema.names)
 
 
-def _squared(array: pa.Array) -> pa.Array:
+def _as_fixed_size(array: pa.Array) -> pa.Array:
     if types.is_large_list(array.type) and (sizes := lengths(array))[0] and np.all(sizes == sizes[0]):
         return pa.FixedSizeListArray.from_arrays(array.flatten(), int(sizes[0]))
     return array
@@ -101,7 +103,12 @@ def numbers(array: pa.Array) -> np.ndarray:
     """A view of numbers, times or booleans without nulls."""
     if types.is_boolean(array.type):
         return numbers(array.cast(pa.uint8())).view(bool)
-    kind = "f" if types.is_floating(array.type) else "u" if types.is_unsigned_integer(array.type) else "i"
+    if types.is_floating(array.type):
+        kind = "f"
+    elif types.is_unsigned_integer(array.type):
+        kind = "u"
+    else:
+        kind = "i"
     size = array.type.bit_width // 8
     if not len(array):
         return np.zeros(0, f"{kind}{size}")

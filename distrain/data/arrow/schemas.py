@@ -7,7 +7,7 @@ from pyarrow import types
 
 from distrain.errors import InputError, suggest
 
-_DEEPEST = 20
+_MAX_DEPTH = 20
 
 
 def is_list(kind: pa.DataType) -> bool:
@@ -17,12 +17,12 @@ def is_list(kind: pa.DataType) -> bool:
 
 
 def is_bytes(kind: pa.DataType) -> bool:
-    """For a plain type: whether it is text or binary."""
+    """Whether a plain type is text or binary."""
     return bool(types.is_large_string(kind) or types.is_large_binary(kind))
 
 
 def plain_type(kind: pa.DataType) -> pa.DataType:
-    """The type a column is held in. Integers stay narrow until a batch is cut; offsets are wide, so never overflow."""
+    """The type a column is kept in. Integers stay narrow until a batch is cut; offsets are wide, so never overflow."""
     if isinstance(kind, pa.FixedShapeTensorType):
         if kind.permutation and list(kind.permutation) != sorted(kind.permutation):
             raise TypeError(kind)
@@ -63,8 +63,10 @@ def plain_schema(fields: Iterable[pa.Field], where: object) -> pa.Schema:
     for field in fields:
         if field.name in plain:
             raise InputError(f"{where} has two columns called {field.name}; rename one")
-        if _depth(field.type) > _DEEPEST:
-            raise InputError(f"{where}: column {field.name} is nested more than {_DEEPEST} deep, too deep for a tensor")
+        if _depth(field.type) > _MAX_DEPTH:
+            raise InputError(
+                f"{where}: column {field.name} is nested more than {_MAX_DEPTH} deep, too deep for a tensor"
+            )
         try:
             plain[field.name] = plain_type(field.type)
         except TypeError:
@@ -113,17 +115,17 @@ def common_schema(
         fields[field.name] = common_type(field.type, other, mix_numbers)
         if fields[field.name] is None:
             raise InputError(
-                f"column {field.name} is {spoken(field.type)} in {first} but {spoken(other)} in {file}; "
+                f"column {field.name} is {describe_type(field.type)} in {first} but {describe_type(other)} in {file}; "
                 "write them alike, or leave it out with data.columns"
             )
     return pa.schema(fields)
 
 
-def spoken(kind: pa.DataType) -> str:
+def describe_type(kind: pa.DataType) -> str:
     if is_list(kind):
-        return f"a list of {spoken(kind.value_type)}"
+        return f"a list of {describe_type(kind.value_type)}"
     if types.is_struct(kind):
-        return "a struct of " + ", ".join(f"{field.name} ({spoken(field.type)})" for field in kind)
+        return "a struct of " + ", ".join(f"{field.name} ({describe_type(field.type)})" for field in kind)
     return "text" if types.is_large_string(kind) else str(kind).removeprefix("large_")
 
 

@@ -16,9 +16,9 @@ _REQUESTS = 16
 
 
 class Table(ABC):
-    """`starts` holds each block's first row and then the total; `sizes` each block's bytes once decoded.
+    """Rows in blocks. `digest` stands for the content, wherever it is stored.
 
-    `digest` stands for the content, wherever it is stored.
+    `starts` has each block's first row and then the total, and `sizes` each block's bytes once decoded.
     """
 
     remote = False

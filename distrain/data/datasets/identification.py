@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from distrain.config.references import Use
-from distrain.data.datasets.map_style import Built, Outline, check_dataset, comes_from, outline
+from distrain.data.datasets.map_style import LazyDataset, Outline, check_dataset, comes_from, outline
 from distrain.data.datasets.sketching import sketch_dataset
 from distrain.data.loading.without_ray import WantsRay, ray_held_back
 from distrain.errors import DistrainError, InputError
@@ -17,17 +17,17 @@ from distrain.installed import is_users_file
 _outlines: dict[tuple[int, int], Outline | None] = {}
 
 
-def probe(key: str, use: Use, seed: int) -> Built | None:
+def probe(key: str, use: Use, seed: int) -> LazyDataset | None:
     """The map-style Dataset that it builds, or None if it needs Ray."""
-    built, found = Built(key, use, seed), None
+    lazy, found = LazyDataset(key, use, seed), None
     with suppress(WantsRay), ray_held_back():
-        dataset = build(built)
+        dataset = build(lazy)
         if not comes_from("ray.data", dataset):
             found = outline(check_dataset(dataset, key, use))
     if (id(use), seed) not in _outlines:
         weakref.finalize(use, _outlines.pop, (id(use), seed), None)
-    _outlines[id(use), seed] = found and found._replace(sketch=sketch_dataset(built, seed))
-    return built if found else None
+    _outlines[id(use), seed] = found and found._replace(sketch=sketch_dataset(lazy, seed))
+    return lazy if found else None
 
 
 def known_outline(use: Use, seed: int) -> Outline | None:
@@ -45,12 +45,12 @@ def sketch_of(key: str, use: Use, seed: int) -> dict[str, Any] | None:
     return found.sketch if found else None
 
 
-def build(built: Built) -> Any:
+def build(lazy: LazyDataset) -> Any:
     try:
-        return built.build()
+        return lazy.build()
     except DistrainError:
         raise
     except Exception as error:
         own = [frame for frame in traceback.extract_tb(error.__traceback__) if is_users_file(frame.filename)]
         where = f" ({own[0].filename}, line {own[0].lineno})" if own else ""
-        raise InputError(f"{built.key}: {built.use.name} raised {type(error).__name__}: {error}{where}") from error
+        raise InputError(f"{lazy.key}: {lazy.use.name} raised {type(error).__name__}: {error}{where}") from error

@@ -20,7 +20,7 @@ from distrain.data.loading.fetching import Fetcher, FetcherByEpoch, Steps
 from distrain.data.loading.forks import connections, holds_any, holds_threads
 from distrain.data.loading.functions import bind, build
 from distrain.data.loading.loaders import load
-from distrain.data.sampling.orders import Order, Recipe
+from distrain.data.sampling.orders import Order, OrderSpec
 from distrain.errors import InputError, suggest
 from distrain.schedule.plan import MicroBatch
 
@@ -31,7 +31,7 @@ Job = tuple[MicroBatch, list[int]]
 
 
 def comes_from(package: str, built: object) -> bool:
-    """Tells a library's objects without importing the library."""
+    """Whether it is one of a library's objects. The library is not imported."""
     return any(f"{kind.__module__}.".startswith(f"{package}.") for kind in type(built).__mro__)
 
 
@@ -58,9 +58,9 @@ def check_dataset(built: Any, key: str, use: Use) -> Any:
     return built
 
 
-def measure_dataset(dataset: Any, name: str, recipe: Recipe) -> np.ndarray:
+def measure_dataset(dataset: Any, name: str, spec: OrderSpec) -> np.ndarray:
     """One number for each row, from an attribute or a Hugging Face column: the value itself, or else its length."""
-    key = "data.weights" if name == recipe.weights else "data.group_by_length"
+    key = "data.weights" if name == spec.weights else "data.group_by_length"
     if comes_from("datasets", dataset) and name in dataset.column_names:
         values = dataset.with_format(None)[name][:]
     elif hasattr(dataset, name):
@@ -69,7 +69,7 @@ def measure_dataset(dataset: Any, name: str, recipe: Recipe) -> np.ndarray:
         known = getattr(dataset, "column_names", None) or [known for known in dir(dataset) if known[0] != "_"]
         raise InputError(f"{key}: the data set has no attribute called {name}; {suggest(name, known)}")
     try:
-        if name != recipe.weights and len(values) and isinstance(values[0], list | tuple | str | bytes):
+        if name != spec.weights and len(values) and isinstance(values[0], list | tuple | str | bytes):
             values = [len(value) for value in values]
         numbers = np.asarray(values, dtype=np.float64)
     except (TypeError, ValueError, KeyError):
@@ -97,13 +97,13 @@ def outline(dataset: Any) -> Outline:
 
 
 def _is_exact(kind: pa.DataType) -> bool:
-    """Computed floats differ from machine to machine, and an image's struct holds a path into some cache."""
+    """Whether a column is the same on every machine. Computed floats are not, nor is an image's path into a cache."""
     if is_list(kind):
         return _is_exact(kind.value_type)
     return bool(pa.types.is_integer(kind) or kind in (pa.bool_(), pa.string(), pa.large_string()))
 
 
-class Built:
+class LazyDataset:
     """A Dataset that is built on first use. One that holds a socket, a pipe or threads is built again in a fork."""
 
     def __init__(self, key: str, use: Use, seed: int, known: Outline | None = None) -> None:
@@ -123,11 +123,11 @@ class Built:
     @property
     def dataset(self) -> Any:
         if not self.usable:
-            self._keep(check_dataset(self.build(), self.key, self.use))
+            self._check_length(check_dataset(self.build(), self.key, self.use))
         return self._dataset
 
     def build(self) -> Any:
-        """Whatever it gives, unchecked."""
+        """Build it, and return whatever the user's code gives, unchecked."""
         before, threads = connections(), set(threading.enumerate())
         self._dataset = build(self.use, self._seed, self.key)
         self.has_threads = not threads.issuperset(threading.enumerate()) and holds_threads(self._dataset)
@@ -138,31 +138,31 @@ class Built:
     def forget(self) -> None:
         self._dataset = None
 
-    def _keep(self, built: Any) -> None:
+    def _check_length(self, built: Any) -> None:
         self._known = self._known or outline(built)
         if (rows := self._known.rows) != len(built):
             raise InputError(f"{self.key}: {self.use.name} gave {rows} rows at first, and now {len(built)}")
 
 
-def fetcher_of(built: Built, data: Data, seed: int, training: bool) -> Fetcher:
-    dataset, plain = built.dataset, False
+def fetcher_of(lazy: LazyDataset, data: Data, seed: int, training: bool) -> Fetcher:
+    dataset, plain = lazy.dataset, False
     if comes_from("datasets", dataset):
         plain = dataset.format["type"] != "custom"
         if data.columns and plain:
-            require_columns(data.columns, dataset.column_names, built.key)
+            require_columns(data.columns, dataset.column_names, lazy.key)
             dataset = dataset.select_columns(data.columns)
         if dataset.format["type"] is None and data.collate is None:
             dataset = dataset.with_format("torch")  # default_collate would transpose plain lists
     steps: Steps = [] if data.collate else [("default_collate", _stack)]
     steps += [(use.name, bind(use, seed, training)) for use in (data.collate, data.transform) if use]
-    return Fetcher(built.key, dataset, steps, seed, plain)
+    return Fetcher(lazy.key, dataset, steps, seed, plain)
 
 
 class DatasetSource:
-    def __init__(self, built: Built, recipe: Recipe, data: Data, training: bool, pin: bool) -> None:
-        self.rows, self.fingerprint = recipe.selection.rows, recipe.fingerprint(*built.outline.digests)
-        self._order = Order(recipe, lambda name: measure_dataset(built.dataset, name, recipe))
-        self._loading = _Loading(built, recipe, data, training, pin)
+    def __init__(self, lazy: LazyDataset, spec: OrderSpec, data: Data, training: bool, pin: bool) -> None:
+        self.rows, self.fingerprint = spec.selection.rows, spec.fingerprint(*lazy.outline.digests)
+        self._order = Order(spec, lambda name: measure_dataset(lazy.dataset, name, spec))
+        self._loading = _Loading(lazy, spec, data, training, pin)
         self._fetchers = FetcherByEpoch[Job](self._loading.build, data.loaders)
 
     def row_ids(self, epoch: int, start: int, stop: int) -> list[int]:
@@ -177,17 +177,17 @@ class DatasetSource:
 class _Loading:
     """What loader processes need of a source. It is apart so that the source is in no cycle, and goes at once."""
 
-    def __init__(self, built: Built, recipe: Recipe, data: Data, training: bool, pin: bool) -> None:
-        self._built, self._recipe, self._data, self._training, self._pin = built, recipe, data, training, pin
+    def __init__(self, lazy: LazyDataset, spec: OrderSpec, data: Data, training: bool, pin: bool) -> None:
+        self._lazy, self._spec, self._data, self._training, self._pin = lazy, spec, data, training, pin
         self._used, self._rebuilt = False, dict[int, Fetcher]()
         self._weights: np.ndarray | None = None
         self._epoch = 0
 
     def build(self) -> Fetcher:
         if self._used:
-            self._built.forget()
+            self._lazy.forget()
         self._used = True
-        fetcher = fetcher_of(self._built, self._data, self._recipe.seed, self._training)
+        fetcher = fetcher_of(self._lazy, self._data, self._spec.seed, self._training)
         self._weights = self._measure_weights() if fetcher.epochs else None
         self._epoch = -1
         return fetcher
@@ -197,18 +197,18 @@ class _Loading:
             self._epoch = fetcher.epochs.epoch
             if (self._weights != self._measure_weights()).any():
                 raise InputError(
-                    f"data.weights: set_epoch({self._epoch}) changed {self._recipe.weights}, but every epoch is drawn "
+                    f"data.weights: set_epoch({self._epoch}) changed {self._spec.weights}, but every epoch is drawn "
                     "with the same weights. Keep them, and let set_epoch choose what each index stands for"
                 )
         return load(partial(self._fetch, fetcher), jobs, self._data.loaders, self._pin)
 
     def _measure_weights(self) -> np.ndarray | None:
-        name = self._recipe.weights
-        return measure_dataset(self._built.dataset, name, self._recipe).copy() if name else None
+        name = self._spec.weights
+        return measure_dataset(self._lazy.dataset, name, self._spec).copy() if name else None
 
     def _fetch(self, fetcher: Fetcher, job: Job) -> Any:
         part, ids = job
-        if not self._built.usable:
+        if not self._lazy.usable:
             self._rebuilt[os.getpid()] = self.build()
             self._rebuilt[os.getpid()].advance(part.epoch)
         fetcher = self._rebuilt.get(os.getpid(), fetcher)

@@ -21,8 +21,8 @@ def _real(mark: str, gaps: str) -> str:
     return f"(?:(?:{_whole(gaps)}(?:[{mark}][0-9]*)?|[{mark}][0-9]+)(?:e[-+]?[0-9]+)?|inf|infinity|nan)"
 
 
-# A reading is a decimal mark, or "" where none matters, and a type.
-_READINGS = {
+# A number format is a decimal mark, or "" where none matters, and a type.
+_PATTERNS = {
     ("", "int64"): _SIGN + _whole(_GAPS),
     (".", "int64"): _SIGN + _whole(_GAPS + ","),
     (",", "int64"): _SIGN + _whole(_GAPS + "."),
@@ -31,7 +31,7 @@ _READINGS = {
     (",", "float32"): _SIGN + _real(",", _GAPS + "."),
     ("", "bool"): "true|false",
 }
-_NUMBER = f"{_READINGS['.', 'float32']}|{_READINGS[',', 'float32']}"
+_NUMBER = f"{_PATTERNS['.', 'float32']}|{_PATTERNS[',', 'float32']}"
 _MISSING = r"|na|n/a|#n/a|<na>|null|none|nil|-|\?|\\n"
 NumberFormat = tuple[str, str]
 TEXT: NumberFormat = ("", "large_string")
@@ -49,10 +49,10 @@ def _match(cells: pa.Array, pattern: str) -> pa.Array:
     return pc.match_substring_regex(cells, f"^(?:{pattern})$", ignore_case=True)
 
 
-def _parsed(cells: pa.Array, reading: NumberFormat) -> pa.Array | None:
+def _parsed(cells: pa.Array, number_format: NumberFormat) -> pa.Array | None:
     """Numbers as programs write them, which Arrow parses many times faster than a pattern can be matched."""
     # Floats go by way of float64, so that a text file and a Parquet file of the same numbers round alike.
-    kind = {("", "int64"): pa.int64(), (".", "float32"): pa.float64()}.get(reading)
+    kind = {("", "int64"): pa.int64(), (".", "float32"): pa.float64()}.get(number_format)
     try:
         return None if kind is None else cells.cast(kind)
     except pa.ArrowInvalid:
@@ -64,7 +64,7 @@ class Evidence:
     """What one column's cells have shown so far. Rows count from 0."""
 
     name: str
-    possible: list[NumberFormat] = field(default_factory=lambda: list(_READINGS))
+    possible: list[NumberFormat] = field(default_factory=lambda: list(_PATTERNS))
     rows: int = 0
     empty: int = 0
     first_empty: int | None = None
@@ -89,23 +89,25 @@ class Evidence:
         self.rows, self.empty = self.rows + len(cells), self.empty + cells.null_count
 
     def _narrow(self, cells: pa.Array) -> None:
-        held: list[NumberFormat] = []
+        matching: list[NumberFormat] = []
         first = [cell for cell in cells[:4].to_pylist() if cell is not None]
-        for reading in self.possible:
-            (mark, kind), pattern = reading, _READINGS[reading]
+        for number_format in self.possible:
+            (mark, kind), pattern = number_format, _PATTERNS[number_format]
             # An integer is a float too, and a number with no mark suits either mark: those need no second look.
-            implied = kind != "bool" and any(m in ("", mark) and k in ("int64", kind) for m, k in held)
+            implied = kind != "bool" and any(m in ("", mark) and k in ("int64", kind) for m, k in matching)
             likely = implied or all(re.fullmatch(pattern, cell, re.IGNORECASE) for cell in first)
-            if implied or (likely and (_parsed(cells, reading) is not None or not _match(cells, pattern).false_count)):
-                held.append(reading)
-        self.possible = held
+            if implied or (
+                likely and (_parsed(cells, number_format) is not None or not _match(cells, pattern).false_count)
+            ):
+                matching.append(number_format)
+        self.possible = matching
 
     @property
     def marks(self) -> set[str]:
         """The decimal marks under which every cell is a number."""
         return {mark for mark, _ in self.possible if mark}
 
-    def reading(self, file: object, mark: str | None, strict: bool, usual: str | None) -> NumberFormat:
+    def number_format(self, file: object, mark: str | None, strict: bool, usual: str | None) -> NumberFormat:
         """`mark` is the file's decimal mark if known, and `strict` if it was set; `usual` is its likely one."""
         if self.first_empty is not None:
             refuse_null(file, self.name, self.first_empty)
@@ -123,7 +125,7 @@ class Evidence:
                 )
             return TEXT
         if not self.possible[0][0] or any(not own for own, _ in self.possible):
-            return next(reading for reading in self.possible if not reading[0])
+            return next(number_format for number_format in self.possible if not number_format[0])
         if strict and mark not in self.marks:
             raise InputError(f"{file}: column {self.name} has a decimal mark that is not data.csv.decimal ({mark})")
         if len(self.marks) == 1:
@@ -134,17 +136,17 @@ class Evidence:
                 f"{file}: column {self.name} has {self.marked!r}, whose mark may stand before decimals or between "
                 'thousands; set data.csv.decimal to "." or ","'
             )
-        return next(reading for reading in self.possible if reading[0] == mark)
+        return next(number_format for number_format in self.possible if number_format[0] == mark)
 
 
-def convert(cells: pa.Array, reading: NumberFormat, file: object, name: str) -> pa.Array:
-    mark, kind = reading
-    if reading == TEXT:
+def convert(cells: pa.Array, number_format: NumberFormat, file: object, name: str) -> pa.Array:
+    mark, kind = number_format
+    if number_format == TEXT:
         return cells.fill_null("")
     cells = pc.utf8_trim_whitespace(cells)
     if kind == "bool":
         return pc.equal(pc.utf8_lower(cells), "true")
-    if (parsed := _parsed(cells, reading)) is not None:
+    if (parsed := _parsed(cells, number_format)) is not None:
         return parsed
     gaps = _GAPS + {".": ",", ",": ".", "": ""}[mark]
     cells = pc.replace_substring_regex(cells, f"^[+]|[{gaps}]", "")

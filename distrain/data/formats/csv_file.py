@@ -38,22 +38,22 @@ class CsvFile:
     @property
     def schema(self) -> pa.Schema | None:
         """None if it has no rows."""
-        return None if self._readings is None else pa.schema(self._fields)
+        return None if self._formats is None else pa.schema(self._fields)
 
     def batches(self) -> Iterator[pa.RecordBatch]:
         for cells in self._cells():
             arrays = {
-                name: convert(cells.column(index), reading, self._file, name)
-                for index, (name, reading) in (self._readings or {}).items()
+                name: convert(cells.column(index), number_format, self._file, name)
+                for index, (name, number_format) in (self._formats or {}).items()
             }
             yield pa.record_batch(arrays or {"": pa.nulls(len(cells))})
 
     @property
     def _fields(self) -> list[pa.Field]:
-        return [pa.field(name, kind) for name, (_, kind) in (self._readings or {}).values()]
+        return [pa.field(name, kind) for name, (_, kind) in (self._formats or {}).values()]
 
     @cached_property
-    def _readings(self) -> dict[int, tuple[str, NumberFormat]] | None:
+    def _formats(self) -> dict[int, tuple[str, NumberFormat]] | None:
         seen, rows = {index: Evidence(name) for index, name in self._wanted.items()}, 0
         for cells in self._cells():
             rows += len(cells)
@@ -65,13 +65,16 @@ class CsvFile:
         shown = {next(iter(evidence.marks)) for evidence in seen.values() if len(evidence.marks) == 1}
         mark = self._options.decimal or (shown.pop() if len(shown) == 1 else None)
         usual = None if self._layout.separator == ";" else "."
-        readings = {}
+        formats = {}
         for index, evidence in seen.items():
             if evidence.name in self._options.text:
-                readings[index] = evidence.name, TEXT
+                formats[index] = evidence.name, TEXT
             elif self._layout.names[index] or evidence.empty < rows:  # else only a separator at the end of each line
-                readings[index] = evidence.name, evidence.reading(self._file, mark, bool(self._options.decimal), usual)
-        return readings
+                formats[index] = (
+                    evidence.name,
+                    evidence.number_format(self._file, mark, bool(self._options.decimal), usual),
+                )
+        return formats
 
     @cached_property
     def _layout(self) -> Layout | None:

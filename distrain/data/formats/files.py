@@ -52,7 +52,7 @@ class File:
         return posixpath.splitext(posixpath.splitext(name)[0] if self.codec else name)[1]
 
     @property
-    def ending(self) -> str:
+    def full_suffix(self) -> str:
         """The suffix as it is written, with that of any compression."""
         rest, last = posixpath.splitext(self.name)
         return posixpath.splitext(rest)[1] + last if self.codec else last
@@ -95,7 +95,7 @@ def find_files(path: str) -> tuple[Format, list[File]]:
     samples = {kind: file for file, kind in kinds.items()}
     if len(samples) > 1:
         first, second, *_ = samples.values()
-        glob = top / f"**/*{first.ending}"
+        glob = top / f"**/*{first.full_suffix}"
         raise InputError(f"{path} mixes formats, as in {first.name} and {second.name}; pick one with a glob: {glob}")
     _refuse_strays([file for file in files if file not in kinds], list(kinds), top)
     return next(iter(samples)), sorted(kinds, key=_natural)
@@ -116,7 +116,7 @@ def _refuse_strays(others: list[File], parts: list[File], top: Location) -> None
             )
         lines = file.suffix == ".json" and _FORMATS.get(first.suffix) == "json" and _has_json_lines(file)
         if file.stem not in stems and (lines or file.suffix in _UNREAD or _series(file) in series):
-            glob = f", or pick the others with a glob: {top / f'**/*{first.ending}'}" if first.ending else ""
+            glob = f", or pick the others with a glob: {top / f'**/*{first.full_suffix}'}" if first.full_suffix else ""
             raise InputError(
                 f"{file} may hold rows, but is not stored like {first.name}; store them alike, or move it{glob}"
             )

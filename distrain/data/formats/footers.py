@@ -107,7 +107,7 @@ def _survey_file(file: File, columns: Sequence[str] | None, keys: dict[str, pa.S
     )
 
 
-def leaves(reader: pq.ParquetFile, schema: pa.Schema) -> list[tuple[int, str, pa.DataType]]:
+def leaf_columns(reader: pq.ParquetFile, schema: pa.Schema) -> list[tuple[int, str, pa.DataType]]:
     """The stored columns behind `schema`: the number, dotted name and plain type of each."""
     wanted = {path: kind for field in schema for path, kind in _paths((field.name,), field.type)}
     stored = [path for field in reader.schema_arrow for path, _ in _paths((field.name,), field.type)]
@@ -131,7 +131,7 @@ def _paths(path: tuple[str, ...], kind: pa.DataType) -> Iterator[tuple[tuple[str
 def _measure(
     reader: pq.ParquetFile, schema: pa.Schema, keys: dict[str, pa.Scalar], file: File
 ) -> Iterator[tuple[int, int, int]]:
-    footer, wanted = reader.metadata, leaves(reader, schema)
+    footer, wanted = reader.metadata, leaf_columns(reader, schema)
     filled = [number for number in range(footer.num_row_groups) if footer.row_group(number).num_rows]
     depths = {index: footer.schema.column(index).max_repetition_level for index, _, _ in wanted}
     widths = {index: _width(reader, filled, index, kind) for index, _, kind in wanted}

@@ -12,7 +12,7 @@ from distrain.data.arrow.budget import Budget
 from distrain.data.arrow.columns import conform
 from distrain.data.arrow.table import Table
 from distrain.data.formats.files import File
-from distrain.data.formats.footers import TAIL, leaves, parsed_size, read_schema
+from distrain.data.formats.footers import TAIL, leaf_columns, parsed_size, read_schema
 from distrain.data.formats.partitions import partition_values
 from distrain.data.retries import retrying
 from distrain.errors import InputError
@@ -37,7 +37,7 @@ class ParquetTable(Table):
 
         def fetch() -> pa.Table:
             with self._open(index, pre_buffer=self.remote) as (reader, wanted):
-                wanted = wanted if column is None else [number for number, _, _ in leaves(reader, schema)]
+                wanted = wanted if column is None else [number for number, _, _ in leaf_columns(reader, schema)]
                 return reader.reader.read_row_groups([int(self._groups[block])], wanted, use_threads=False)
 
         pieces = list(self._conformed(retrying(self._files[index], fetch).to_batches(), block, schema))
@@ -101,7 +101,7 @@ class ParquetTable(Table):
             source = pa.BufferReader(stream.read_buffer()) if footer is None and file.size <= 2 * TAIL else stream
             reader = pq.ParquetFile(source, metadata=footer, page_checksum_verification=True, **options)
             if wanted is None:
-                wanted = [number for number, _, _ in leaves(reader, self.schema)]
+                wanted = [number for number, _, _ in leaf_columns(reader, self.schema)]
                 if (size := parsed_size(reader.metadata)) <= self._room and index not in self._footers:
                     self._footers[index], self._room = (reader.metadata, wanted), self._room - size
             yield reader, wanted

@@ -21,7 +21,7 @@ from distrain.data.loading.leaves import leaves
 from distrain.data.loading.stamps import is_stamp
 
 _WHOLE, _SAMPLED = 10_000, 2_000  # a Dataset of up to the first has all its rows read, and a larger one the second
-_LARGEST_GROUP = 256
+_MAX_GROUP_ROWS = 256
 _SUMS = 16  # fields share these, so that rows with thousands of fields do not make a sketch large
 _ROUNDING = 1e-4  # as a share of a field's typical value
 _HALF_ROUNDING = 1e-2
@@ -30,23 +30,23 @@ _FOLDERS = re.compile(r"^(?:/|\w+://)[^\n]*/|(?<![\w/])/(?:[^\s/]+/)+")
 
 
 def spread(rows: int) -> list[int]:
-    """The first row, the last, and then steps of the golden section."""
+    """Row ids spread through the data: the first, the last, and then steps of the golden section."""
     stride = next(step for step in itertools.count(max(1, round(rows * 0.618034))) if math.gcd(step, rows) == 1)
     ids = dict.fromkeys([0, rows - 1, *(step * stride % rows for step in range(rows if rows <= _WHOLE else _SAMPLED))])
     return list(ids)
 
 
 def _groups(rows: int) -> Iterator[list[int]]:
-    """They begin small, as slow rows leave time for only a few."""
+    """The spread ids in groups, which begin small, as slow rows leave time for only a few."""
     ids, done = spread(rows), 0
     while done < len(ids):
-        size = min(max(1, done // 8), _LARGEST_GROUP)
+        size = min(max(1, done // 8), _MAX_GROUP_ROWS)
         yield ids[done : done + size]
         done += size
 
 
 def sketch(rows: int, read: Callable[[int], Any], out_of_time: Callable[[], bool]) -> dict[str, Any]:
-    """Plain values. `scales` has, for each sum, how far rounding may move one of its floats."""
+    """The rows' sketch, as JSON values. `scales` has, for each sum, how far rounding may move one of its floats."""
     groups, squares, counts = list[Any](), np.zeros(_SUMS), np.zeros(_SUMS)
     ignored: set[str] = set()
     for ids in _groups(rows):
@@ -62,7 +62,7 @@ def sketch(rows: int, read: Callable[[int], Any], out_of_time: Callable[[], bool
 
 
 class _Group:
-    """`ignored` are the names of the fields that are stamps in the Dataset's first row."""
+    """The digest and the sums of some rows. `ignored` names the fields that are stamps in the first row."""
 
     def __init__(self, ignored: set[str]) -> None:
         self._digest, self._ignored = hashlib.sha256(), ignored
@@ -111,7 +111,7 @@ class _Group:
 
 @functools.cache
 def _weight_table() -> np.ndarray:
-    """Of either sign and never near 0. RandomState draws the same numbers in every release of NumPy."""
+    """Weights of either sign and never near 0. RandomState draws the same numbers in every release of NumPy."""
     draws = np.random.RandomState(0).uniform(-1, 1, 65_537)
     return draws + np.copysign(0.5, draws)
 

@@ -21,7 +21,7 @@ Shapes = list[tuple[int, ...]]
 
 _PLENTY = 64  # rows that are too short to fill a packed block would fill one if there were this many
 _SEARCH_SECONDS = 5
-_DEEPEST = 4
+_MAX_DEPTH = 4
 
 
 class RowList:
@@ -37,7 +37,7 @@ class RowList:
         return [place for place, row in enumerate(self.rows) if row is not None]
 
     def given(self) -> Any:
-        """A collate may pop a row's fields. It gets the Dataset's own tensors, as copying them would be slow."""
+        """Shallow copies, as a collate may pop a row's fields. Copying the Dataset's tensors would be slow."""
         return [copy.copy(row) if type(row) in (dict, list) else row for row in self.rows]
 
     def copied(self, places: Iterable[int]) -> Any:
@@ -85,42 +85,42 @@ class Undecided(Exception):
 
 
 class BatchMaker:
-    """`steps` are the functions that are applied in turn, by name."""
+    """Makes batches by applying `steps`, which are named functions, in turn."""
 
     def __init__(self, key: str, steps: list[tuple[str, Callable[[Any], Any]]]) -> None:
         self._key, self._steps, self._last, self._has_rows = key, steps, "", False
-        self._sound: Rows | None = None  # the latest rows that gave a batch
+        self._good_rows: Rows | None = None  # the latest rows that gave a batch
 
     def make(self, rows: Rows, reseed: Callable[[], None], others: Others) -> Any:
         """The batch, or a `ShortBatch`. `others` gives more of the data."""
         self._reseed, present = reseed, rows.present()
-        outcome = self._outcome(rows.given())
-        only_present = _is_nothing(outcome) and 0 < len(present) < len(rows)
+        result = self._apply_steps(rows.given())
+        only_present = _is_nothing(result) and 0 < len(present) < len(rows)
         if only_present:  # it cannot cope with None, or gives up the other rows too
-            outcome = self._outcome(rows.copied(present))
-        if not _is_nothing(outcome):
-            self._sound = rows
-            kept = self._count(rows, present, outcome, only_present)
-            return outcome if kept == len(rows) else ShortBatch(outcome, kept)
+            result = self._apply_steps(rows.copied(present))
+        if not _is_nothing(result):
+            self._good_rows = rows
+            kept = self._count(rows, present, result, only_present)
+            return result if kept == len(rows) else ShortBatch(result, kept)
         name = self._last
         if not present:
             self._require_some_row(others)
-        if not present or self._drops_all(rows, present, outcome, others):
+        if not present or self._drops_all(rows, present, result, others):
             return ShortBatch(None, 0)
-        if isinstance(outcome, Exception):
-            raise outcome
-        if outcome is None:
+        if isinstance(result, Exception):
+            raise result
+        if result is None:
             raise InputError(f"data: {name} returned None; it must return the batch, even if it changed it in place")
-        return outcome
+        return result
 
     def _require_some_row(self, others: Others) -> None:
-        if self._sound is None and not self._has_rows:
+        if self._good_rows is None and not self._has_rows:
             self._has_rows = any(rows.present() for rows in _for_a_while(others))
             if not self._has_rows:
                 raise InputError(f"{self._key}: every row that was tried is None; __getitem__ must return the row")
 
-    def _outcome(self, given: Any) -> Any:
-        """What they return or raise."""
+    def _apply_steps(self, given: Any) -> Any:
+        """What the steps return or raise."""
         self._reseed()
         for name, function in self._steps:
             self._last = name
@@ -133,9 +133,9 @@ class BatchMaker:
         return given
 
     def _shapes(self, rows: Rows, places: Iterable[int]) -> Shapes | None:
-        """Of the batch that some of the rows give, if they give one."""
-        outcome = self._outcome(rows.copied(places))
-        return None if _is_nothing(outcome) else list(_shapes(outcome, rows.width()))
+        """The shapes of the batch that some of the rows give, if they give one."""
+        result = self._apply_steps(rows.copied(places))
+        return None if _is_nothing(result) else list(_shapes(result, rows.width()))
 
     def _count(self, rows: Rows, present: list[int], batch: Any, only_present: bool) -> int:
         shapes = list(_shapes(batch, rows.width()))
@@ -161,37 +161,39 @@ class BatchMaker:
 
     def _survivors(self, rows: Rows, present: list[int], shapes: Shapes) -> int | None:
         """How many give a batch when they are alone, if they account for this one, and the others for nothing."""
-        most = max((size for shape in shapes for size in shape[:2] if size < len(present)), default=0)
+        max_kept = max((size for shape in shapes for size in shape[:2] if size < len(present)), default=0)
         if _has_gap(rows):
-            most = len(present) - 1
+            max_kept = len(present) - 1
+        if not max_kept:
+            return None
         kept, lost = list[int](), list[int]()
-        for place in present if most else ():
+        for place in present:
             (lost if self._shapes(rows, [place]) is None else kept).append(place)
-            if len(kept) > most:
+            if len(kept) > max_kept:
                 return None
         if not kept or self._shapes(rows, _plenty(lost)) is not None:
             return None
         return len(kept) if _alike(self._shapes(rows, kept), shapes, len(kept)) else None
 
-    def _drops_all(self, rows: Rows, present: list[int], outcome: Any, others: Others) -> bool:
+    def _drops_all(self, rows: Rows, present: list[int], result: Any, others: Others) -> bool:
         """Whether they are too few to fill a block, or add nothing to rows that do give a batch. If not, it is a bug.
 
         The answer must not depend on which those other rows are, as that differs between workers.
         """
-        has_raised = isinstance(outcome, Exception)
+        has_raised = isinstance(result, Exception)
         if not has_raised and self._shapes(rows, _plenty(present)) is not None:
             return True
-        if self._sound is None:
+        if self._good_rows is None:
             giving = (each for each in _for_a_while(others) if self._shapes(each, each.present()) is not None)
-            self._sound = next(giving, None)
-        if self._sound is None:
+            self._good_rows = next(giving, None)
+        if self._good_rows is None:
             return False
-        if outcome is not None and not has_raised:  # an empty batch
+        if result is not None and not has_raised:  # an empty batch
             return True
-        both, sound = self._sound.followed_by(rows), self._sound.present()
-        together = self._shapes(both, [*sound, *(len(self._sound) + place for place in _plenty(present))])
-        alone = self._shapes(both, sound)
-        return alone is not None and _alike(together, alone, len(sound))
+        both, good = self._good_rows.followed_by(rows), self._good_rows.present()
+        together = self._shapes(both, [*good, *(len(self._good_rows) + place for place in _plenty(present))])
+        alone = self._shapes(both, good)
+        return alone is not None and _alike(together, alone, len(good))
 
 
 def _plenty(places: list[int]) -> list[int]:
@@ -209,8 +211,8 @@ def _for_a_while(others: Others) -> Iterator[Rows]:
 
 
 def _shapes(batch: Any, width: int | None = None, depth: int = 0) -> Iterator[tuple[int, ...]]:
-    """Of its arrays, and the lengths of its lists. A list of `width` items at the top holds the fields of tuples."""
-    if type(batch) in ATOMS or depth > _DEEPEST:
+    """Its arrays' shapes and its lists' lengths. A list of `width` items at the top holds the fields of tuples."""
+    if type(batch) in ATOMS or depth > _MAX_DEPTH:
         return
     if isinstance(batch, torch.Tensor | np.ndarray):
         if batch.ndim:
@@ -233,20 +235,20 @@ def _leading(shapes: Shapes) -> int | None:
 
 
 def _alike(found: Shapes | None, expected: Shapes, rows: int) -> bool:
-    """Padding may differ, if it was done before the rows were dropped."""
+    """Whether two batches have the same rows. Padding may differ, if it was done before rows were dropped."""
     if found is None:
         return False
     size = _leading(found)
     return found == expected or (size is not None and size <= rows and size == _leading(expected))
 
 
-def _is_nothing(outcome: Any) -> bool:
-    if outcome is None or isinstance(outcome, Exception):
+def _is_nothing(result: Any) -> bool:
+    if result is None or isinstance(result, Exception):
         return True
-    if isinstance(outcome, torch.Tensor | np.ndarray):
-        return bool(outcome.ndim) and not len(outcome)
-    if isinstance(outcome, Mapping | list | tuple):
-        return all(map(_is_nothing, outcome.values() if isinstance(outcome, Mapping) else outcome))
+    if isinstance(result, torch.Tensor | np.ndarray):
+        return bool(result.ndim) and not len(result)
+    if isinstance(result, Mapping | list | tuple):
+        return all(map(_is_nothing, result.values() if isinstance(result, Mapping) else result))
     return False
 
 
@@ -257,7 +259,7 @@ def _has_gap(rows: Rows) -> bool:
 
 
 def _copied(item: Any) -> Any:
-    """Unlike deepcopy, it does not copy all that a tensor is a slice of."""
+    """A copy of a row. Unlike deepcopy, it does not copy all that a tensor is a slice of."""
     kind = type(item)
     if isinstance(item, torch.Tensor):
         return item.clone()

@@ -8,17 +8,17 @@ from functools import partial
 from typing import Any
 
 from distrain.data.loading.functions import building
-from distrain.data.loading.generators import Generators, seed_all, settled
+from distrain.data.loading.generators import Generators, run_seeded, seed_all
 from distrain.data.loading.variables import ATOMS, UNSET, Identity, Variable, name_of, variables
 from distrain.errors import InputError
 from distrain.objects import attributes
 from distrain.seeding import Purpose, derive
 
-_live: "weakref.WeakSet[Epochs]" = weakref.WeakSet()
+_live: "weakref.WeakSet[EpochSetter]" = weakref.WeakSet()
 
 
-class Epochs:
-    """As in a plain loop, each epoch is announced once and in order, since `set_epoch` may build on its last call.
+class EpochSetter:
+    """Calls `set_epoch` once for each epoch and in order, as a plain loop does, since it may build on its last call.
 
     So a resumed run goes through the earlier epochs first, and going back takes objects that were built anew.
     """
@@ -38,23 +38,23 @@ class Epochs:
         return bool(self._targets)
 
     def advance(self, epoch: int) -> bool:
-        """Says whether anything was called."""
+        """Go on to `epoch`, and return whether anything was called."""
         if not self._targets or (epoch == self.epoch and not self._overwritten):
             return False
         before = {each.identity: each.value for each in self._variables()} if len(_live) > 1 else None
         for each in range(min(self.epoch + 1, epoch), epoch + 1):
-            self._announce(each)
+            self._set_epoch(each)
         self.epoch, self._overwritten = epoch, False
         if before is not None:
-            self._warn_others(before)
+            self._invalidate_others(before)
         return True
 
     def _variables(self) -> list[Variable]:
         seen: dict[int, Any] = {}
         return [each for root in self._roots for each in variables(root, name_of(root), seen)]
 
-    def _warn_others(self, before: dict[Identity, Any]) -> None:
-        """Training and validation may share an object, such as a transform, and are at different epochs."""
+    def _invalidate_others(self, before: dict[Identity, Any]) -> None:
+        """Make other setters call again: training and validation may share an object, and are at different epochs."""
         written = {
             id(each.owner)
             for each in self._variables()
@@ -63,10 +63,10 @@ class Epochs:
         for other in list(_live):
             other._overwritten |= other is not self and not written.isdisjoint(other._owners)
 
-    def _announce(self, epoch: int) -> None:
+    def _set_epoch(self, epoch: int) -> None:
         generators = Generators(self._roots)
         with building(self._seed):
-            settled(partial(self._call_each, epoch, generators), [generators], repeat=False)
+            run_seeded(partial(self._call_each, epoch, generators), [generators], repeat=False)
         for dataset, length in self._lengths:
             if len(dataset) != length:
                 raise InputError(
@@ -76,13 +76,13 @@ class Epochs:
                 )
 
     def _call_each(self, epoch: int, generators: Generators) -> None:
-        """Outermost first, leaving out those to which a wrapper has passed the call on."""
+        """Call each target, outermost first, leaving out those to which a wrapper has passed the call on."""
         seed_all(derive(self._seed, Purpose.EPOCH, epoch), generators)
         called: set[int] = set()
         spied = [each for each in self._targets[1:] if "set_epoch" not in (attributes(each) or {})]
         spied = [each for each in spied if attributes(each) is not None]
         for each in spied:
-            vars(each)["set_epoch"] = partial(_noting, called, id(each), each.set_epoch)
+            vars(each)["set_epoch"] = partial(_record_call, called, id(each), each.set_epoch)
         try:
             for each in self._targets:
                 if id(each) not in called:
@@ -94,7 +94,7 @@ class Epochs:
     def _call(self, target: Any, epoch: int) -> None:
         method = target.set_epoch
         try:
-            inspect.signature(method.args[2] if getattr(method, "func", None) is _noting else method).bind(epoch)
+            inspect.signature(method.args[2] if getattr(method, "func", None) is _record_call else method).bind(epoch)
         except TypeError:
             raise InputError(
                 f"{self._key}: {name_of(target)}.set_epoch needs more than the epoch; give its other parameters "
@@ -103,7 +103,7 @@ class Epochs:
         method(epoch)
 
 
-def _noting(called: set[int], identity: int, method: Callable[..., Any], *args: Any, **options: Any) -> Any:
+def _record_call(called: set[int], identity: int, method: Callable[..., Any], *args: Any, **options: Any) -> Any:
     called.add(identity)
     return method(*args, **options)
 

@@ -11,8 +11,8 @@ from typing import Any, Generic, TypeVar
 from torch.utils.data import ConcatDataset, Subset
 
 from distrain.data.loading.dropped import BatchMaker, Others, Rows
-from distrain.data.loading.epochs import Epochs
-from distrain.data.loading.generators import Generators, seed_all, seeded_entropy, settled
+from distrain.data.loading.epochs import EpochSetter
+from distrain.data.loading.generators import Generators, run_seeded, seed_all, seeded_entropy
 from distrain.schedule.plan import MicroBatch
 from distrain.seeding import Purpose, derive, seed_globals
 from distrain.torch_internals import as_loader_worker
@@ -31,7 +31,7 @@ class Fetcher:
         self.dataset, self.steps, self._seed, self._plain = dataset, steps, seed, plain
         self._functions, self._maker = [function for _, function in steps], BatchMaker(key, steps)
         self.roots = self._functions if dataset is None or plain else [dataset, *self._functions]
-        self.epochs = Epochs(key, self.roots, seed)
+        self.epochs = EpochSetter(key, self.roots, seed)
         self._generators: dict[int, Generators] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -39,7 +39,7 @@ class Fetcher:
         return Fetcher, self._arguments
 
     def advance(self, epoch: int) -> None:
-        """Validation, whose epoch is -1, stays at the first, so that its scores can be compared."""
+        """Go on to `epoch`. Validation, whose epoch is -1, stays at the first, so that its scores compare."""
         if self.epochs.advance(max(epoch, 0)):
             self._generators.clear()
 
@@ -58,27 +58,27 @@ class Fetcher:
                     rows.append(self.dataset[index])
             return rows
 
-        return settled(read, list(dict.fromkeys(reached)))
+        return run_seeded(read, list(dict.fromkeys(reached)))
 
     def batch(self, part: MicroBatch, rows: Rows, others: Others) -> Any:
         seed = derive(self._seed, Purpose.COLLATE, part.step, part.part)
         generators = self._generators_of(self._functions)
         make = partial(self._maker.make, rows, partial(seed_all, seed, generators), others)
         if not generators.asks_for_worker:  # default_collate asks too, to stack a loader's rows in shared memory
-            return settled(make, [generators])
+            return run_seeded(make, [generators])
         with _as_only_loader(self.dataset) as loader:
             loader.seed = seed >> 1
-            return settled(make, [generators])
+            return run_seeded(make, [generators])
 
     def _warmed_up(self, dataset: Any) -> Generators:
-        """What it draws once from its own generator, on first use, must not follow whichever row comes first."""
+        """A Dataset's generators after a seeded first use: what it draws only once must not follow the first row."""
         is_new = id(dataset) not in self._generators
         generators = self._generators_of(dataset)
         if is_new and generators and not self.epochs:  # set_epoch may ask for a new draw, which this would repeat
             seed = derive(self._seed, Purpose.BUILD)
             seed_globals(seed)
             with suppress(Exception), seeded_entropy(seed), _as_only_loader(self.dataset):  # training reports errors
-                settled(lambda: dataset[0], [generators], repeat=False)
+                run_seeded(lambda: dataset[0], [generators], repeat=False)
             generators.refresh()
         return generators
 
@@ -127,7 +127,7 @@ class FetcherByEpoch(Generic[Job]):
     def read(
         self, jobs: Iterable[Job], load: Callable[[Fetcher, Iterable[Job]], Generator[Any, None, None]]
     ) -> Generator[Any, None, None]:
-        """Loaders start anew after each `set_epoch`, as a DataLoader's do: it may write to memory that they share."""
+        """Each job's batch. Loaders start anew after each `set_epoch`, which may write to memory that they share."""
         fetcher = self._fetcher = self._fetcher or self._build()
         if not fetcher.epochs:
             yield from load(fetcher, jobs)

@@ -23,11 +23,11 @@ from distrain.errors import InputError
 T = TypeVar("T")
 
 _DESCRIPTORS = "/proc/self/fd"
-_PATIENCE = 10  # seconds; code that needs its parent's threads never ends in a fork
+_TIMEOUT_SECONDS = 10  # code that needs its parent's threads never ends in a fork
 
 
 def _descriptors() -> Iterator[tuple[int, os.stat_result]]:
-    """All but the standard streams. None are found where there is no /proc."""
+    """The open descriptors but the standard streams. None are found where there is no /proc."""
     for number in map(int, os.listdir(_DESCRIPTORS) if os.path.isdir(_DESCRIPTORS) else ()):
         with contextlib.suppress(OSError):  # the listing's own is closed by now
             status = os.fstat(number)
@@ -73,7 +73,7 @@ def reopen_files() -> None:
 
 
 def in_fork(work: Callable[[], T]) -> T | None:
-    """Its result, from a copy of this process, so that it leaves no trace here and prints nothing.
+    """The result of `work`, from a copy of this process, so that it leaves no trace here and prints nothing.
 
     An `InputError` is raised again. Any other failure gives None, as training reports that in its own place.
     """
@@ -108,7 +108,7 @@ def _answer(work: Callable[[], object], sending: int) -> NoReturn:
         signal.set_wakeup_fd(-1)
         for number in (signal.SIGALRM, signal.SIGINT, signal.SIGTERM):
             signal.signal(number, signal.SIG_DFL)
-        signal.alarm(_PATIENCE)
+        signal.alarm(_TIMEOUT_SECONDS)
         _isolate()
         try:
             with ray_held_back():

@@ -32,7 +32,7 @@ def building(seed: int) -> Iterator[None]:
 
 
 def build(use: Use, seed: int, key: str = "data.train") -> Any:
-    """The same each time and in each process, even if it draws from a generator among the user's globals.
+    """Build it, the same each time and in each process, even if it draws from a generator among the user's globals.
 
     For a validation set that generator is seeded, or a builder that makes both sets would make the same rows twice.
     """

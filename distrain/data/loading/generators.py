@@ -18,12 +18,12 @@ from distrain.data.loading.variables import (
     ATOMS,
     Identity,
     Variable,
-    held_by,
     is_users_class,
     name_of,
     names_in,
     namespace,
     variables,
+    variables_in,
 )
 from distrain.installed import is_users_file
 from distrain.seeding import OwnGenerators, Purpose, as_generator, derive, likeness, seed_globals
@@ -48,7 +48,7 @@ class Generators:
         self._sizes: dict[int, tuple[str, Any, int]] = {}  # of what may gain an attribute or its first item
         self.asks_for_worker = False
         name = name_of(root)
-        self._note([Variable(name, None, None, root), *variables(root, name, self._seen)])
+        self._register([Variable(name, None, None, root), *variables(root, name, self._seen)])
 
     def __bool__(self) -> bool:
         return bool(self._streams)
@@ -77,18 +77,18 @@ class Generators:
         found = [*fresh, *(inner for each in fresh for inner in variables(each.value, each.name, self._seen))]
         has_flag = any(type(each.value) in (bool, int) for each in fresh)  # as in `if not self.seeded`
         has_model = any(issubclass(type(each.value), nn.Module) for each in found)  # making one draws numbers
-        return self._note(found) or has_flag or has_model
+        return self._register(found) or has_flag or has_model
 
     def _gained(self, name: str, owner: Any, size: int) -> list[Variable]:
         added = list(namespace(owner))[size:]
-        gained = [each for each in held_by(owner, name) if not each.is_named or each.key in added]
+        gained = [each for each in variables_in(owner, name) if not each.is_named or each.key in added]
         is_cache = isinstance(owner, dict | list) and all(as_generator(each.value) is None for each in gained)
         if is_cache:
             return [each for each in gained if type(each.value) not in ATOMS]
         self._watch_size(name, owner)
         return gained
 
-    def _note(self, found: Iterable[Variable]) -> bool:
+    def _register(self, found: Iterable[Variable]) -> bool:
         alike: dict[bytes, list[Variable]] = {}
         for variable in found:
             if (generator := as_generator(variable.value)) is not None:
@@ -130,7 +130,7 @@ def _items(owner: Any) -> list[Any]:
     return owner if type(owner) is list else []
 
 
-def settled(work: Callable[[], T], reached: list[Generators], repeat: bool = True) -> T:
+def run_seeded(work: Callable[[], T], reached: list[Generators], repeat: bool = True) -> T:
     """The result of `work`, which seeds these generators as it goes. It leaves them as they were.
 
     If it made a generator, it drew from that one unseeded, and so is done once more.
@@ -147,7 +147,7 @@ def settled(work: Callable[[], T], reached: list[Generators], repeat: bool = Tru
 
 
 def seed_all(seed: int, generators: Generators) -> None:
-    """Only within `settled`."""
+    """Seed the global generators, the user's own and any new ones. Call it only within `run_seeded`."""
     seed_globals(seed)
     generators.seed(seed)
     _entropy.start(seed)

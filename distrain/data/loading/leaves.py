@@ -1,4 +1,7 @@
-"""Takes a row or a batch of any shape apart into arrays and bytes, so that two can be compared."""
+"""Takes a row or a batch of any shape apart into arrays and bytes, so that two can be compared.
+
+Unlike `trees.map_leaves`, it looks into any object. The names and the order of the leaves go into stored fingerprints.
+"""
 
 import contextlib
 import dataclasses
@@ -16,13 +19,13 @@ from distrain.objects import attributes
 
 Leaf = np.ndarray | bytes | str | None
 
-_DEEPEST = 8
+_MAX_DEPTH = 8
 _RECORD = 8  # a tuple of up to this many is a record, whose fields are judged one by one
 _PRINTED = (datetime.date, datetime.time, datetime.timedelta, decimal.Decimal, enum.Enum)
 
 
 def leaves(item: Any, name: str = "", depth: int = 0) -> Iterator[tuple[str, Leaf]]:
-    """Each with the name of its field, such as `['image']` or `[0].mask`. Arrays hold only numbers."""
+    """Each leaf, with the name of its field, such as `['image']` or `[0].mask`. Arrays hold only numbers."""
     if item is None or isinstance(item, str | bytes):
         yield name, item
     elif isinstance(item, os.PathLike):
@@ -33,7 +36,7 @@ def leaves(item: Any, name: str = "", depth: int = 0) -> Iterator[tuple[str, Lea
         yield name, str(item)
     elif (array := _array(item)) is not None and array.dtype.kind in "biufc":
         yield name, np.stack([array.real, array.imag]) if array.dtype.kind == "c" else array
-    elif depth < _DEEPEST:
+    elif depth < _MAX_DEPTH:
         for label, field in fields(item if array is None else array.tolist()):
             yield from leaves(field, name + label, depth + 1)
 

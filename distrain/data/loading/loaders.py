@@ -41,7 +41,7 @@ def _pinned(item: Any) -> Any:
 
 
 def _on_one_thread(work: Callable[[Any], Any], job: Any) -> Any:
-    """As in a loader process: on more threads, torch would add up a large tensor in another order."""
+    """Do the job on one thread, as a loader does: on more, torch would add up a large tensor in another order."""
     threads = torch.get_num_threads()
     if threads == 1:
         return work(job)

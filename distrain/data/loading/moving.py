@@ -34,7 +34,7 @@ def unshared(batch: Any, device: torch.device) -> Any:
 
 
 def _copy_beside_compute(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """On a stream of its own the copy overlaps the kernels that are queued already. Later ones wait for it."""
+    """Copy on a stream of its own, which overlaps the kernels that are queued already. Later ones wait for it."""
     compute, copies = torch.cuda.current_stream(device), _copy_stream(device)
     with torch.cuda.stream(copies):
         moved = tensor.to(device, non_blocking=True)

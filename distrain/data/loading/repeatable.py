@@ -28,7 +28,7 @@ from distrain.errors import InputError
 from distrain.schedule.plan import MicroBatch
 from distrain.torch_internals import write_count
 
-Result = list[tuple[str, Leaf, bool]] | None  # each field, and whether it is a stamp; None if it raised
+Fields = list[tuple[str, Leaf, bool]] | None  # each field, and whether it is a stamp; None if it raised
 
 _SECONDS = 0.2  # for the first reading of the samples; one is always read
 _SLOW = 0.6  # seconds beyond that
@@ -43,13 +43,13 @@ class Sample(NamedTuple):
     ids: list[int] | None = None
 
 
-class _Reading(NamedTuple):
-    rows: Result
-    batch: Result
+class _Outputs(NamedTuple):
+    rows: Fields
+    batch: Fields
 
 
 class _Past(NamedTuple):
-    readings: list[_Reading]
+    outputs: list[_Outputs]
     changed: list[str]  # the variables that reading changed
     counted: list[str]  # the counters that, once they are high, change the first sample
 
@@ -62,9 +62,9 @@ def _compare(key: str, fetcher: Fetcher, samples: list[Sample], before: int, epo
     past = in_fork(lambda: _after_a_past(fetcher, samples, before, epoch))
     if past is None:
         return
-    fresh = in_fork(lambda: _afresh(fetcher, samples[: len(past.readings)], epoch))
-    for kind in _Reading._fields:
-        for sample, one, other in zip(samples, past.readings, fresh or (), strict=False):
+    fresh = in_fork(lambda: _afresh(fetcher, samples[: len(past.outputs)], epoch))
+    for kind in _Outputs._fields:
+        for sample, one, other in zip(samples, past.outputs, fresh or (), strict=False):
             if (field := _difference(getattr(one, kind), getattr(other, kind))) is not None:
                 raise _refusal(key, fetcher, sample, kind, field, past.changed)
     if past.counted:
@@ -72,60 +72,63 @@ def _compare(key: str, fetcher: Fetcher, samples: list[Sample], before: int, epo
 
 
 def _after_a_past(fetcher: Fetcher, samples: list[Sample], before: int, epoch: int) -> _Past | None:
-    """None for rows that are too slow to read again with no sign of any state."""
+    """What the samples give when they were read before. None if that is too slow, and nothing shows any state."""
     fetcher.advance(before)
-    at_first, deadline, count = _snapshot(fetcher), time.monotonic() + _SECONDS, 0
+    at_first, deadline, count = _states(fetcher), time.monotonic() + _SECONDS, 0
     while count < len(samples) and (not count or time.monotonic() < deadline):
         _read(fetcher, samples, count, before)
         count += 1
     quick = time.monotonic() < deadline + _SLOW
-    once = _snapshot(fetcher)
+    once = _states(fetcher)
     iterators = [variable.name for variable, _ in once.values() if _is_iterator(variable.value)]
     if time.monotonic() > deadline + _SLOW and not iterators and not _changed(at_first, once):
         return None
     fetcher.advance(epoch)
-    between = _snapshot(fetcher)
-    readings = [_read(fetcher, samples, number, epoch) for number in range(count)]
-    twice = _snapshot(fetcher)
+    between = _states(fetcher)
+    outputs = [_read(fetcher, samples, number, epoch) for number in range(count)]
+    twice = _states(fetcher)
     changed = _changed(between, twice) or _changed(at_first, once)  # by the second time, a cache is full
     counters = [now[0] for identity, now in twice.items() if _has_grown(between.get(identity), now)]
-    counted = _when_high(fetcher, samples, epoch, counters, readings[0]) if counters and quick else []
-    return _Past(readings, [*changed, *iterators], counted)
+    counted = _when_high(fetcher, samples, epoch, counters, outputs[0]) if counters and quick else []
+    return _Past(outputs, [*changed, *iterators], counted)
 
 
-def _afresh(fetcher: Fetcher, samples: list[Sample], epoch: int) -> list[_Reading]:
+def _afresh(fetcher: Fetcher, samples: list[Sample], epoch: int) -> list[_Outputs]:
     fetcher.advance(epoch)
     return [_read(fetcher, samples, number, epoch) for number in reversed(range(len(samples)))][::-1]
 
 
 def _when_high(
-    fetcher: Fetcher, samples: list[Sample], epoch: int, counters: list[Variable], usual: _Reading
+    fetcher: Fetcher, samples: list[Sample], epoch: int, counters: list[Variable], usual: _Outputs
 ) -> list[str]:
-    """A curriculum, or a new size at every tenth batch, would not show in a few rows. Gives a kind and then names."""
+    """What changes once the counters are high, rows or batch, and then their names. Empty if nothing does.
+
+    A curriculum, or a new size at every tenth batch, would not show in a few rows.
+    """
     for counter in counters:
         counter.write(_FAR - 1)
     for _ in range(2):
-        for kind, one, other in zip(_Reading._fields, usual, _read(fetcher, samples, 0, epoch), strict=True):
+        for kind, one, other in zip(_Outputs._fields, usual, _read(fetcher, samples, 0, epoch), strict=True):
             if _difference(one, other) is not None:
                 return [kind, *(counter.name for counter in counters)]
     return []
 
 
-def _read(fetcher: Fetcher, samples: list[Sample], number: int, epoch: int) -> _Reading:
-    found: list[Result] = [None, None]
+def _read(fetcher: Fetcher, samples: list[Sample], number: int, epoch: int) -> _Outputs:
+    found: list[Fields] = [None, None]
     with contextlib.suppress(Exception):  # training reports it, if it comes to these rows
         rows = samples[number].read(fetcher, epoch)
-        found[0] = _result(rows.copied(range(len(rows))) if samples[number].ids else None)
+        found[0] = _fields_of(rows.copied(range(len(rows))) if samples[number].ids else None)
         batch = fetcher.batch(MicroBatch(number, 0, epoch, 0, len(rows)), rows, None)
-        found[1] = _result(batch.batch if isinstance(batch, ShortBatch) else batch)
-    return _Reading(*found)
+        found[1] = _fields_of(batch.batch if isinstance(batch, ShortBatch) else batch)
+    return _Outputs(*found)
 
 
-def _result(item: Any) -> Result:
+def _fields_of(item: Any) -> Fields:
     return [(name, copy.copy(leaf), is_stamp(name, leaf)) for name, leaf in leaves(item)]
 
 
-def _difference(one: Result, other: Result) -> str | None:
+def _difference(one: Fields, other: Fields) -> str | None:
     """The first field that differs by more than rounding."""
     if one is None or other is None:
         return None
@@ -148,10 +151,10 @@ def _is_close(first: np.ndarray, second: np.ndarray) -> bool:
     return np.allclose(first, second, 0, 1e-6 * np.abs(first[np.isfinite(first)]).max(initial=0), equal_nan=True)
 
 
-Snapshot = dict[Identity, tuple[Variable, Any]]
+States = dict[Identity, tuple[Variable, Any]]
 
 
-def _snapshot(fetcher: Fetcher) -> Snapshot:
+def _states(fetcher: Fetcher) -> States:
     seen: dict[int, Any] = {}
     found = (each for root in fetcher.roots for each in variables(root, name_of(root), seen))
     return {each.identity: (each, _state(each.value)) for each in found}
@@ -175,7 +178,7 @@ def _state(value: Any) -> Any:
     return None
 
 
-def _changed(before: Snapshot, after: Snapshot) -> list[str]:
+def _changed(before: States, after: States) -> list[str]:
     return [each.name for each, state in after.values() if state != before.get(each.identity, (None, None))[1]]
 
 

@@ -24,7 +24,7 @@ loader_ids: deque[int] = deque(maxlen=256)  # of the latest loader processes tha
 
 
 def is_stamp(name: str, leaf: Leaf) -> bool:
-    """The reader's host, process or thread, a time since it began, a random name, or a timing named as one."""
+    """Whether it is the reader's host, process or thread, a recent time, a random name, or a timing named as one."""
     if isinstance(leaf, str):
         is_random = bool(_RANDOM_UUID.fullmatch(leaf) or _TEMPORARY_FILE.fullmatch(leaf))
         return is_random or leaf == socket.gethostname() or _is_recent_date(leaf)

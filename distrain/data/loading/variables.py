@@ -30,7 +30,7 @@ _OF_THE_PROCESS = (logging.Logger, logging.Handler, threading.Thread)
 
 
 class Variable(NamedTuple):
-    """`name` reads like `Photos.transform.steps[2].rng`, and is the same in every process."""
+    """A place that holds a value. `name` reads like `Photos.transform.steps[2].rng`, the same in every process."""
 
     name: str
     owner: Any
@@ -55,12 +55,12 @@ class Variable(NamedTuple):
 
     @property
     def identity(self) -> Identity:
-        """A name alone may be that of two, as of an object's attribute and its class's."""
+        """What tells it from any other. Its name does not: an object's attribute and its class's have the same."""
         return id(self.owner), id(self.value) if self.key is None else self.key
 
     @property
     def is_named(self) -> bool:
-        """As against an item of a list or a part of a function, which have no key."""
+        """Whether it has a key, which an item of a list or a part of a function has not."""
         return self.key is not None
 
 
@@ -78,7 +78,7 @@ def name_of(root: Any) -> str:
 
 
 def variables(root: Any, name: str, seen: dict[int, Any] | None = None) -> Iterator[Variable]:
-    """Nearest first. What is in `seen` is listed but not entered, and what is entered is added to it."""
+    """What `root` reaches, nearest first. What is in `seen` is not entered, and what is entered is added to it."""
     seen = {} if seen is None else seen
     waiting = deque([(name, root)])
     while waiting and len(seen) < MAX_OBJECTS:
@@ -86,13 +86,13 @@ def variables(root: Any, name: str, seen: dict[int, Any] | None = None) -> Itera
         if id(item) in seen or as_generator(item) is not None:
             continue
         seen[id(item)] = item
-        for variable in held_by(item, name):
+        for variable in variables_in(item, name):
             yield variable
             if type(variable.value) not in ATOMS:
                 waiting.append((variable.name, variable.value))
 
 
-def held_by(item: Any, name: str) -> Iterator[Variable]:
+def variables_in(item: Any, name: str) -> Iterator[Variable]:
     kind: Any = type(item)
     if issubclass(kind, (types.ModuleType, *_OF_THE_PROCESS)):
         return
@@ -122,7 +122,7 @@ def held_by(item: Any, name: str) -> Iterator[Variable]:
 
 
 def _worth_entering(pairs: Iterable[tuple[Any, Any]], count: int) -> list[tuple[Any, Any]]:
-    """A long container mostly holds the data itself, which would take long to go through."""
+    """The items to look into. A long container mostly holds the data itself, which is slow to go through."""
     if count <= _FEW:
         return list(pairs)
     rest = iter(pairs)
@@ -137,7 +137,7 @@ def _holds_code(item: Any) -> bool:
 
 
 def _is_code(item: Any) -> bool:
-    """A generator, a transform or a Dataset."""
+    """Whether it is a generator, a transform or a Dataset."""
     kind: Any = type(item)
     if kind in ATOMS or issubclass(kind, _DATA):
         return False
@@ -199,7 +199,7 @@ def _slots(kind: type) -> list[Any]:
 
 @functools.lru_cache(4096)
 def is_users_class(kind: type) -> bool:
-    """By its methods if it has any, as a class that was sent to a worker may have no module there."""
+    """Whether the user wrote it. Its methods are asked first, as a class sent to a worker may have no module there."""
     methods = [each for each in vars(kind).values() if type(each) is types.FunctionType]
     written = [each for each in methods if not each.__code__.co_filename.startswith("<string>")]
     if any(is_users_file(each.__code__.co_filename) for each in written):

@@ -15,11 +15,13 @@ import numpy as np
 
 from distrain.data.arrow.budget import Budget
 from distrain.data.arrow.table import Table
-from distrain.data.sampling.orders import Recipe, draw
+from distrain.data.sampling.orders import OrderSpec, draw
 from distrain.schedule.plan import ceil_div
 
 
 class Window(NamedTuple):
+    """The blocks that a lane has in memory, and shuffles, at one time."""
+
     epoch: int
     lane: int
     number: int
@@ -57,28 +59,31 @@ class _Lane:
 
 
 class Lanes:
-    """`weights` is the sum for each block, if rows are drawn by weight. A stored order is one lane, unshuffled."""
+    """The order of a streamed table in every epoch. A stored order is one lane, unshuffled.
 
-    def __init__(self, table: Table, recipe: Recipe, budget: Budget, weights: np.ndarray | None = None) -> None:
-        self.table, self.recipe, self.weights = table, recipe, weights
-        self.count = (budget.lanes(table) or 16) if recipe.shuffle else 1
+    `weights` is the sum for each block, if rows are drawn by weight.
+    """
+
+    def __init__(self, table: Table, spec: OrderSpec, budget: Budget, weights: np.ndarray | None = None) -> None:
+        self.table, self.spec, self.weights = table, spec, weights
+        self.count = (budget.lanes(table) or 16) if spec.shuffle else 1
         self.room = budget.window(max(self.count, 16))
-        self.period = recipe.batch_size * ceil_div(self.count, recipe.batch_size)
+        self.period = spec.batch_size * ceil_div(self.count, spec.batch_size)
         self.edges = np.array([lane * self.period // self.count for lane in range(self.count + 1)])
         self.widths = np.diff(self.edges)
-        self._recent: dict[int, Epoch] = {}
+        self._recent: dict[int, EpochOrder] = {}
 
-    def epoch(self, number: int) -> "Epoch":
+    def epoch(self, number: int) -> "EpochOrder":
         recent = self._recent  # replaced, never changed, as threads share it
         if number not in recent:
-            recent = {key: recent[key] for key in list(recent)[-1:]} | {number: Epoch(self, number)}
+            recent = {key: recent[key] for key in list(recent)[-1:]} | {number: EpochOrder(self, number)}
             self._recent = recent
         return recent[number]
 
 
-class Epoch:
+class EpochOrder:
     def __init__(self, lanes: Lanes, number: int) -> None:
-        self._table, self._recipe, self._weights, self._number = lanes.table, lanes.recipe, lanes.weights, number
+        self._table, self._spec, self._weights, self._number = lanes.table, lanes.spec, lanes.weights, number
         self._count, self._room, self._period = lanes.count, lanes.room, lanes.period
         self._edges, self._widths = lanes.edges, lanes.widths
         self._lanes: dict[int, _Lane] = {}
@@ -107,35 +112,35 @@ class Epoch:
 
         `measure` gives a named column of those blocks as one number for each row.
         """
-        recipe, lane, visits, starts = self._recipe, self._lane(window.lane), self._visits, self._table.starts
-        weights = measure(recipe.weights) if recipe.weights else None
+        spec, lane, visits, starts = self._spec, self._lane(window.lane), self._visits, self._table.starts
+        weights = measure(spec.weights) if spec.weights else None
         pieces, offset = [], 0
         for index in range(lane.cuts[window.number], lane.cuts[window.number + 1]):
             visit = lane.visits[index]
             block = int(visits.blocks[visit])
-            rows = recipe.selection.between(starts[block], starts[block + 1]) + (offset - starts[block])
+            rows = spec.selection.between(starts[block], starts[block + 1]) + (offset - starts[block])
             if weights is not None:
                 points = np.arange(visits.turns[visit], visits.drawn[block], visits.repeats[block])
-                phase = recipe.generator(self._number, 1, block).random_sample()
+                phase = spec.generator(self._number, 1, block).random_sample()
                 rows = rows[draw(weights[rows], (points + phase) / visits.drawn[block])]
             pieces.append(rows[slice(*lane.spans[index])])
             offset += starts[block + 1] - starts[block]
         rows = np.concatenate(pieces)
-        if recipe.shuffle:
-            recipe.generator(self._number, 2, window.lane, window.number).shuffle(rows)
-        if recipe.lengths:
+        if spec.shuffle:
+            spec.generator(self._number, 2, window.lane, window.number).shuffle(rows)
+        if spec.lengths:
             rounds, offsets = np.divmod(lane.starts[window.number] + np.arange(len(rows)), self._widths[window.lane])
             places = rounds * self._period + self._edges[window.lane] + offsets
-            rows = rows[recipe.group(measure(recipe.lengths)[rows], places, self._number)]
+            rows = rows[spec.group(measure(spec.lengths)[rows], places, self._number)]
         return rows
 
     @cached_property
     def _visits(self) -> _Visits:
-        selection = self._recipe.selection
+        selection = self._spec.selection
         drawn = np.diff(selection.before(self._table.starts))
         if self._weights is not None:  # evenly spaced points over the weights: a block gets its due to within a row
             ends = np.cumsum(self._weights)
-            phase = self._recipe.generator(self._number, 3).random_sample()
+            phase = self._spec.generator(self._number, 3).random_sample()
             ends = np.minimum(np.floor(ends / ends[-1] * selection.rows + phase), selection.rows)
             drawn = np.diff(ends, prepend=0).astype(np.int64)
         repeats = -(-drawn // np.diff(self._table.starts))
@@ -147,12 +152,12 @@ class Epoch:
     @cached_property
     def _stretches(self) -> np.ndarray:
         """The range of the epoch's draws that each lane has."""
-        rounds, rest = divmod(self._recipe.selection.rows, self._period)
+        rounds, rest = divmod(self._spec.selection.rows, self._period)
         quotas = rounds * self._widths + np.clip(rest - self._edges[:-1], 0, self._widths)
         # With its bits reversed, a run of lanes is spread evenly over the table: a micro-batch is mixed as well.
         bits = self._count.bit_length() - 1
         reverse = np.array([int(f"{lane:0{bits}b}"[::-1], 2) for lane in range(self._count)])
-        ranks = reverse ^ self._recipe.generator(self._number, 4).randint(self._count)
+        ranks = reverse ^ self._spec.generator(self._number, 4).randint(self._count)
         ends = np.cumsum(quotas[np.argsort(ranks)])[ranks]
         return np.column_stack([ends - quotas, ends])
 
@@ -168,8 +173,8 @@ class Epoch:
             (low, high), starts = self._stretches[lane], self._visits.starts
             visits = np.arange(starts.searchsorted(low, side="right") - 1, starts.searchsorted(high))
             visits = visits if low < high else visits[:0]
-            if self._recipe.shuffle:
-                self._recipe.generator(self._number, 5, lane).shuffle(visits)
+            if self._spec.shuffle:
+                self._spec.generator(self._number, 5, lane).shuffle(visits)
             spans = np.column_stack([starts[visits], starts[visits + 1]]).clip(low, high) - starts[visits, None]
             cuts: list[int] = []
             used = 0

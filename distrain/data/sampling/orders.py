@@ -17,7 +17,7 @@ _GOLDEN = (5**0.5 - 1) / 2
 
 
 @dataclass(frozen=True)
-class Recipe:
+class OrderSpec:
     """All that an order depends on, besides the data. `weights` and `lengths` name columns."""
 
     selection: Selection
@@ -32,7 +32,7 @@ class Recipe:
         return np.random.RandomState(np.random.PCG64(derive(self.seed, Purpose.ORDER, *place)))
 
     def fingerprint(self, *data: object) -> str:
-        """Settings are left out where resuming compares them anyway."""
+        """A digest of the rows and of `data`. Settings are left out where resuming compares them anyway."""
         rows = (self.selection.split.rows, self.selection.split.count, self.selection.excluded.tolist())
         return hashlib.sha256(repr((VERSION, rows, data)).encode()).hexdigest()[:32]
 
@@ -69,15 +69,15 @@ def require_weight(total: float, name: str) -> None:
 
 
 class Order:
-    """`measure` gives a named column as one number for each stored row."""
+    """The order of all rows in every epoch. `measure` gives a named column as one number for each stored row."""
 
-    def __init__(self, recipe: Recipe, measure: Callable[[str], np.ndarray]) -> None:
-        self._recipe, self._measure = recipe, measure
+    def __init__(self, spec: OrderSpec, measure: Callable[[str], np.ndarray]) -> None:
+        self._spec, self._measure = spec, measure
         self._latest: tuple[int, np.ndarray] | None = None
 
     def ids(self, epoch: int) -> np.ndarray:
         """The row at each place."""
-        if not self._recipe.shuffle:
+        if not self._spec.shuffle:
             return self._kept
         if self._latest is None or self._latest[0] != epoch:
             self._latest = epoch, self._shuffled(epoch)
@@ -85,34 +85,34 @@ class Order:
 
     def check(self) -> None:
         """Fail now if the weights or lengths are of no use."""
-        if self._recipe.weights:
+        if self._spec.weights:
             _ = self._weights
-        if self._recipe.lengths:
+        if self._spec.lengths:
             _ = self._lengths
 
     def _shuffled(self, epoch: int) -> np.ndarray:
-        recipe, ids = self._recipe, self._kept
-        generator = recipe.generator(epoch)
-        if recipe.weights:
+        spec, ids = self._spec, self._kept
+        generator = spec.generator(epoch)
+        if spec.weights:
             ids = ids[draw(self._weights, (np.arange(len(ids)) + generator.random_sample()) / len(ids))]
         ids = generator.permutation(ids)
-        if recipe.lengths:
-            for start in range(0, len(ids), _POOL * recipe.batch_size):
-                pool = ids[start : start + _POOL * recipe.batch_size]
-                pool[:] = pool[recipe.group(self._lengths[pool], np.arange(start, start + len(pool)), epoch)]
+        if spec.lengths:
+            for start in range(0, len(ids), _POOL * spec.batch_size):
+                pool = ids[start : start + _POOL * spec.batch_size]
+                pool[:] = pool[spec.group(self._lengths[pool], np.arange(start, start + len(pool)), epoch)]
         return ids
 
     @cached_property
     def _kept(self) -> np.ndarray:
-        return self._recipe.selection.between(0, self._recipe.selection.split.rows)
+        return self._spec.selection.between(0, self._spec.selection.split.rows)
 
     @cached_property
     def _weights(self) -> np.ndarray:
-        name = str(self._recipe.weights)
+        name = str(self._spec.weights)
         weights = check_weights(self._measure(name)[self._kept], self._kept, name)
         require_weight(weights.max(), name)
         return weights
 
     @cached_property
     def _lengths(self) -> np.ndarray:
-        return self._measure(str(self._recipe.lengths))
+        return self._measure(str(self._spec.lengths))

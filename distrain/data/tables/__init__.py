@@ -1,1 +1,1 @@
-"""Tables as a source of batches: held in memory or streamed, with a cache of converted copies."""
+"""Tables as a source of batches: in memory or streamed, with a cache of converted copies."""

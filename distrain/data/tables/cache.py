@@ -24,12 +24,12 @@ from distrain.data.tables.copies import MANIFEST, CopiedTable, write_copy
 from distrain.errors import InputError
 from distrain.storage import PORTABLE_BYTES, Location
 
-# Up to these sizes, looking at the files again is quicker than keeping notes on them.
+# Up to these sizes, looking at the files again is quicker than caching what was found.
 _FEW_FILES = 16
 _SMALL_PARQUET = 8 << 20
 _SMALL_TEXT = 1 << 20
 
-_latest_surveys: dict[str, Any] = {}  # from `glance` to `table`, so that the driver reads many footers only once
+_latest_surveys: dict[str, Any] = {}  # from `peek` to `table`, so that the driver reads many footers only once
 
 
 def name_for(kind: str, *parts: object) -> str:
@@ -43,15 +43,15 @@ class TableCache:
     csv: Csv
     writes: bool = False
 
-    def glance(self, path: str, columns: Sequence[str] | None) -> Table | None:
+    def peek(self, path: str, columns: Sequence[str] | None) -> Table | None:
         """Check what can be checked quickly, and write nothing. None for text that is too long to read now."""
         kind, files = find_files(path)
         if kind == "parquet":
             name = self._listing("footers", files, columns)
-            found = None if _few(files) else self.find(f"{name}.json")
+            found = None if _are_few(files) else self.find(f"{name}.json")
             if found is None:
                 found = survey(files, columns)
-                if not _few(files):
+                if not _are_few(files):
                     _latest_surveys[name] = found
                     for old in list(_latest_surveys)[:-8]:
                         _latest_surveys.pop(old, None)
@@ -62,7 +62,7 @@ class TableCache:
         return None
 
     def table(self, path: str, columns: Sequence[str] | None) -> Table:
-        """One that either fits in memory or has blocks small enough to stream."""
+        """The table at `path`, in a form that either fits in memory or has blocks small enough to stream."""
         kind, files = find_files(path)
         if kind != "parquet":
             name = self._contents("text", files, columns, self.csv, self.budget)
@@ -71,33 +71,35 @@ class TableCache:
             if not self._is_short(files):
                 text = TextFiles(kind, files, columns, self.csv, self.budget)
                 return self._copy(name, lambda to: write_copy(to, text.schema, text.scan(), text.digest, self.budget))
-            held = self._text(kind, files, columns)
-            return held if self.budget.holds(held) else self.copy(held, name)
+            in_memory = self._text(kind, files, columns)
+            return in_memory if self.budget.fits(in_memory) else self.copy(in_memory, name)
         name = self._listing("footers", files, columns)
-        noted = self.find(f"{name}.json")
-        found = noted or _latest_surveys.pop(name, None) or survey(files, columns)
+        stored = self.find(f"{name}.json")
+        found = stored or _latest_surveys.pop(name, None) or survey(files, columns)
         table = ParquetTable(files, found, self.budget)
-        if self.writes and not noted and not (_few(files) and self.budget.holds(table)):
+        is_quick_to_open = _are_few(files) and self.budget.fits(table)
+        if self.writes and not stored and not is_quick_to_open:
             (self.folder / f"{name}.json").write_json(found)
-        if self.budget.holds(table) or (self.budget.lanes(table) and not table.top_heavy):
+        can_stream = self.budget.lanes(table) and not table.top_heavy
+        if self.budget.fits(table) or can_stream:
             return table
         return self.copy(table, self._contents("blocks", files, columns, self.budget))
 
     def inner_digest(self, path: str) -> str | None:
-        """Of the Parquet files that are too large to be wholly in their table's digest."""
+        """A digest of the Parquet files that are too large to be wholly in their table's digest."""
         kind, files = find_files(path)
         large = [file for file in files if kind == "parquet" and file.size > hashed_whole(files)]
         if not large:
             return None
         if large[0].location.local:  # read each time, as some tools keep a file's date when they change it
             return digest_pieces(large)
-        return str(self.note(self._listing("pieces", large), lambda: digest_pieces(large)))
+        return str(self.cached(self._listing("pieces", large), lambda: digest_pieces(large)))
 
     def copy(self, table: Table, name: str) -> Table:
         rows = table.scan(self.budget.block)
         return self._copy(name, lambda to: write_copy(to, table.schema, rows, lambda: table.digest, self.budget))
 
-    def note(self, name: str, work_out: Callable[[], Any]) -> Any:
+    def cached(self, name: str, work_out: Callable[[], Any]) -> Any:
         """A JSON value that is worked out once."""
         if (found := self.find(f"{name}.json")) is None:
             found = work_out()
@@ -145,5 +147,5 @@ def _checksum(file: File) -> str:
     return retrying(file.location, lambda: hashlib.sha256(file.location.read()).hexdigest())
 
 
-def _few(files: Sequence[File]) -> bool:
+def _are_few(files: Sequence[File]) -> bool:
     return len(files) <= _FEW_FILES and sum(file.size for file in files) <= _SMALL_PARQUET

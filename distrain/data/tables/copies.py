@@ -52,7 +52,7 @@ class CopiedTable(Table):
 def write_copy(
     folder: Location, schema: pa.Schema, rows: Iterable[pa.RecordBatch], digest: Callable[[], str], budget: Budget
 ) -> None:
-    """The manifest comes last, so a copy that was cut short is simply written over. `digest` is asked at the end."""
+    """Write a copy, its manifest last, so that one cut short is simply written over. `digest` is asked at the end."""
     budget.choose_allocator()
     blocks, entries, written = _blocks(rows, budget), array("q"), count(1)
     for part in count():
@@ -61,7 +61,7 @@ def write_copy(
         with (folder / _part_name(part)).create() as file:
             offset = 0
             for block in chain([first], blocks):
-                content, size = _packed(block)
+                content, size = _serialized(block)
                 file.write(content)
                 entries.extend([len(block), block.nbytes, part, offset, len(content), size, zlib.crc32(content)])
                 if next(written) % _BLOCKS_BETWEEN_RELEASES == 0:
@@ -74,7 +74,7 @@ def write_copy(
     (folder / MANIFEST).write(json.dumps(manifest).encode())  # indenting it would hold a string for each number
 
 
-def _packed(block: pa.RecordBatch) -> tuple[pa.Buffer, int]:
+def _serialized(block: pa.RecordBatch) -> tuple[pa.Buffer, int]:
     """The bytes to store, and their size once decompressed; 0 if they are not compressed."""
     message = block.serialize()
     content = pa.compress(message, "zstd")

@@ -33,7 +33,7 @@ class Lineage(NamedTuple):
 
 
 def lineage_of(use: Use, cache: Location) -> Lineage:
-    """A folder that holds `cache` is not taken for input, as the run writes to it."""
+    """The lineage of what `use` gives. A folder that holds `cache` is no input, as the run writes to it."""
     target = use.load()
     reached = [Variable("", None, None, target), *variables(target, "")]
     functions = [each.value for each in reached if _is_users_function(each.value)]
@@ -56,16 +56,18 @@ def _is_users_function(value: Any) -> bool:
 
 
 def _is_constant(variable: Variable) -> bool:
-    """A plain value, or a few, in a module or a class."""
+    """Whether it is a plain value, or a few, in a module or a class."""
     owner, value = variable.owner, variable.value
     if not (isinstance(owner, type) or (type(owner) is dict and "__name__" in owner)):
         return False
-    items = value.values() if type(value) is dict else value if type(value) in (list, tuple) else [value]
+    if type(value) is dict:
+        value = list(value.values())
+    items = value if type(value) in (list, tuple) else [value]
     return all(type(item) in ATOMS or issubclass(type(item), os.PathLike) for item in items)
 
 
 def _source(function: types.FunctionType) -> str:
-    """Without its layout and comments."""
+    """A function's source, without its layout and comments."""
     try:
         return ast.unparse(ast.parse(textwrap.dedent(inspect.getsource(function))))
     except (OSError, SyntaxError):  # typed at a prompt, or a lambda in the middle of a statement

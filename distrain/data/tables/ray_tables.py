@@ -6,7 +6,7 @@ from typing import Any
 
 from distrain.config.references import Use
 from distrain.data.datasets.identification import build, known_outline, wants_ray
-from distrain.data.datasets.map_style import Built, comes_from
+from distrain.data.datasets.map_style import LazyDataset, comes_from
 from distrain.data.tables.cache import TableCache, name_for
 from distrain.data.tables.lineage import lineage_of
 from distrain.errors import InputError
@@ -41,7 +41,7 @@ def write_once(key: str, use: Use, seed: int, cache: TableCache, write: Write | 
     if cache.find(f"{folder}/_written.json") is None:
         if write is None:
             raise InputError(f"{key}: {use.name} needs Ray, and this run has none; set cluster.workers to 1 or more")
-        built = build(Built(key, use, 0))  # not the run's seed: trials of any seed share the table
+        built = build(LazyDataset(key, use, 0))  # not the run's seed: trials of any seed share the table
         if not comes_from("ray.data", built):
             return
         _write(key, use, built, cache.folder / folder, write)

@@ -17,19 +17,19 @@ from distrain.data.arrow.chunks import Chunk, chunks
 from distrain.data.arrow.columns import joined, measure, take
 from distrain.data.arrow.table import Table
 from distrain.data.sampling.lanes import Lanes, Window
-from distrain.data.sampling.orders import Recipe, check_weights, require_weight
+from distrain.data.sampling.orders import OrderSpec, check_weights, require_weight
 from distrain.schedule.plan import MicroBatch
 
 _CHUNKS_AHEAD = 2
 _WINDOWS_AHEAD = 4  # of a stored order's one lane; each lane of a shuffled order has room for one
 
 
-def weigh_blocks(table: Table, recipe: Recipe) -> list[float]:
+def weigh_blocks(table: Table, spec: OrderSpec) -> list[float]:
     """The weight of each block's training rows. It takes one pass over that column."""
-    name = str(recipe.weights)
+    name = str(spec.weights)
 
     def weigh(block: int) -> float:
-        ids = recipe.selection.between(table.starts[block], table.starts[block + 1])
+        ids = spec.selection.between(table.starts[block], table.starts[block + 1])
         weights = measure(table.read(block, name).column(0))[ids - table.starts[block]]
         return float(check_weights(weights, ids, name).sum(dtype=np.float64))
 
@@ -39,15 +39,15 @@ def weigh_blocks(table: Table, recipe: Recipe) -> list[float]:
 
 
 class StreamedSource:
-    """`shown` are the columns of a batch; the table may have more, for the order's sake."""
+    """A source whose batches have these `columns`. The table may have more, for the order's sake."""
 
     def __init__(
-        self, table: Table, recipe: Recipe, shown: list[str], budget: Budget, pin: bool, weights: list[float] | None
+        self, table: Table, spec: OrderSpec, columns: list[str], budget: Budget, pin: bool, weights: list[float] | None
     ) -> None:
-        self._lanes = Lanes(table, recipe, budget, None if weights is None else np.array(weights))
-        self._table, self._shown, self._budget, self._pin = table, shown, budget, pin
+        self._lanes = Lanes(table, spec, budget, None if weights is None else np.array(weights))
+        self._table, self._columns, self._budget, self._pin = table, columns, budget, pin
         shape = (self._lanes.count, self._lanes.room, table.starts.tobytes(), table.sizes.tobytes())
-        self.rows, self.fingerprint = recipe.selection.rows, recipe.fingerprint(table.digest, recipe.shuffle and shape)
+        self.rows, self.fingerprint = spec.selection.rows, spec.fingerprint(table.digest, spec.shuffle and shape)
 
     def row_ids(self, epoch: int, start: int, stop: int) -> list[int]:
         order, starts, ids = self._lanes.epoch(epoch), self._table.starts, np.empty(stop - start, np.int64)
@@ -68,11 +68,11 @@ class StreamedSource:
         self._budget.choose_allocator()
         readers = ThreadPoolExecutor(self._budget.readers(self._table), "distrain-read")
         cutter = ThreadPoolExecutor(1, "distrain-cut", start)
-        reading = _Reading(self._lanes, self._shown, readers, self._pin)
+        window_reader = _WindowReader(self._lanes, self._columns, readers, self._pin)
         ready: deque[Future[list[dict[str, Any]]]] = deque()
         try:
             for number, chunk in enumerate(chunks(wanted, self._table, self._budget)):
-                ready.append(cutter.submit(reading.batches, chunk))
+                ready.append(cutter.submit(window_reader.batches, chunk))
                 if len(ready) > _CHUNKS_AHEAD or not number:  # the first batch shares no core with later work
                     yield from ready.popleft().result()
             while ready:
@@ -83,13 +83,13 @@ class StreamedSource:
             readers.shutdown()
 
 
-class _Reading:
-    """The windows that one reading holds. A lane is read only once a place in it is wanted."""
+class _WindowReader:
+    """Makes batches from the windows that it keeps in memory. A lane is read only once a place in it is wanted."""
 
-    def __init__(self, lanes: Lanes, shown: list[str], readers: ThreadPoolExecutor, pin: bool) -> None:
-        self._lanes, self._shown, self._readers, self._pin = lanes, shown, readers, pin
-        self._held: dict[int, dict[Window, Future[pa.RecordBatch]]] = {}
-        self._schema = pa.schema(map(lanes.table.schema.field, shown))
+    def __init__(self, lanes: Lanes, columns: list[str], readers: ThreadPoolExecutor, pin: bool) -> None:
+        self._lanes, self._columns, self._readers, self._pin = lanes, columns, readers, pin
+        self._windows: dict[int, dict[Window, Future[pa.RecordBatch]]] = {}
+        self._schema = pa.schema(map(lanes.table.schema.field, columns))
         self._ahead = _WINDOWS_AHEAD if lanes.count == 1 else 1
 
     def batches(self, chunk: Chunk) -> list[dict[str, Any]]:
@@ -97,37 +97,38 @@ class _Reading:
         windows, bounds, rows, order = self._lanes.epoch(chunk.epoch).locate(places)
         more, stored = chunk.following is not None, self._lanes.count == 1
         for window in {window.lane: window for window in reversed(windows)}.values():
-            self._hold(window, ahead=False)  # asks for every lane before waiting for any
+            self._request(window, ahead=False)  # asks for every lane before waiting for any
         gaps = np.cumsum(np.diff(rows, prepend=0) != 1)
         unbroken = (gaps[bounds[:-1]] == gaps[np.subtract(bounds[1:], 1)]).tolist()
         pieces = []
         for window, (low, high), whole in zip(windows, pairwise(bounds), unbroken, strict=True):
-            held = self._hold(window, ahead=stored and more).result()
-            pieces.append(held.slice(rows[low], high - low) if whole else take(held, rows[low:high]))
+            loaded = self._request(window, ahead=stored and more).result()
+            pieces.append(loaded.slice(rows[low], high - low) if whole else take(loaded, rows[low:high]))
         gathered = joined(pieces, self._schema)
-        del pieces, held  # slices would keep spent windows alive beside those asked for next
+        del pieces, loaded  # slices would keep spent windows alive beside those asked for next
         back = np.empty_like(order)
         back[order] = np.arange(len(order))
         gathered = take(gathered, back)
         made = cut(gathered, sizes, self._pin)
-        for window in {window.lane: window for window in windows}.values() if more else ():
-            self._hold(window, ahead=True)
+        if more:
+            for window in {window.lane: window for window in windows}.values():
+                self._request(window, ahead=True)
         return made
 
-    def _hold(self, window: Window, ahead: bool) -> Future[pa.RecordBatch]:
-        """Make `window` its lane's current one."""
-        held = self._held.setdefault(window.lane, {})
-        if next(iter(held), None) == window and (not ahead or len(held) > self._ahead):
-            return held[window]
+    def _request(self, window: Window, ahead: bool) -> Future[pa.RecordBatch]:
+        """The rows of `window`, which becomes its lane's current one. With `ahead`, the next are asked for too."""
+        requested = self._windows.setdefault(window.lane, {})
+        if next(iter(requested), None) == window and (not ahead or len(requested) > self._ahead):
+            return requested[window]
         kept = {}
         for key in islice(self._from(window), 1 + self._ahead):
-            if key in held:
-                kept[key] = held.pop(key)
+            if key in requested:
+                kept[key] = requested.pop(key)
             elif ahead or key == window:
                 kept[key] = self._readers.submit(self._load, key)
-        for spent in held.values():
+        for spent in requested.values():
             spent.cancel()
-        self._held[window.lane] = kept
+        self._windows[window.lane] = kept
         return kept[window]
 
     def _from(self, window: Window) -> Iterator[Window]:
@@ -141,5 +142,5 @@ class _Reading:
         table = self._lanes.table
         rows = joined([table.read(block) for block in order.blocks(window)], table.schema)
         picks = order.arrange(window, lambda name: measure(rows.column(name)))
-        in_place = not self._lanes.recipe.shuffle and len(picks) == len(rows)
-        return rows.select(self._shown) if in_place else take(rows.select(self._shown), picks)
+        in_place = not self._lanes.spec.shuffle and len(picks) == len(rows)
+        return rows.select(self._columns) if in_place else take(rows.select(self._columns), picks)

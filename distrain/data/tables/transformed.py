@@ -29,7 +29,7 @@ _SAMPLES, _SAMPLE_ROWS = 8, 2
 
 @dataclass(frozen=True)
 class _SentBack:
-    """From a loader, which cannot read the other rows that would tell why the transform gave no batch."""
+    """A job that gave no batch in a loader, which cannot read the other rows that would tell why."""
 
     job: Job
 
