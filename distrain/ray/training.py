@@ -29,7 +29,8 @@ def train_on_ray(run: OwnedRun, console: Console, signals: Signals) -> Outcome:
 
         # Preparing data can take long, so a new run first hears what is wrong with its cluster. An old one may
         # have nothing left to do, and then needs none.
-        demand = connect() if data.needs_ray(config) or (address_of(config.cluster) and not run.checkpoint) else None
+        is_new_on_a_cluster = address_of(config.cluster) and not run.checkpoint
+        demand = connect() if data.needs_ray(config) or is_new_on_a_cluster else None
         prepare_data(config, run.cache)
         if outcome := meet_data(run, console.warn):
             return outcome

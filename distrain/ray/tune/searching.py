@@ -67,7 +67,7 @@ class Search:
             self._searcher.on_trial_complete(self._ids.pop(record.name), best, error=best is None)
 
     def _best(self, record: TrialRecord) -> TuneResult | None:
-        """A trial is judged by its best validation, not its last."""
+        """The trial's best validation, by which it is judged. None unless it finished or was stopped."""
         known = results.history(self._sweep, record) if record.state in ("finished", "stopped") else []
         return next(iter(ranked(known, lambda each: each[SCORE], self._sweep.config.validate.mode)), None)
 
@@ -164,7 +164,7 @@ class TrialSource(SearchAlgorithm):
         return len(self._live)
 
     def is_finished(self) -> bool:
-        """Not until the last trial has ended: once this is true, Tune stops reusing its actors."""
+        """Whether the last trial has ended. It must not be true sooner, as Tune then stops reusing its actors."""
         if self._count_live():
             return False
         return self._halted() or (self._search.exhausted and not self._waiting)

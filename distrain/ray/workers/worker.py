@@ -23,10 +23,11 @@ from distrain.runs.outcome import Outcome
 
 
 def serve(hub: Any, shares_gpu: bool, store_file: str) -> None:
+    """Returns when the group is shut down. After an exception it tells the hub, and takes no more jobs."""
     rank, runtime = ray.train.get_context().get_world_rank(), ray.get_runtime_context()
     info = WorkerInfo(socket.gethostname(), runtime.get_node_id(), os.getpid(), runtime.current_actor)
     where, link = f"worker {rank} on {info.host}", None
-    taken: Job | None = None
+    job: Job | None = None
     try:
         world = process_group.form(
             lambda address: ray.get(hub.join.remote(rank, info, address)),
@@ -37,11 +38,11 @@ def serve(hub: Any, shares_gpu: bool, store_file: str) -> None:
         if world is None:
             return
         link, reset, number = ActorLink(hub, rank, world.size), WorkerReset(), 0
-        while job := ray.get(hub.next_job.remote(number)):
-            number = job[0]
+        while message := ray.get(hub.next_job.remote(number)):
+            number, packed = message
             link.begin(number)
-            taken = Job.unpack(job[1])
-            outcome = _work(taken.enter(), world, link)
+            job = Job.unpack(packed)
+            outcome = _work(job.enter(), world, link)
             link.heartbeat.doing = WAITING
             link.end()
             ray.get(hub.done.remote(rank, WorkerResult(outcome)))
@@ -51,7 +52,7 @@ def serve(hub: Any, shares_gpu: bool, store_file: str) -> None:
     except BaseException as error:  # also a sys.exit in the user's code
         # As text: Train would retry an exception, and one that cannot be unpickled would look like a dead worker.
         outcome = Outcome.crash(error, where)
-        outcome = taken.explained(outcome) if taken else outcome
+        outcome = job.explained(outcome) if job else outcome
         how = Exit.LOST_PEER if is_lost_peer(error) else Exit.RAISED
         result = WorkerResult(outcome, how, link.heartbeat if link else Heartbeat())
         if link:
