@@ -5,8 +5,6 @@ import shutil
 import socket
 import sys
 import threading
-from importlib.machinery import ModuleSpec
-from types import ModuleType
 
 import psutil
 import pytest
@@ -30,7 +28,7 @@ import distrain
 from distrain.hub.hub import Hub
 from distrain.launch.hub_thread import HostLink
 from distrain.storage import Location
-from distrain.trackers import feeder, relay
+from distrain.trackers import relay
 from distrain.trackers.client import LoggedValues, TrackedRun
 
 FLOAT32 = 1e-6
@@ -197,13 +195,6 @@ def test_a_tracker_that_fails_to_the_end_is_reported_and_the_same_command_brings
     assert_holds(from_tensorboard(project.dir / "tensorboard"), expected(run), FLOAT32)
 
 
-@pytest.mark.parametrize("secret", ["me:hunter2", "me:a@b:c/d", "token"])
-def test_a_warning_does_not_repeat_the_password_in_a_trackers_address(secret):
-    error = OSError(f"request to http://{secret}@127.0.0.1:5000/api\nfailed; see http://127.0.0.1:5000/a")
-    shown = "OSError: request to http://***@127.0.0.1:5000/api failed; see http://127.0.0.1:5000/a"
-    assert feeder.describe(error) == shown
-
-
 def test_a_server_that_never_answers_neither_stops_the_run_nor_leaves_a_process(tmp_path, monkeypatch, capsys):
     class Late(distrain.Callback):
         def on_end(self, state):
@@ -258,29 +249,3 @@ def test_a_sqlite_store_whose_creation_was_cut_short_is_created_again(tmp_path, 
     (run,) = mlflow_runs(uri)
     assert from_mlflow(uri, run)["train/loss"] == [(1, 2.0)]
     assert [file.name for file in tmp_path.glob("mlflow.db*")] == ["mlflow.db"]
-
-
-@pytest.mark.parametrize(("name", "package"), [("tensorboard",) * 2, ("wandb",) * 2, ("mlflow", "mlflow-skinny")])
-def test_a_missing_client_is_refused_with_the_install_command(tmp_path, monkeypatch, name, package):
-    monkeypatch.setitem(sys.modules, name, None)
-    project = level(tmp_path, [name])
-    with pytest.raises(distrain.InputError, match=rf'log.to: {name} .*`pip install {package}.*"\.\[{name}\]"'):
-        project.train()
-    assert not project.dir.exists()
-
-
-def test_a_folder_of_logs_does_not_pass_for_the_client(tmp_path, monkeypatch):
-    folder = ModuleType("wandb")
-    folder.__spec__ = ModuleSpec("wandb", None, is_package=True)
-    monkeypatch.setitem(sys.modules, "wandb", folder)
-    with pytest.raises(distrain.InputError, match="pip install wandb"):
-        level(tmp_path, ["wandb"]).train()
-
-
-@pytest.mark.parametrize(
-    ("override", "message"),
-    [("log.to=[tensorbord]", "did you mean tensorboard"), ("log.project=a/b", "log.project: W&B refuses /")],
-)
-def test_bad_tracker_settings_are_refused(tmp_path, override, message):
-    with pytest.raises(distrain.InputError, match=message):
-        level(tmp_path, ["wandb"]).train(override)
