@@ -8,6 +8,7 @@ import urllib.request
 import uuid
 
 import pytest
+import tiers
 from hypothesis import settings
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
@@ -17,9 +18,25 @@ settings.load_profile("seeded")
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
-def pytest_collection_modifyitems(items):
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="only the tests that start no process of Python or Ray")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    tiers.watch(item)
+    try:
+        return (yield)
+    finally:
+        tiers.watch(None)
+
+
+def pytest_collection_modifyitems(config, items):
     import torch
 
+    if config.option.quick:
+        config.hook.pytest_deselected(items=[item for item in items if tiers.is_slow(item)])
+        items[:] = [item for item in items if not tiers.is_slow(item)]
     for item in items:
         if (cuda := item.get_closest_marker("cuda")) and torch.cuda.device_count() < max([1, *cuda.args]):
             item.add_marker(pytest.mark.skip(reason="needs more GPUs than there are"))

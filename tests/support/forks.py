@@ -8,6 +8,8 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
+from tiers import require_slow_tier
+
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(["torch._dynamo", "distrain.cli", "distrain.launch.training", "pytest"])
 
@@ -50,6 +52,7 @@ class Launch:
 
 def launch(project, *overrides, ranks=0, before=None, words=None):
     """`distrain train` in one process, or in `ranks` with the environment that torchrun gives."""
+    require_slow_tier()
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         group = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1]), "WORLD_SIZE": str(ranks)}

@@ -1,0 +1,30 @@
+"""Keeps the quick tier quick: a test that starts another Python, or Ray, must carry one of the slow tier's marks."""
+
+import sys
+
+import pytest
+
+SLOW_MARKS = ("processes", "ray", "hosts")
+_quick_test_under_way = []
+
+
+def is_slow(item):
+    return any(map(item.get_closest_marker, SLOW_MARKS))
+
+
+def watch(item):
+    """`item` is the test that begins now, with its fixtures, or None."""
+    _quick_test_under_way[:] = [item] if item and not is_slow(item) else []
+
+
+def require_slow_tier():
+    if _quick_test_under_way:
+        pytest.fail("this test starts a process; mark it with pytest.mark.processes")
+
+
+def _audit(event, arguments):
+    if event == "subprocess.Popen" and "python" in str(arguments[0]):  # Ray's daemons lie below a Python's folder
+        require_slow_tier()
+
+
+sys.addaudithook(_audit)
