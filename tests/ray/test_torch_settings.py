@@ -43,6 +43,7 @@ def next_trial(before):
 
 
 @pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.processes
 def test_the_next_trial_finds_torch_as_a_fresh_process_has_it(change):
     with CONTEXT.Pool(1, maxtasksperchild=1) as pool:
         assert pool.apply(next_trial, [change]) == pool.apply(next_trial, [None])

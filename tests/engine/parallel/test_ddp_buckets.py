@@ -58,12 +58,12 @@ class BesidePlainDdp(distrain.Callback):
 
 
 def out_of_order(folder, rows, **config):
-    settings = {"task": "test_buckets:OutOfOrder", "data": {"train": "t.parquet"}, "batch_size": 6, "epochs": 3}
+    settings = {"task": "test_ddp_buckets:OutOfOrder", "data": {"train": "t.parquet"}, "batch_size": 6, "epochs": 3}
     return Project(folder, **settings | config).table(x=np.random.default_rng(0).normal(size=(rows, 3)).tolist())
 
 
 def test_buckets_are_reduced_during_the_backward_pass_however_the_layers_were_registered(tmp_path):
-    project = out_of_order(tmp_path, 6, callbacks=[{"use": "test_buckets:BesidePlainDdp", "note": "note"}])
+    project = out_of_order(tmp_path, 6, callbacks=[{"use": "test_ddp_buckets:BesidePlainDdp", "note": "note"}])
     finish(project, ranks=2)
     own, plain = json.loads((tmp_path / "note").read_text())
     assert own == plain > 0

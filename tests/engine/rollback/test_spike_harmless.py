@@ -69,14 +69,14 @@ def test_a_snapshot_from_before_a_parameter_was_renamed_is_no_way_back(tmp_path)
     assert_trains_as_under_warn(regression(tmp_path, 64 * 199, batch_size=64, callbacks=callbacks))
 
 
-@pytest.mark.parametrize("how, at", [("prune in place", 185), ("reset", 197)])
+@pytest.mark.parametrize("how, at", [("prune in place", 185), ("reset", 196)])
 def test_what_a_callback_prunes_or_resets_stays_so(tmp_path, how, at):
     callbacks = [use("Edit", at=at, how=how)]
     assert_trains_as_under_warn(regression(tmp_path, 64 * 199, batch_size=64, callbacks=callbacks))
 
 
 def test_a_callbacks_edit_is_remembered_through_a_restart(tmp_path):
-    callbacks = [use("Edit", at=185, how="prune in place"), use("Crash", at=[189])]
+    callbacks = [use("Edit", at=185, how="reset"), use("Crash", at=[189])]
     project = regression(tmp_path, 64 * 199, batch_size=64, callbacks=callbacks, checkpoint={"every": 187})
     run = through_crashes(project)
     assert run.rollbacks == 0 and "a callback has changed the model" in str(run.events)
