@@ -5,6 +5,7 @@ import graphlib
 import subprocess
 import sys
 
+import pytest
 from kit import ROOT, Project
 
 # Each imports only from those before it.
@@ -63,6 +64,7 @@ def loaded_by(*words):
     return set(done.stderr.split())
 
 
+@pytest.mark.processes
 def test_training_in_process_needs_no_ray_and_looking_needs_no_torch(tmp_path):
     project = Project(tmp_path, task="samples.py:Level", data={"train": "t.parquet"}, epochs=1, batch_size=1)
     code = "import sys, distrain; distrain.train(sys.argv[1]); assert 'ray' not in sys.modules"

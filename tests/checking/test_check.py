@@ -66,6 +66,7 @@ def test_each_flaw_breaks_its_own_promise_and_is_named(tmp_path, flaw, promise, 
 
 
 @pytest.mark.parametrize(("flaw", "status"), [("", 0), ("plain", 1)])
+@pytest.mark.processes
 def test_dropout_and_noise_are_no_flaw_and_the_status_tells(tmp_path, flaw, status):
     project = flawed(tmp_path, flaw)
     started = launch(project, words=["check", str(project.config)])

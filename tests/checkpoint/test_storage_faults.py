@@ -71,6 +71,7 @@ def die_while_saving_step_8():
     os.replace = fatal
 
 
+@pytest.mark.processes
 def test_a_kill_in_the_middle_of_saving_goes_back_to_the_checkpoint_before(tmp_path):
     calm, hit = fragile(tmp_path / "a"), fragile(tmp_path / "b", checkpoint={"every": 4})
     assert launch(hit, before=die_while_saving_step_8).wait() == [-signal.SIGKILL]
@@ -96,6 +97,7 @@ def leave_room_for_small_files_only():
     resource.setrlimit(resource.RLIMIT_FSIZE, (5000, 5000))
 
 
+@pytest.mark.processes
 def test_a_full_disk_stops_every_worker_and_keeps_the_previous_checkpoint(tmp_path):
     project = fragile(tmp_path, checkpoint={"every": 1, "keep": 1})
     before = finish(project, "steps=2", ranks=2).weights("latest")
@@ -129,6 +131,7 @@ def test_every_file_loads_without_pickle_and_a_planted_one_is_not_run(tmp_path, 
     assert not (tmp_path / "boom").exists()
 
 
+@pytest.mark.processes
 def test_a_run_on_s3_resumes_exactly_and_can_be_copied_home(tmp_path, s3, calm):
     project = crashed(tmp_path, dir=f"{s3}/run")
     assert distrain.open(f"{s3}/run").status == "failed"
@@ -142,6 +145,7 @@ def test_a_run_on_s3_resumes_exactly_and_can_be_copied_home(tmp_path, s3, calm):
     assert distrain.resume(project.dir, ["epochs=5"]).step == 12
 
 
+@pytest.mark.processes
 def test_a_file_on_s3_that_is_replaced_while_it_is_read_is_not_taken_for_torn(s3, monkeypatch):
     file, opened, renewals = Location(s3) / "lease", Location.open, [{"renewed": 1.25}]
     file.write(b'{"renewed": 1.5}')
@@ -159,6 +163,7 @@ def test_a_file_on_s3_that_is_replaced_while_it_is_read_is_not_taken_for_torn(s3
         file.read_json()
 
 
+@pytest.mark.processes
 def test_history_segments_left_on_s3_by_a_kill_are_cut_back(tmp_path, s3):
     calm, hit = fragile(tmp_path / "a"), fragile(tmp_path / "b", {"at": [5, 8], "fate": "kill"}, dir=f"{s3}/run")
     for _ in range(2):
@@ -199,6 +204,7 @@ def test_a_silent_lease_on_another_host_expires_and_its_holder_may_not_write(tmp
     taker.release()
 
 
+@pytest.mark.processes
 def test_of_many_that_start_at_once_one_trains(tmp_path):
     project = fragile(tmp_path, {"at": [0], "fate": "wait"})
     rivals = [launch(project) for _ in range(4)]

@@ -56,6 +56,7 @@ def test_a_curve_that_would_lie_flat_is_drawn_on_a_log_scale(tmp_path):
     assert curve(run, "train loss") == "".join(block * 5 for block in "█▇▆▅▄▃▂▁") + "  1.000e+07 -> 1 (log)"
 
 
+@pytest.mark.processes
 def test_show_needs_no_heavy_package_and_no_unicode(tmp_path, monkeypatch):
     project = levels(tmp_path, [2.0, 1.0])
     project.train()
@@ -101,6 +102,7 @@ def test_a_rollback_is_not_crowded_out_by_later_steps_that_had_nothing_to_learn(
     assert summary.details(project.open())[-2:] == ["Before those:", "  step 1: rollback"]
 
 
+@pytest.mark.processes
 def test_a_run_that_is_going_on_an_object_store_is_read_from_its_segments(tmp_path, s3):
     levels(tmp_path, [1.0], dir=f"{s3}/run").train()
     history, events = (Journal(Location(f"{s3}/run"), name, 0) for name in ("metrics.jsonl", "events.jsonl"))

@@ -40,6 +40,7 @@ def sweep_of_one_trial(folder):
     return project
 
 
+@pytest.mark.processes
 def test_a_finished_trial_reaches_a_tracker_that_is_added_later(tmp_path):
     project = sweep_of_one_trial(tmp_path)
     assert distrain.resume(project.dir, ["log.to=[tensorboard]"]).status == "finished"

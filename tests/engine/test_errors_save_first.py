@@ -104,6 +104,7 @@ def calm_pair(tmp_path_factory):
 @pytest.mark.parametrize(
     ("place", "rank"), [("validation", 1), ("mid-epoch", 0), ("mid-epoch", 1), ("on_step", 1), ("on_epoch_end", 0)]
 )
+@pytest.mark.processes
 def test_an_error_on_one_worker_is_saved_by_all(tmp_path, calm_pair, place, rank):
     hit = slipping(tmp_path)
     (marker := tmp_path / f"{place}-{rank}").touch()
@@ -136,6 +137,7 @@ def be_impatient():
     deferred_errors.PATIENCE_SECONDS = 1
 
 
+@pytest.mark.processes
 def test_an_error_that_leaves_the_others_at_a_barrier_of_the_users_is_saved_and_ends_the_run(tmp_path):
     calm, hit = (project(tmp_path / name, Base, callbacks=[f"{__name__}:BeforeBarrier"]) for name in "ab")
     (marker := hit.folder / "barrier-0").touch()
@@ -168,6 +170,7 @@ class Exit(distrain.Callback):
             sys.exit(7)
 
 
+@pytest.mark.processes
 def test_a_callback_that_exits_is_saved_too(tmp_path):
     job = project(tmp_path, Base, callbacks=[f"{__name__}:Exit"])
     assert launch(job).wait() == [7] and job.open().latest.step == 2

@@ -41,6 +41,7 @@ class Samples(distrain.Callback):
     ],
     ids=["requires_grad", "freeze", "no_grad", "no_grad on two workers"],
 )
+@pytest.mark.processes
 def test_a_teacher_that_was_put_in_eval_mode_stays_so(tmp_path, how, settings, ranks):
     job, expected = project(tmp_path, Taught, how, log={"every": 1}, **settings), Taught(how)
     first_loss = expected.loss(batch_at(0), None).item()
@@ -148,6 +149,7 @@ def test_updates_too_small_for_narrow_weights_add_up_also_across_a_restart(tmp_p
     assert run.task().w.dtype == getattr(torch, dtype)
 
 
+@pytest.mark.processes
 def test_narrow_gradients_of_many_micro_batches_are_not_swamped(tmp_path):
     job = project(tmp_path, Narrow, "bfloat16", optimizer={"use": "torch.optim:SGD", "lr": 1.0}, steps=1)
     job.table(x=[[0.0]] * 1200)
@@ -176,6 +178,7 @@ class Masked(Base):
 
 
 @pytest.mark.parametrize(("ranks", "gpus"), [(0, 0), (2, 0), pytest.param(1, 1, marks=pytest.mark.cuda)])
+@pytest.mark.processes
 def test_a_micro_batch_with_a_count_of_zero_weighs_nothing(tmp_path, ranks, gpus):
     job = project(tmp_path, Masked, "weighted", micro_batch_size=1, log={"every": 1})
     run, expected = finish(job, f"cluster.gpus={gpus}", ranks=ranks), plain_loop(Masked())
@@ -310,6 +313,7 @@ class KeepsOwn(distrain.Callback):
 
 
 @pytest.mark.parametrize("how", ["registered late", "growing", "buffer", "extra state", "attribute"])
+@pytest.mark.processes
 def test_state_that_each_worker_moves_resumes_exactly_however_often_it_validates(tmp_path, how):
     settings = {"micro_batch_size": 3, "callbacks": ["test_habits:KeepsOwn"]}
     whole, broken = (project(tmp_path / name, Centred, how, **settings) for name in "ab")
@@ -378,6 +382,7 @@ class Writing(Base):
 
 
 @pytest.mark.parametrize("how", ["max_norm", "first batch"])
+@pytest.mark.processes
 def test_workers_whose_weights_part_stop_and_name_the_parameter(tmp_path, how):
     started = launch(project(tmp_path, Writing, how), ranks=2)
     assert started.wait() == [2, 2] and "table.weight on worker 1 is not what it is on worker 0" in started.output
@@ -395,6 +400,7 @@ class Fault(distrain.Callback):
         torch.save(state.task.state_dict(), f"{state.dir}.{state.rank}")
 
 
+@pytest.mark.processes
 def test_a_faulty_worker_is_found_before_its_weights_are_saved_and_rounding_is_evened_out(tmp_path):
     def job(name, size):
         callbacks = [{"use": "test_habits:Fault", "size": size}]
@@ -422,6 +428,7 @@ class Recomputed(Base):
         return h
 
 
+@pytest.mark.processes
 def test_reentrant_checkpointing_trains_or_names_the_parameter(tmp_path):
     assert_weights(finish(project(tmp_path / "a", Recomputed), ranks=2), plain_loop(Recomputed()))
     for name, how, unused in (("b", "twice", False), ("c", "", True)):

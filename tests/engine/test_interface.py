@@ -198,12 +198,14 @@ def test_a_tilde_is_the_home_folder_in_every_path(tmp_path, monkeypatch):
     assert json.loads((tmp_path / "home/out/run.json").read_text())["base"] == str(tmp_path / "home")
 
 
+@pytest.mark.processes
 def test_the_types_of_results_are_exported_and_those_of_a_folder_need_no_torch():
     code = "import sys, distrain; distrain.Trial, distrain.Checkpoint; assert not {'torch', 'ray'} & set(sys.modules)\n"
     code += "from distrain import *; assert Finding('Split', True, '').tried and 'ray' not in sys.modules"
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
+@pytest.mark.processes
 def test_the_commands_and_their_exit_statuses(tmp_path):
     project = marks(tmp_path, [2, 1, 3])
     mistaken = launch(project, "batch_sise=1")
@@ -220,6 +222,7 @@ def test_the_commands_and_their_exit_statuses(tmp_path):
     assert missing.returncode == 2 and "is not a run" in output(missing)
 
 
+@pytest.mark.processes
 def test_a_terminal_gets_a_bar_with_loss_speed_and_time_left(tmp_path):
     project = Project(tmp_path, task="samples.py:Level", data={"train": "t.parquet"}, batch_size=1, epochs=10_000)
     ours, theirs = pty.openpty()

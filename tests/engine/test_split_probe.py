@@ -288,11 +288,13 @@ class Awkward(Base):
 
 
 @pytest.mark.parametrize("how", ["fixed size", "communicates", "draws until"])
+@pytest.mark.processes
 def test_a_task_that_cannot_be_probed_trains_and_is_told_so(tmp_path, how):
     [note] = notes(finish(project(tmp_path, Awkward, how), ranks=2))
     assert "could not be told" in note and "micro_batch_size: 4" in note
 
 
+@pytest.mark.processes
 def test_all_workers_refuse_and_one_says_why(tmp_path):
     started = launch(project(tmp_path, Varied, "tokens"), ranks=2)
     assert started.wait() == [2, 2] and "distrain.Mean" in started.output and "Traceback" not in started.output
@@ -347,6 +349,7 @@ def own_share():
     return rows[int(os.environ["RANK"]) :: 2]
 
 
+@pytest.mark.processes
 def test_workers_that_make_other_rows_of_the_same_indices_are_refused(tmp_path):
     started = launch(project(tmp_path, Base), "data.train=test_split_probe:own_share", ranks=2)
     assert started.wait() == [2, 2] and "picks its own share by rank" in started.output

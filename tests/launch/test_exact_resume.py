@@ -36,6 +36,7 @@ SCHEDULED = {
 @pytest.mark.parametrize(
     ("ranks", "settings"), [(0, {}), (3, {}), (3, SCHEDULED)], ids=["alone", "three", "more state"]
 )
+@pytest.mark.processes
 def test_a_run_killed_in_every_step_and_validation_ends_bit_for_bit_the_same(tmp_path, ranks, settings):
     task = {"norm": True, "fate": "kill", "nan_at": 4}
     calm, killed = (
@@ -52,6 +53,7 @@ def test_a_run_killed_in_every_step_and_validation_ends_bit_for_bit_the_same(tmp
     assert killed.open().progress["batch"]["total"]["completed"] == 12
 
 
+@pytest.mark.processes
 def test_a_resize_keeps_the_rows_augmentation_and_dropout_of_every_step(tmp_path):
     optimizer = {"use": "torch.optim:AdamW", "lr": {"inverse_sqrt": 0.02, "warmup": 2}}  # the same for any length
     settings = {"micro_batch_size": None, "checkpoint": {"every": 100}, "optimizer": optimizer}
@@ -69,6 +71,7 @@ def test_a_resize_keeps_the_rows_augmentation_and_dropout_of_every_step(tmp_path
 @pytest.mark.parametrize(
     ("number", "ranks", "at"), [(signal.SIGTERM, 0, 1), (signal.SIGINT, 0, 2), (signal.SIGTERM, 2, 9)]
 )
+@pytest.mark.processes
 def test_a_signal_finishes_the_step_and_saves_before_any_validation(tmp_path, number, ranks, at):
     calm = fragile(tmp_path / "a", checkpoint={"every": "1h"})
     hit = fragile(tmp_path / "b", {"at": [at], "fate": "wait"}, checkpoint={"every": "1h"})
@@ -86,6 +89,7 @@ def test_a_signal_finishes_the_step_and_saves_before_any_validation(tmp_path, nu
     assert seen(hit) == seen(calm)
 
 
+@pytest.mark.processes
 def test_an_exception_is_shown_once_kept_and_resumable(tmp_path):
     calm, hit = fragile(tmp_path / "a"), fragile(tmp_path / "b", {"at": [4]}, checkpoint={"every": 2})
     started = launch(hit)

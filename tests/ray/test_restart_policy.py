@@ -26,6 +26,7 @@ def lose(policy, saved=False, halted=False, replaceable=True):
     return action
 
 
+@pytest.mark.processes
 def test_the_policy_needs_neither_ray_nor_torch():
     code = "import sys; sys.modules.update(ray=None, torch=None); import distrain.ray.workers.restart_policy"
     subprocess.run([sys.executable, "-c", code], check=True)

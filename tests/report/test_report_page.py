@@ -156,6 +156,7 @@ def test_a_long_curve_is_thinned_without_losing_a_spike_and_the_time_adds_up(tmp
     assert shares == [["2h 00min", "50%"], ["1h 00min", "25%"], ["1h 00min", "25%"]]
 
 
+@pytest.mark.processes
 def test_a_run_with_no_finite_loss_is_reported_on_an_object_store(tmp_path, s3, plots):
     levels(tmp_path, [math.nan] * 2, dir=f"{s3}/run").train()
     report(f"{s3}/run")
@@ -163,6 +164,7 @@ def test_a_run_with_no_finite_loss_is_reported_on_an_object_store(tmp_path, s3, 
     assert Page(f"{s3}/run").pictures["loss"] == (Location(f"{s3}/run") / "plots" / "loss.png").read()
 
 
+@pytest.mark.processes
 def test_the_command_reports_a_run_that_failed_before_its_first_step(tmp_path):
     project = fragile(tmp_path, {"at": [0]}, micro_batch_size=12, accumulate=1)  # no probe uses up its one error
     with pytest.raises(KeyError):

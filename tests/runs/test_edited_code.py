@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import pytest
 from forks import launch
 from kit import Project
 
@@ -50,6 +51,7 @@ def edits(project):
     return [(change["step"], change["file"]) for change in project.open().changes if change["key"] == "code"]
 
 
+@pytest.mark.processes
 def test_edited_files_are_named_and_recorded_whether_or_not_the_run_goes_on(tmp_path):
     said(project := pulled(tmp_path))
     for name, source in {"parts/power.py": "POWER = 4.0\n", "target.py": "VALUE = -50\n", "unused.py": "a = 1"}.items():
@@ -63,6 +65,7 @@ def test_edited_files_are_named_and_recorded_whether_or_not_the_run_goes_on(tmp_
     assert "  from step 2 on, target.py is edited" in summary.details(project.open())
 
 
+@pytest.mark.processes
 def test_a_moved_project_and_a_run_without_digests_have_no_edits(tmp_path):
     said(pulled(tmp_path / "here"))
     moved = pulled(tmp_path / "there")

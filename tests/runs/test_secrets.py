@@ -65,6 +65,7 @@ def test_a_secret_may_change_on_resume_and_only_the_private_config_holds_it(tmp_
     assert "made-up" not in str(caught.value) and "mysql://***@other/rows" in str(caught.value)
 
 
+@pytest.mark.processes
 def test_trackers_get_the_config_without_its_secrets(tmp_path):
     (project := client(tmp_path)).train("log.to=[tensorboard]")
     assert "mysql://***@db/rows" in (project.dir / "trackers/tensorboard.json").read_text()
@@ -77,6 +78,7 @@ def test_a_key_that_changes_after_the_end_is_stored_for_later_use(tmp_path):
 
 
 @pytest.mark.parametrize("ranks", [0, 2])
+@pytest.mark.processes
 def test_an_error_that_quotes_a_secret_is_masked_everywhere(tmp_path, ranks):
     started = launch(project := client(tmp_path, fails=True), ranks=ranks)
     assert 1 in started.wait() and "the key '***' was refused" in started.output
@@ -116,6 +118,7 @@ def test_another_user_reads_the_run_and_is_asked_for_the_secret_only_to_run_its_
     assert run.task(api_key=NEW, db="").w == run.weights()["w"]
 
 
+@pytest.mark.processes
 def test_an_object_store_gets_no_secret_and_resuming_there_asks_for_it(tmp_path, s3):
     project, folder = client(tmp_path, db=""), f"{s3}/run"
     project.train(f"dir={folder}")

@@ -142,6 +142,7 @@ def test_a_refused_run_leaves_a_new_folder_that_the_users_code_has_written_in(tm
     assert (project.dir / "vocabulary.txt").read_text() == "mine" and project.train("freeze=[]").step == 2
 
 
+@pytest.mark.processes
 def test_a_run_with_no_checkpoint_keeps_its_history_when_another_config_starts_over(tmp_path, capsys):
     project = fragile(tmp_path, {"at": [2], "fate": "kill"}, checkpoint={"every": 100}, log={"every": 1})
     launch(project, before=write_history_at_once).wait()
@@ -177,6 +178,7 @@ def die_with_drafts():
     os.replace = fatal
 
 
+@pytest.mark.processes
 def test_the_next_start_removes_the_drafts_that_a_kill_left(tmp_path):
     launch(project := level(tmp_path), before=die_with_drafts).wait()
     assert len(list(project.dir.rglob("*.tmp"))) == 2

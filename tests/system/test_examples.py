@@ -28,6 +28,7 @@ def test_the_small_examples_keep_the_promises(name):
     assert all(finding.kept and finding.tried for finding in findings), findings
 
 
+@pytest.mark.processes
 def test_diffusion_learns_and_saves_samples_at_each_validation(tmp_path):
     run = example("diffusion", tmp_path, "epochs=6", "optimizer.lr=3e-3")
     losses = [loss for _, loss in series(run, phase="valid")]
@@ -35,12 +36,14 @@ def test_diffusion_learns_and_saves_samples_at_each_validation(tmp_path):
     assert Image.open(f"{run.dir}/outputs/samples-00072.png").size == (500, 300)
 
 
+@pytest.mark.processes
 def test_the_gan_trains_both_players(tmp_path):
     run = example("gan", tmp_path, "epochs=2")
     assert 0.5 < run.best.value <= 1 and run.task().sample(torch.arange(3)).shape == (3, 64)
     assert [run.progress[f"optimizer_step/{name}"]["total"]["completed"] for name in ("critic", "artist")] == [46, 46]
 
 
+@pytest.mark.processes
 def test_a_fine_tuned_language_model_loads_back_into_transformers(tmp_path, monkeypatch):
     from huggingface_hub import try_to_load_from_cache
     from transformers import AutoConfig, AutoModelForCausalLM
@@ -60,6 +63,7 @@ def test_a_fine_tuned_language_model_loads_back_into_transformers(tmp_path, monk
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.processes
 def test_the_example_runs_outside_the_checkout_from_an_installed_copy(tmp_path, source):
     if source == "git" and not (ROOT / ".git").exists():
         pytest.skip("needs a git checkout")

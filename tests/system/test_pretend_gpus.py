@@ -28,6 +28,7 @@ def pretending(*words):
 
 
 @pytest.mark.parametrize("marks", ["not ray", pytest.param("ray", marks=pytest.mark.ray)])
+@pytest.mark.processes
 def test_the_cuda_tests_pass_but_for_those_that_need_real_memory_or_kernels(tmp_path, marks):
     chosen = ["-m", f"cuda and {marks}", "-k", "not auto_finds", *(TESTS / name for name in FILES)]
     done = succeeded(pretending("-m", "pytest", "-q", "-p", "no:cacheprovider", f"--basetemp={tmp_path}", *chosen))
@@ -45,6 +46,7 @@ MISTAKES = {
 }
 
 
+@pytest.mark.processes
 def test_pretend_gpus_refuse_what_real_ones_would_refuse_or_get_wrong():
     script = f"""
 for mistake in {list(MISTAKES)}:

@@ -1,5 +1,6 @@
 import bz2
 import csv
+import functools
 import gzip
 import json
 import lzma
@@ -13,6 +14,7 @@ from tablekit import column, config_for, epoch_of, opened, plain, refusal, whole
 
 from distrain.errors import InputError
 
+gzipped = functools.partial(gzip.compress, mtime=0)  # the bytes are in the names of the tests
 TABLE = {"id": [1, 2, 3], "v": [1.5, 2.0, 1005.5]}
 PLAIN = "id,v\n1,1.5\n2,2\n3,1005.5\n"
 
@@ -41,16 +43,16 @@ def saved(folder, content, name="t.csv"):
         ("t.csv", "Sales,\nBy day,\n,\n" + PLAIN),
         ("t.csv", "# made by a script\n" + PLAIN),
         ("t.csv", "# made by a script\n# seed 3, fold 1\n" + PLAIN),
-        ("t.csv.gzip", gzip.compress(PLAIN.encode())),
+        ("t.csv.gzip", gzipped(PLAIN.encode())),
         ("t.csv", "Export of May 3, 2024, 10:00\n\n" + PLAIN),
         ("t.csv", "Sales, all of them\n\n" + PLAIN),
         ("t.tsv", "Export of 3 May\n\n" + PLAIN.replace(",", "\t")),
-        ("t.csv.gz", gzip.compress(PLAIN[:9].encode()) + gzip.compress(PLAIN[9:].encode())),
+        ("t.csv.gz", gzipped(PLAIN[:9].encode()) + gzipped(PLAIN[9:].encode())),
         ("t.csv.bz2", bz2.compress(PLAIN.encode())),
         ("t.csv.xz", lzma.compress(PLAIN.encode())),
         ("t.csv.zst", pa.compress(PLAIN.encode(), "zstd", asbytes=True)),
         ("t.jsonl", '\ufeff{"id": 1, "v": 1.5}\r\n\r\n{"v": 2, "id": 2}\r\n{"id": 3, "v": 1005.5}'),
-        ("t.json.gz", gzip.compress(b'{"id":1,"v":1.5}\n{"id":2,"v":2}\n{"id":3,"v":1005.5}\n\n')),
+        ("t.json.gz", gzipped(b'{"id":1,"v":1.5}\n{"id":2,"v":2}\n{"id":3,"v":1005.5}\n\n')),
     ],
     ids=lambda value: ascii(value)[:30],
 )
@@ -132,7 +134,7 @@ def test_cells_and_options_mean_what_the_docs_say(tmp_path, content, options, ta
         ("t.csv", "a,b\n", "has no rows"),
         ("t.csv", "\n\n", "has no rows"),
         ("t.csv", "a,b\n1,x\ncafé,1\n".encode("cp1252"), "line 3 is not utf-8"),
-        ("t.csv.gz", gzip.compress(PLAIN.encode())[:-12], "is damaged"),
+        ("t.csv.gz", gzipped(PLAIN.encode())[:-12], "is damaged"),
         ("t.jsonl", '{"a": 1}\n{"a": null}\n', "column a has a null (a missing value) in row 2"),
         ("t.jsonl", '{"a": 1, "b": 1}\n{"a": 2}\n', "column b has a null"),
         ("t.jsonl", '{"a": 1}\n\n{"a": "x"}\n', "line 3: Column(/a) changed from number to string"),

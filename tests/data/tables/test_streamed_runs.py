@@ -54,6 +54,7 @@ def steps(folder):
     return [line.split() for line in (folder / "steps").read_text().splitlines()]
 
 
+@pytest.mark.processes
 def test_a_killed_run_goes_on_from_its_place_and_only_on_the_same_data(tmp_path, monkeypatch):
     calm, hit = tmp_path / "calm", tmp_path / "hit"
     unbroken = distrain.train(job(calm, 0))

@@ -185,6 +185,7 @@ def test_a_lasting_error_ends_the_run_with_the_files_name(tmp_path, table, faili
         epoch_of(source)
 
 
+@pytest.mark.processes
 def test_tables_and_their_converted_copies_may_lie_on_an_object_store(tmp_path, s3):
     for part in range(3):
         path = write(tmp_path / f"t/fold={part}/part.parquet", id=np.arange(part * 4000, (part + 1) * 4000))

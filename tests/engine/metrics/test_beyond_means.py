@@ -49,6 +49,7 @@ def by_hand(p, y):
 
 
 @pytest.mark.parametrize("ranks", [0, 3])
+@pytest.mark.processes
 def test_torchmetrics_and_derived_metrics_are_exact_even_with_an_idle_worker(tmp_path, ranks):
     project, p, y = ranker(tmp_path)
     run = finish(project, "micro_batch_size=12", ranks=ranks)
@@ -63,6 +64,7 @@ def test_a_formula_that_hides_a_torchmetrics_value_is_warned_of(tmp_path, capsys
     assert "".join(capsys.readouterr()).count("derived.at_half/recall hides the task's own metric") == 1
 
 
+@pytest.mark.processes
 def test_eval_repeats_a_validation_and_takes_other_data_on_other_workers(tmp_path):
     project, p, y = ranker(tmp_path)
     run, files = project.train(), sorted(project.dir.rglob("*"))

@@ -53,6 +53,7 @@ def test_it_trains_as_plain_adam_does_through_every_rung_and_resumes_exactly(tmp
 
 
 @pytest.mark.parametrize(("gpus", "ranks"), [(0, 2), *(pytest.param(1, n, marks=pytest.mark.cuda(n)) for n in (1, 2))])
+@pytest.mark.processes
 def test_it_does_so_under_ddp(tmp_path, gpus, ranks):
     plain, early = upset(tmp_path / "plain", 0, False).train(), finish(upset(tmp_path / "b", gpus, True), ranks=ranks)
     assert actions(early) == actions(plain)

@@ -129,6 +129,7 @@ def step(task, optimizer, batch, turn=None):
 
 
 @pytest.mark.parametrize("ranks", [0, 3])
+@pytest.mark.processes
 def test_several_optimizers_take_turns_as_in_plain_pytorch(tmp_path, ranks):
     sgd = {"use": "torch.optim:SGD", "lr": 0.1, "momentum": 0.5}
     turns = {name: sgd | {"module": name} for name in ("critic", "maker")}

@@ -62,6 +62,7 @@ def out_of_order(folder, rows, **config):
     return Project(folder, **settings | config).table(x=np.random.default_rng(0).normal(size=(rows, 3)).tolist())
 
 
+@pytest.mark.processes
 def test_buckets_are_reduced_during_the_backward_pass_however_the_layers_were_registered(tmp_path):
     project = out_of_order(tmp_path, 6, callbacks=[{"use": "test_ddp_buckets:BesidePlainDdp", "note": "note"}])
     finish(project, ranks=2)
@@ -70,6 +71,7 @@ def test_buckets_are_reduced_during_the_backward_pass_however_the_layers_were_re
 
 
 @pytest.mark.parametrize("micro_batch_size", [1, 3], ids=["accumulating", "an idle worker"])
+@pytest.mark.processes
 def test_three_workers_resume_bit_for_bit_with_several_buckets(tmp_path, micro_batch_size):
     calm, broken = (out_of_order(tmp_path / name, 6, micro_batch_size=micro_batch_size) for name in "ab")
     for epochs in (1, 2):

@@ -19,6 +19,7 @@ PLAIN_SGD = {"use": "torch.optim:SGD", "lr": 0.1}
     ("ranks", "overrides"),
     [(0, []), (0, ["micro_batch_size=3"]), (2, []), (3, ["micro_batch_size=1"]), (3, ["find_unused_parameters=true"])],
 )
+@pytest.mark.processes
 def test_any_split_equals_plain_pytorch_with_clipping_and_unequal_counts(tmp_path, ranks, overrides):
     project, net, loss = ragged(tmp_path, clip=0.9, log={"every": 1})
     run = finish(project, *overrides, ranks=ranks)
@@ -29,6 +30,7 @@ def test_any_split_equals_plain_pytorch_with_clipping_and_unequal_counts(tmp_pat
     assert series(run, phase="valid")[-1] == (8 + 3 + 4, pytest.approx(loss(range(29)).item(), rel=1e-5))
 
 
+@pytest.mark.processes
 def test_torchrun_itself_gives_the_same_and_speaks_once(tmp_path):
     project, net, loss = ragged(tmp_path)
     done = succeeded(project.run(ranks=2))
@@ -39,6 +41,7 @@ def test_torchrun_itself_gives_the_same_and_speaks_once(tmp_path):
 
 
 @pytest.mark.parametrize(("precision", "tolerance"), [("bf16", 0.03), ("fp16", 0.005)])
+@pytest.mark.processes
 def test_lower_precision_follows_fp32_roughly(tmp_path, precision, tolerance):
     project, net, loss = ragged(tmp_path, precision=precision, epochs=60, accumulate=1, batch_size=29)
     run = finish(project, ranks=2)
@@ -60,6 +63,7 @@ def test_a_short_last_step_is_divided_by_its_own_length(tmp_path):
 
 
 @pytest.mark.parametrize("ranks", [0, 2, 3])
+@pytest.mark.processes
 def test_each_validation_row_counts_once_in_every_set(tmp_path, ranks):
     project = level(tmp_path, batch_size=4, data=IN_ORDER | {"valid": {"five": "v.parquet", "one": "o.parquet"}})
     project.table(v=range(9)).table("v.parquet", v=[1, 2, 3, 4, 5]).table("o.parquet", v=[0.5])
@@ -90,6 +94,7 @@ def branches(folder):
     return project.table(v=[1, 5, 0, 0, 2, 0, 7])
 
 
+@pytest.mark.processes
 def test_unused_parameters_empty_steps_and_missing_keys_are_the_same_on_two_workers(tmp_path):
     alone, pair = (
         branches(tmp_path / "a").train(),
@@ -103,6 +108,7 @@ def test_unused_parameters_empty_steps_and_missing_keys_are_the_same_on_two_work
         assert (run.updates, events) == (3, [("split", 0), ("empty", 2)])
 
 
+@pytest.mark.processes
 def test_unused_parameters_that_were_not_announced_are_named(tmp_path):
     started = launch(branches(tmp_path), ranks=2)
     assert set(started.wait()) == {2}
@@ -126,6 +132,7 @@ def at_most_four_graphs():
 
 
 @pytest.mark.parametrize(("gpus", "ranks"), [(0, 2), pytest.param(1, 1, marks=pytest.mark.cuda)])
+@pytest.mark.processes
 def test_a_compiled_task_accumulates_resumes_and_stops_recompiling(tmp_path, gpus, ranks):
     settings = {"task": "test_split:Compiled", "data": IN_ORDER, "params": {"gain": {"linear": [1, 0.5]}}}
     project, _, _ = ragged(tmp_path, rows=31, **settings, cluster={"gpus": gpus, "workers": 0})

@@ -1,5 +1,6 @@
 """What a step waits for: the other workers once, and the device once."""
 
+import pytest
 import torch
 import torch.distributed as dist
 from forks import finish
@@ -22,6 +23,7 @@ class CountCollectives(distrain.Callback):
         state.write("counts", bytes(count - self.counts[0] for count in self.counts))
 
 
+@pytest.mark.processes
 def test_a_step_is_one_collective_with_reports_and_snapshots_on(tmp_path):
     busy = {"log": {"every": 1}, "spike": {"warmup": 2, "snapshot_every": 2}}
     project, _, _ = ragged(tmp_path, 96, epochs=1, accumulate=3, callbacks=["test_waiting:CountCollectives"], **busy)

@@ -18,6 +18,7 @@ def said_of_memory(run):
 @pytest.mark.parametrize(
     "limit, spare, said", [("RLIMIT_AS", 1.75, "no room for a snapshot"), ("RLIMIT_DATA", 2.75, "one snapshot only")]
 )
+@pytest.mark.processes
 def test_a_process_with_a_limit_keeps_the_snapshots_that_fit_and_says_so(tmp_path, limit, spare, said):
     confined = {"task": use("Heavy"), "callbacks": [use("Confine", limit=limit, spare=spare)]}
     run = finish(gauge(tmp_path, 34, optimizer={"use": "torch.optim:SGD", "lr": 0.001}, **confined))

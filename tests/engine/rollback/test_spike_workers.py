@@ -53,6 +53,7 @@ def launched(tmp_path_factory):
     return projects | {"said": output(succeeded(subprocess.run(command, capture_output=True, text=True)))}
 
 
+@pytest.mark.processes
 def test_a_nan_on_one_worker_is_skipped_by_both(launched):
     project = launched["nan"]
     run, seen = project.open(), witnessed(project, 6)
@@ -63,6 +64,7 @@ def test_a_nan_on_one_worker_is_skipped_by_both(launched):
 
 
 @pytest.mark.parametrize("rule", ["quantile", "running_mean"])
+@pytest.mark.processes
 def test_a_spike_on_the_second_worker_leaves_adam_untouched_on_both(launched, rule):
     project = launched[rule]
     for rank in (0, 1):
@@ -71,6 +73,7 @@ def test_a_spike_on_the_second_worker_leaves_adam_untouched_on_both(launched, ru
     assert [(event["step"], event["worker"]) for event in alarms(project.open())] == [(41, 1)]
 
 
+@pytest.mark.processes
 def test_both_workers_roll_back_to_the_same_state_as_one_worker_does(launched, tmp_path):
     project, alone = launched["wrecked"], wrecked(tmp_path).train()
     assert rollbacks(project.open()) == rollbacks(alone) == [(67, 60)]
@@ -80,27 +83,32 @@ def test_both_workers_roll_back_to_the_same_state_as_one_worker_does(launched, t
         assert weight.flatten().tolist() == pytest.approx(alone.weights()[name].flatten().tolist(), abs=1e-4)
 
 
+@pytest.mark.processes
 def test_a_worker_with_no_rows_takes_part_in_the_probe_and_the_rollback(launched):
     project = launched["idle"]
     assert rollbacks(project.open()) == [(67, 60)]
     assert held_updates(project.open()) == -witnessed(project, 80, rank=1)["weights"]["w"] == 60 + 13
 
 
+@pytest.mark.processes
 def test_a_checkpoint_of_one_worker_stands_in_for_the_snapshots_of_two(launched):
     project = launched["stand-in"]
     assert rollbacks(project.open()) == [(57, 50)]
     assert [witnessed(project, 80, rank)["moments"][0]["step"] for rank in (0, 1)] == [50 + 23] * 2
 
 
+@pytest.mark.processes
 def test_all_workers_take_back_damage_from_the_last_update(launched):
     run = launched["last update"].open()
     assert (run.status, rollbacks(run), run.weights()["harm"]) == ("finished", [(70, 60)], 0)
 
 
+@pytest.mark.processes
 def test_all_workers_stop_when_the_budget_is_spent(launched):
     run = launched["hopeless"].open()
     assert (run.status, run.reason, run.step) == ("failed", "diverged", 86)
 
 
+@pytest.mark.processes
 def test_only_the_first_worker_holds_the_two_snapshots(launched):
     assert [(launched["memory"].folder / f"out.holds.{rank}").read_text() for rank in (0, 1)] == ["2", "0"]

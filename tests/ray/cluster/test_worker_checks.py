@@ -21,6 +21,7 @@ def test_another_release_of_a_library_is_named_with_its_host_and_another_build_i
         worker_checks.check_versions(own | {"torch": "1.0.1+cpu"})
 
 
+@pytest.mark.processes
 def test_a_missing_torch_can_be_reported(monkeypatch):
     monkeypatch.setattr(worker_checks, "versions", dict)
     with pytest.raises(InputError, match=f"{HOST} has no torch"):

@@ -82,6 +82,7 @@ def refused(done):
     return done.stderr
 
 
+@pytest.mark.processes
 def test_the_log_is_printed_once_across_a_dropped_line_and_the_jobs_status_is_returned(dashboard, config):
     dashboard.ending |= {"status": "FAILED", "driver_exit_code": 2}
     done = cli("submit", config, "--address", dashboard.url)
@@ -101,12 +102,14 @@ def test_the_log_is_printed_once_across_a_dropped_line_and_the_jobs_status_is_re
         ),
     ],
 )
+@pytest.mark.processes
 def test_each_other_ending_is_explained(dashboard, config, ending, status, words):
     dashboard.ending, dashboard.tails, dashboard.gateway_failures = ending, 2, 0
     done = cli("submit", config, "--address", dashboard.url, "--env", f"KEY={SECRET}")
     assert done.returncode == status and words in done.stderr and SECRET not in output(done)
 
 
+@pytest.mark.processes
 def test_a_detached_job_carries_requirements_and_variables_and_the_sender_needs_no_torch(
     dashboard, config, monkeypatch
 ):
@@ -126,6 +129,7 @@ def test_a_detached_job_carries_requirements_and_variables_and_the_sender_needs_
     assert f"ray job stop --address {dashboard.url} {job['submission_id']}" in done.stderr and not dashboard.tails
 
 
+@pytest.mark.processes
 def test_a_job_that_fails_for_a_file_that_stayed_is_told_how_to_send_it(dashboard, config):
     (config.parent / "vocab.txt").write_text("a")
     dashboard.ending |= {"status": "FAILED", "driver_exit_code": 1}
@@ -134,6 +138,7 @@ def test_a_job_that_fails_for_a_file_that_stayed_is_told_how_to_send_it(dashboar
     assert done.stderr.endswith("Not sent to the cluster: vocab.txt. To send a file, name it in cluster.include.\n")
 
 
+@pytest.mark.processes
 def test_a_cluster_that_takes_no_token_is_sent_none_and_refuses_one(dashboard, config, monkeypatch):
     dashboard.authorization = ""
     assert "set RAY_AUTH_MODE=disabled" in refused(cli("submit", config, "--address", dashboard.url))
@@ -151,15 +156,18 @@ def test_a_cluster_that_takes_no_token_is_sent_none_and_refuses_one(dashboard, c
         ({"RAY_AUTH_TOKEN_PATH": "gone"}, "cannot read Ray's auth token from gone"),
     ],
 )
+@pytest.mark.processes
 def test_each_fault_of_the_token_is_named(dashboard, config, monkeypatch, variables, message):
     monkeypatch.delenv("RAY_AUTH_TOKEN")
     assert message in refused(cli("submit", config, "--address", dashboard.url, env=os.environ | variables))
 
 
+@pytest.mark.processes
 def test_a_server_that_is_no_dashboard_is_named(dashboard, config):
     assert "is not Ray's dashboard" in refused(cli("submit", config, "--address", f"{dashboard.url}/other"))
 
 
+@pytest.mark.processes
 def test_another_ray_is_refused_before_anything_is_sent(dashboard, config):
     dashboard.version = "2.40.0"
     assert "runs Ray 2.40.0" in refused(cli("submit", config, "--address", dashboard.url))
@@ -177,12 +185,14 @@ def test_another_ray_is_refused_before_anything_is_sent(dashboard, config):
         (["batch_sise=3"], "did you mean batch_size"),
     ],
 )
+@pytest.mark.processes
 def test_bad_input_is_refused_before_anything_is_sent(dashboard, config, words, message):
     assert message in refused(cli("submit", config, "--address", dashboard.url, *words))
     assert not dashboard.submitted
 
 
 @pytest.mark.parametrize("listens", [False, True], ids=["refusing", "silent"])
+@pytest.mark.processes
 def test_an_address_where_no_dashboard_answers_is_refused_quickly(config, listens, monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     with socket.socket() as port:
@@ -194,6 +204,7 @@ def test_an_address_where_no_dashboard_answers_is_refused_quickly(config, listen
     assert time.monotonic() - began < 30
 
 
+@pytest.mark.processes
 def test_a_driver_whose_cluster_does_not_answer_is_refused_and_leaves_no_folder(config):
     (config.parent / "t.csv").write_text("v\n1\n")
     with socket.socket() as port:

@@ -390,6 +390,7 @@ def test_data_that_a_host_lacks_is_named(tmp_path):
         package.check_inputs({"data.valid": str(tmp_path / "gone" / "*.parquet")})
 
 
+@pytest.mark.processes
 def test_data_in_an_object_store_is_looked_for_too(s3):
     Location(f"{s3}/table/part-0.csv").write(b"v\n1\n")
     package.check_inputs({"data.train": f"{s3}/table", "data.valid": f"{s3}/table/*.csv"})
