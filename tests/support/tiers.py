@@ -9,7 +9,7 @@ _quick_test_under_way = []
 
 
 def is_slow(item):
-    return any(map(item.get_closest_marker, SLOW_MARKS))
+    return any(map(item.get_closest_marker, SLOW_MARKS)) or "moto_server" in item.fixturenames
 
 
 def watch(item):

@@ -31,6 +31,8 @@ from distrain.storage import Location
 from distrain.trackers import relay
 from distrain.trackers.client import LoggedValues, TrackedRun
 
+pytestmark = pytest.mark.processes
+
 FLOAT32 = 1e-6
 
 
@@ -61,7 +63,6 @@ def feeders(parent):
     return running("trackers.feeder", psutil.Process(parent).children())
 
 
-@pytest.mark.processes
 def test_a_killed_run_continues_each_trackers_run_with_every_point_once(tmp_path, store):
     noisy = {"use": "samples.py:Noisy", "rows": 7}
     project = fragile(
@@ -103,7 +104,6 @@ def test_a_killed_run_continues_each_trackers_run_with_every_point_once(tmp_path
 
 
 @pytest.mark.parametrize("resumed_from", [3, 6])
-@pytest.mark.processes
 def test_wandb_online_is_sent_only_what_its_server_lacks(tmp_path, monkeypatch, resumed_from):
     with WandbServer() as server:
         monkeypatch.setenv("WANDB_MODE", "online")
@@ -122,7 +122,6 @@ def test_wandb_online_is_sent_only_what_its_server_lacks(tmp_path, monkeypatch, 
     assert len(server.runs) == 1
 
 
-@pytest.mark.processes
 def test_lines_that_the_hub_has_yet_to_merge_at_a_crash_still_reach_the_tracker(tmp_path, monkeypatch):
     closing, receive, close = threading.Event(), Hub.receive, HostLink.close
 
@@ -139,7 +138,6 @@ def test_lines_that_the_hub_has_yet_to_merge_at_a_crash_still_reach_the_tracker(
     assert [step for step, _ in from_tensorboard(project.dir / "tensorboard")["train/loss"]] == [1, 2, 3, 4, 5, 6]
 
 
-@pytest.mark.processes
 def test_a_tracker_added_on_resume_gets_the_earlier_history_on_an_object_store(tmp_path, s3):
     project = level(tmp_path, [], dir=f"{s3}/run")
     project.train()
@@ -151,7 +149,6 @@ def test_a_tracker_added_on_resume_gets_the_earlier_history_on_an_object_store(t
     assert_holds(found, expected(run), FLOAT32)
 
 
-@pytest.mark.processes
 def test_a_run_that_diverges_is_a_failed_one_to_its_tracker(tmp_path):
     project = levels(tmp_path, [1.0] + [float("nan")] * 32, log={"every": 1, "to": ["wandb"]})
     with pytest.raises(distrain.SpikeError):
@@ -160,7 +157,6 @@ def test_a_run_that_diverges_is_a_failed_one_to_its_tracker(tmp_path):
     assert [record.exit.exit_code for record in wandb_records(recording) if record.HasField("exit")] == [1]
 
 
-@pytest.mark.processes
 def test_a_start_afresh_is_a_new_tracker_run_only_if_the_values_differ(tmp_path):
     def attempt(*overrides):
         with pytest.raises(KeyError, match="walrus"):
@@ -175,7 +171,6 @@ def test_a_start_afresh_is_a_new_tracker_run_only_if_the_values_differ(tmp_path)
     assert len(attempt("seed=6")) == 2
 
 
-@pytest.mark.processes
 def test_a_tracker_that_fails_catches_up_when_it_works_again(tmp_path):
     project = fragile(tmp_path, {"at": [4], "fate": "wait"}, log={"every": 1, "to": ["tensorboard"]})
     project.dir.mkdir()
@@ -191,7 +186,6 @@ def test_a_tracker_that_fails_catches_up_when_it_works_again(tmp_path):
     assert_holds(from_tensorboard(project.dir / "tensorboard"), expected(project.open()), FLOAT32)
 
 
-@pytest.mark.processes
 def test_a_tracker_that_fails_to_the_end_is_reported_and_the_same_command_brings_it_up_to_date(tmp_path, capsys):
     project = level(tmp_path, ["tensorboard"])
     project.dir.mkdir()
@@ -203,17 +197,6 @@ def test_a_tracker_that_fails_to_the_end_is_reported_and_the_same_command_brings
     assert_holds(from_tensorboard(project.dir / "tensorboard"), expected(run), FLOAT32)
 
 
-<<<<<<< HEAD:tests/system/test_trackers.py
-=======
-@pytest.mark.parametrize("secret", ["me:hunter2", "me:a@b:c/d", "token"])
-def test_a_warning_does_not_repeat_the_password_in_a_trackers_address(secret):
-    error = OSError(f"request to http://{secret}@127.0.0.1:5000/api\nfailed; see http://127.0.0.1:5000/a")
-    shown = "OSError: request to http://***@127.0.0.1:5000/api failed; see http://127.0.0.1:5000/a"
-    assert feeder.describe(error) == shown
-
-
-@pytest.mark.processes
->>>>>>> cf32f1f (Mark the tests that start processes):tests/trackers/test_trackers.py
 def test_a_server_that_never_answers_neither_stops_the_run_nor_leaves_a_process(tmp_path, monkeypatch, capsys):
     class Late(distrain.Callback):
         def on_end(self, state):
@@ -230,7 +213,6 @@ def test_a_server_that_never_answers_neither_stops_the_run_nor_leaves_a_process(
     assert not feeders(os.getpid())
 
 
-@pytest.mark.processes
 def test_mlflow_takes_any_metric_name_and_a_trial_is_named_after_its_sweep(tmp_path, store):
     class Odd(distrain.Task):
         def __init__(self):

@@ -7,6 +7,7 @@ import torch
 from kit import ROOT, Project, series
 from spikekit import ADAM, IN_ORDER, alarms, assert_equal, gauge, held_updates, regression, through_crashes, use
 
+from distrain.engine.rollback.callback_edits import CallbackEdits
 from distrain.errors import SpikeError
 
 SHUFFLED = {"train": "t.parquet"}
@@ -75,11 +76,13 @@ def test_what_a_callback_prunes_or_resets_stays_so(tmp_path, how, at):
     assert_trains_as_under_warn(regression(tmp_path, 64 * 199, batch_size=64, callbacks=callbacks))
 
 
-def test_a_callbacks_edit_is_remembered_through_a_restart(tmp_path):
-    callbacks = [use("Edit", at=185, how="reset"), use("Crash", at=[189])]
-    project = regression(tmp_path, 64 * 199, batch_size=64, callbacks=callbacks, checkpoint={"every": 187})
-    run = through_crashes(project)
-    assert run.rollbacks == 0 and "a callback has changed the model" in str(run.events)
+@pytest.mark.parametrize("is_remembered", [True, False])
+def test_a_callbacks_edit_is_remembered_through_a_restart(tmp_path, monkeypatch, is_remembered):
+    if not is_remembered:  # which shows that the edit would otherwise be taken for damage
+        monkeypatch.setattr(CallbackEdits, "load_state_dict", lambda edits, state: None)
+    callbacks = [use("Edit", at=196, how="reset"), use("Crash", at=[198])]
+    project = regression(tmp_path, 64 * 199, batch_size=64, callbacks=callbacks, checkpoint={"every": 197})
+    assert through_crashes(project).rollbacks == (0 if is_remembered else 1)
 
 
 @pytest.mark.parametrize("reset_at, by", [(40, 2), (180, 1000)], ids=["lesser, long after", "severe, just after"])

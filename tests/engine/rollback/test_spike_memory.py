@@ -30,7 +30,7 @@ def test_with_room_for_one_snapshot_it_is_the_newest(monkeypatch):
     snapshots.add(8, [torch.full((4,), 8.0)])
     monkeypatch.setattr(staging, "free_bytes", lambda: 0)
     snapshots.add(32, [torch.full((4,), 32.0)])
-    assert (snapshots.most, snapshots.steps, snapshots.get(32)[0].tolist()) == (1, [32], [32] * 4)
+    assert (snapshots.capacity, snapshots.steps, snapshots.get(32)[0].tolist()) == (1, [32], [32] * 4)
 
 
 def test_no_snapshot_takes_the_memory_that_the_process_has_needed_before(monkeypatch):
@@ -45,7 +45,7 @@ def test_an_allocation_that_fails_all_the_same_costs_only_the_snapshot(monkeypat
     monkeypatch.setattr(staging, "free_bytes", lambda: 1 << 62)
     snapshots = Snapshots()
     snapshots.add(8, [torch.zeros(()).expand(1 << 55)])
-    assert (snapshots.most, snapshots.steps) == (0, [])
+    assert (snapshots.capacity, snapshots.steps) == (0, [])
 
 
 def test_with_no_room_for_any_copy_checkpoints_are_written_and_stand_in(tmp_path, monkeypatch):
