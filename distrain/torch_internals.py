@@ -67,6 +67,16 @@ def as_loader_worker(info: Any) -> Iterator[None]:
         _loader_worker._worker_info = before
 
 
+def loader_pids(batches: Any) -> list[int]:
+    """The processes behind a DataLoader's iterator."""
+    return [process.pid for process in batches._workers]
+
+
+def shut_down_loaders(batches: Any) -> None:
+    """Ends the processes behind a DataLoader's iterator, which torch otherwise does only when that is collected."""
+    batches._shutdown_workers()
+
+
 def prepare_ddp_backward(ddp: Any) -> None:
     """All that DDP's forward does once its buckets are settled, if it has no buffers and no unused parameters.
 

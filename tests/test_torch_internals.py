@@ -3,6 +3,7 @@
 import ast
 import gc
 
+import psutil
 import pytest
 import torch
 import torch.distributed as dist
@@ -122,6 +123,14 @@ def test_get_worker_info_can_be_set_for_a_while():
     with internals.as_loader_worker("a loader"):
         assert torch.utils.data.get_worker_info() == "a loader"
     assert torch.utils.data.get_worker_info() is None
+
+
+def test_a_loaders_processes_can_be_listed_and_ended():
+    batches = iter(torch.utils.data.DataLoader(range(99), num_workers=1))
+    [pid] = internals.loader_pids(batches)
+    assert pid in [child.pid for child in psutil.Process().children()]
+    internals.shut_down_loaders(batches)
+    assert not psutil.pid_exists(pid)
 
 
 def test_each_fp32_precision_can_be_read_and_set():

@@ -1,7 +1,7 @@
-"""The engine's entry point, where a worker's three lifetimes are put together.
+"""The engine's entry point, which puts a model, a strategy and a job together.
 
-The model lasts as long as the process, the strategy as long as the group of workers, and a job until it has trained or
-evaluated.
+The model holds nothing of the group of workers, and the strategy nothing of the job, so each can outlive the next. Each
+attempt builds all three anew.
 """
 
 from dataclasses import replace
@@ -31,11 +31,12 @@ def prepare_job(attempt: Attempt, world: World, link: Link) -> Job:
     """A collective that does the slow part of a start: it opens the data, builds the model and loads any checkpoint."""
     config, pin = attempt.config, world.device.type == "cuda"
     strategy = Ddp(config, world)
-    valid = data.open_valid(config, attempt.cache, pin=pin)
     if attempt.evaluating:
+        valid = data.open_valid(config, attempt.cache, pin=pin)
         model = Model(config, world.device, strategy.wrap)
         return Evaluation(attempt, attempt.evaluating, model, world, valid, link)
-    train = data.open_train(config, attempt.cache, pin=pin)
+    train = data.open_train(config, attempt.cache, pin=pin)  # first, as its code may fit a vocabulary for the others
+    valid = data.open_valid(config, attempt.cache, pin=pin)
     if config.micro_batch_size == "auto":
         attempt = replace(attempt, micro_batch_size=largest_that_fits(attempt, world, train))
     state = TrainState(attempt, world.device, strategy.wrap)

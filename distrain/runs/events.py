@@ -17,11 +17,11 @@ _FOLLOWED = {
 }
 
 
-def name_rows(rows: Sequence[int], most: int = 6) -> str:
+def name_rows(rows: Sequence[int], shown: int = 6) -> str:
     if len(rows) > 2 and list(rows) == list(range(rows[0], rows[0] + len(rows))):
         return f"rows {rows[0]} to {rows[-1]}"
-    more = f" and {len(rows) - most} more" if len(rows) > most else ""
-    return f"row{'s' * (len(rows) != 1)} {', '.join(map(str, rows[:most]))}{more}"
+    more = f" and {len(rows) - shown} more" if len(rows) > shown else ""
+    return f"row{'s' * (len(rows) != 1)} {', '.join(map(str, rows[:shown]))}{more}"
 
 
 def describe(event: dict[str, Any]) -> str:

@@ -111,7 +111,7 @@ class OwnedRun:
         self._plan = plan_of(self.config, rows)
         self._metadata.data = dict(fingerprints)
 
-    def attempt(self, workers: int, most_workers: int, reason: str = "") -> Attempt:
+    def attempt(self, workers: int, max_workers: int, reason: str = "") -> Attempt:
         """Record that `workers` workers are about to go on from the newest sound checkpoint."""
         if not self._verified:
             self.checkpoint = self._find_checkpoint()
@@ -120,7 +120,7 @@ class OwnedRun:
         step = self.checkpoint.step if self.checkpoint else 0
         self._keep_found_size()
         given = self.config.micro_batch_size
-        size = given if isinstance(given, int) else ceil_div(self.config.batch_size, most_workers)
+        size = given if isinstance(given, int) else ceil_div(self.config.batch_size, max_workers)
         self.config = replace(self.config, micro_batch_size=given or size)
         self._changelog.record_settings(step)
         self._changelog.record_length(step, self.length, horizon.follows_length(self.config))

@@ -63,11 +63,11 @@ class QuantileRule:
         self._window, self.warmup = window or WINDOW, WARMUP if warmup is None else warmup
         self._loss = Signal(LOSS_MARGIN, self._window, self.warmup)
         self._norm = Signal(NORM_MARGIN, self._window, self.warmup)
-        self._most_rows, self._remembered_for = 0, 0
+        self._max_rows, self._remembered_for = 0, 0
 
     def _noise(self, rows: int) -> float:
         """A mean over fewer rows than the history's is noisier: in a short last step, or when `accumulate` falls."""
-        return math.sqrt(max(self._most_rows / rows, 1))
+        return math.sqrt(max(self._max_rows / rows, 1))
 
     @property
     def has_loss_limit(self) -> bool:
@@ -94,8 +94,8 @@ class QuantileRule:
         self._loss.add(reading.loss)
         self._norm.add(reading.norm)
         self._remembered_for -= 1
-        if reading.rows >= self._most_rows or self._remembered_for < 0:
-            self._most_rows, self._remembered_for = reading.rows, self._window
+        if reading.rows >= self._max_rows or self._remembered_for < 0:
+            self._max_rows, self._remembered_for = reading.rows, self._window
 
     def begin_streak(self, reading: Reading) -> None:
         """A streak's first value enters the history, so that lone heavy batches widen the limit over time."""
@@ -104,13 +104,13 @@ class QuantileRule:
     def rebase(self, readings: list[Reading]) -> None:
         self._loss.replace(reading.loss for reading in readings)
         self._norm.replace(reading.norm for reading in readings)
-        self._most_rows, self._remembered_for = max(reading.rows for reading in readings), self._window
+        self._max_rows, self._remembered_for = max(reading.rows for reading in readings), self._window
 
     def state_dict(self) -> dict[str, Any]:
-        rows = [self._most_rows, self._remembered_for]
+        rows = [self._max_rows, self._remembered_for]
         return {"loss": list(self._loss.values), "norm": list(self._norm.values), "rows": rows}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._loss.replace(state["loss"])
         self._norm.replace(state["norm"])
-        self._most_rows, self._remembered_for = state["rows"]
+        self._max_rows, self._remembered_for = state["rows"]

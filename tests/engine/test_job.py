@@ -6,7 +6,8 @@ import weakref
 import pytest
 import torch
 import torch.distributed as dist
-from kit import assert_same_run, fragile
+from forks import finish
+from kit import Project, assert_same_run, fragile, series
 
 import distrain
 from distrain.engine import job
@@ -50,3 +51,15 @@ def test_a_model_outlives_its_process_group_and_trains_on_in_another(tmp_path, m
         assert worlds[-1]() is None
     assert len(worlds) == 2
     assert_same_run(run, unbroken)
+
+
+def vocabulary_rows(name, known=[]):  # noqa: B006
+    known.append(name)
+    return [{"v": float(known[0] == "train")}] * 2
+
+
+@pytest.mark.processes
+def test_every_worker_builds_its_training_data_before_its_validation_data(tmp_path):
+    data = {name: {"use": "test_job:vocabulary_rows", "name": name} for name in ("train", "valid")}
+    run = finish(Project(tmp_path, task="samples.py:Level", data=data, epochs=1, batch_size=2), ranks=2)
+    assert series(run) == [(1, 1)]

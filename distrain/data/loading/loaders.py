@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader, Dataset
 from distrain.data.loading.forks import reopen_files
 from distrain.data.loading.stamps import loader_ids
 from distrain.errors import DistrainError
+from distrain.torch_internals import loader_pids, shut_down_loaders
 from distrain.trees import map_leaves
 
 
@@ -70,11 +71,11 @@ def load(work: Callable[[Any], Any], jobs: Iterable[Any], loaders: int, pin: boo
         generator=torch.Generator(),  # or else starting it would draw from the global one
     )
     batches = iter(loader)
-    loader_ids.extend(each.pid for each in batches._workers)  # type: ignore[attr-defined]
+    loader_ids.extend(loader_pids(batches))
     try:
         for batch in batches:
             if isinstance(batch, DistrainError):
                 raise batch
             yield batch
     finally:
-        batches._shutdown_workers()  # type: ignore[attr-defined]  # torch 2.13 offers only __del__ for this
+        shut_down_loaders(batches)

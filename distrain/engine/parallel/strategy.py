@@ -91,7 +91,7 @@ class Reducer(Protocol):
 
 
 class Strategy(Protocol):
-    """How a group of workers shares one model. It lasts as long as the group, and holds all that talks to it."""
+    """How a group of workers shares one model. It cannot outlive the group."""
 
     world: World
     reducers: list[Reducer]  # one for each optimizer, after `connect`

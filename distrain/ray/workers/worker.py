@@ -11,7 +11,7 @@ import ray.train
 from distrain.engine.job import prepare_job
 from distrain.engine.parallel.world import World, is_lost_peer
 from distrain.hub.messages import WAITING, Heartbeat
-from distrain.ray.upload.job import Job
+from distrain.ray.upload.packed_attempt import PackedAttempt
 from distrain.ray.workers import process_group
 from distrain.ray.workers.hub_actor import WorkerInfo, WorkerResult
 from distrain.ray.workers.hub_client import ActorLink
@@ -27,7 +27,7 @@ def serve(hub: Any, shares_gpu: bool, store_file: str) -> None:
     rank, runtime = ray.train.get_context().get_world_rank(), ray.get_runtime_context()
     info = WorkerInfo(socket.gethostname(), runtime.get_node_id(), os.getpid(), runtime.current_actor)
     where, link = f"worker {rank} on {info.host}", None
-    job: Job | None = None
+    sent: PackedAttempt | None = None
     try:
         world = process_group.form(
             lambda address: ray.get(hub.join.remote(rank, info, address)),
@@ -41,8 +41,8 @@ def serve(hub: Any, shares_gpu: bool, store_file: str) -> None:
         while message := ray.get(hub.next_job.remote(number)):
             number, packed = message
             link.begin(number)
-            job = Job.unpack(packed)
-            outcome = _work(job.enter(), world, link)
+            sent = PackedAttempt.unpack(packed)
+            outcome = _work(sent.enter(), world, link)
             link.heartbeat.doing = WAITING
             link.end()
             ray.get(hub.done.remote(rank, WorkerResult(outcome)))
@@ -52,7 +52,7 @@ def serve(hub: Any, shares_gpu: bool, store_file: str) -> None:
     except BaseException as error:  # also a sys.exit in the user's code
         # As text: Train would retry an exception, and one that cannot be unpickled would look like a dead worker.
         outcome = Outcome.crash(error, where)
-        outcome = job.explained(outcome) if job else outcome
+        outcome = sent.explained(outcome) if sent else outcome
         how = Exit.LOST_PEER if is_lost_peer(error) else Exit.RAISED
         result = WorkerResult(outcome, how, link.heartbeat if link else Heartbeat())
         if link:

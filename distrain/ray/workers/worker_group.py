@@ -19,7 +19,7 @@ from distrain.hub.messages import Decision, Heartbeat
 from distrain.ray.cluster.resources import Demand, are_reachable
 from distrain.ray.cluster.worker_checks import versions
 from distrain.ray.internals.train import SupervisedTrainer
-from distrain.ray.upload.job import Job
+from distrain.ray.upload.packed_attempt import PackedAttempt
 from distrain.ray.workers.backend import ControllerChannel, OwnProcessGroup, train_function
 from distrain.ray.workers.hub_actor import HubStatus, PendingValidation, WorkerInfo, start_hub
 from distrain.ray.workers.restart_policy import Exit, GroupStatus, RestartPolicy, Verdict
@@ -102,7 +102,7 @@ class WorkerGroup:
         `halt` is called until it is true, and `on_validation` until it returns a decision for the validation at hand.
         """
         timeout = attempt.config.cluster.hang_timeout
-        self._call("begin", None, attempt.without_code(), Job.pack(attempt), on_validation is not None)
+        self._call("begin", None, attempt.without_code(), PackedAttempt.pack(attempt), on_validation is not None)
         verdict, halting, undecided = Verdict.RUNNING, False, None
         while verdict is Verdict.RUNNING:
             hub = self._poll(emit, timeout, 0 if undecided else POLL_SECONDS)  # on_validation does its own waiting

@@ -14,7 +14,7 @@ from distrain.runs.outcome import Outcome
 
 
 @dataclass(frozen=True)
-class Job:
+class PackedAttempt:
     """An attempt with the driver's import paths, working folder and package of files.
 
     The attempt is pickled apart: it may hold the user's classes, which a worker can load only once it has the files.
@@ -28,13 +28,13 @@ class Job:
     @classmethod
     def pack(cls, attempt: Attempt) -> bytes:
         import_paths = [os.path.abspath(path) for path in sys.path]
-        job = cls(cloudpickle.dumps(attempt), package_for(attempt.config), import_paths, os.getcwd())
-        return bytes(cloudpickle.dumps(job))
+        packed_attempt = cls(cloudpickle.dumps(attempt), package_for(attempt.config), import_paths, os.getcwd())
+        return bytes(cloudpickle.dumps(packed_attempt))
 
     @staticmethod
-    def unpack(packed: bytes) -> "Job":
-        job: Job = cloudpickle.loads(packed)
-        return job
+    def unpack(packed: bytes) -> "PackedAttempt":
+        packed_attempt: PackedAttempt = cloudpickle.loads(packed)
+        return packed_attempt
 
     def enter(self) -> Attempt:
         """Sets this process up as the driver's is. Returns the attempt, with its paths as this host has them."""
