@@ -51,7 +51,7 @@ def _inspect_set(item: RowSet) -> str:
 
 def _inspect_table(item: RowSet, path: str) -> None:
     data, table_cache = item.config.data, item.table_cache(Location(str(item.config.dir)) / layout.PREPARED)
-    table = table_cache.peek(path, item.columns)
+    table = table_cache.peek(path)
     if table is None:
         read_excluded(data.exclude, 2**63)
         return

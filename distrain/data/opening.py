@@ -47,7 +47,7 @@ def prepare(config: "Config", cache: Location, write_dataset: ray_tables.Write |
             if (path := _path(item, table_cache)) is not None:
                 _open_table(item, path, table_cache)
                 if item.config.data.transform:
-                    _try_transform(item, table_cache.table(path, item.columns))
+                    _try_transform(item, table_cache.table(path))
 
 
 def open_train(config: "Config", cache: Location, *, pin: bool = False) -> Source:
@@ -110,7 +110,7 @@ def _batch_columns(item: RowSet, table: Table) -> list[str]:
 def _open_table(item: RowSet, path: str, table_cache: TableCache, pin: bool = False) -> Source:
     data, budget = item.config.data, table_cache.budget
     with item.named_in_errors():
-        table = table_cache.table(path, item.columns)
+        table = table_cache.table(path)
         spec = item.table_order_spec(table, path)
         columns = _batch_columns(item, table)
         split, weights = spec.selection.split, None

@@ -8,6 +8,7 @@ from pyarrow import types
 
 from distrain.config.sections.data import Origin
 from distrain.data.arrow.budget import Budget
+from distrain.data.arrow.options import ReadOptions
 from distrain.data.arrow.schemas import is_bytes, is_list, require_columns
 from distrain.data.arrow.table import Table
 from distrain.data.sampling.orders import OrderSpec
@@ -66,7 +67,9 @@ class RowSet(NamedTuple):
         return spec
 
     def table_cache(self, cache: Location, writes: bool = False) -> TableCache:
-        return TableCache(cache, Budget(int(self.config.data.memory)), self.config.data.csv, writes)
+        data = self.config.data
+        options = ReadOptions(self.columns, data.csv, data.dtypes, data.fill)
+        return TableCache(cache, Budget(int(self.config.data.memory)), options, writes)
 
     @contextmanager
     def named_in_errors(self) -> Iterator[None]:

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 
 from distrain.config.decoding import PathOrUrl, read_path
 from distrain.config.references import Use
-from distrain.config.schema import Integer, ListOf, Place, Reader, Section, is_number, setting
+from distrain.config.schema import ByName, Integer, ListOf, Place, Reader, Section, is_number, setting
 from distrain.config.units import Size
 from distrain.storage import is_url
 
@@ -122,7 +122,11 @@ class Data(Section):
     revision: Integer = setting(
         0, at_least=0, may_change=True, doc="Raise it to go on with a Dataset whose rows you have mended."
     )
-    csv: Csv = setting(Csv, doc="How to read CSV and TSV files that do not speak for themselves.")
+    dtypes: ByName[Literal["float32", "float64", "int64"]] = setting(
+        dict, may_change=True, doc="The type of a column's numbers in a batch, such as `{time: float64}`."
+    )
+    fill: ByName[Any] = setting(dict, may_change=True, doc="What stands in for a column's nulls, such as `{age: 0}`.")
+    csv: Csv = setting(Csv, may_change=True, doc="How to read CSV and TSV files that do not speak for themselves.")
 
     @property
     def sets(self) -> dict[str, Origin | float]:

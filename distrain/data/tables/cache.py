@@ -10,8 +10,8 @@ from typing import Any
 
 import pyarrow as pa
 
-from distrain.config.sections.data import Csv
 from distrain.data.arrow.budget import Budget
+from distrain.data.arrow.options import ReadOptions
 from distrain.data.arrow.table import InMemoryTable, Table
 from distrain.data.formats.file_digests import digest_pieces
 from distrain.data.formats.files import File, Format, find_files
@@ -40,12 +40,12 @@ def name_for(kind: str, *parts: object) -> str:
 class TableCache:
     folder: Location
     budget: Budget
-    csv: Csv
+    options: ReadOptions
     writes: bool = False
 
-    def peek(self, path: str, columns: Sequence[str] | None) -> Table | None:
+    def peek(self, path: str) -> Table | None:
         """Check what can be checked quickly, and write nothing. None for text that is too long to read now."""
-        kind, files = find_files(path)
+        (kind, files), columns = find_files(path), self.options.columns
         if kind == "parquet":
             name = self._listing("footers", files, columns)
             found = None if _are_few(files) else self.find(f"{name}.json")
@@ -58,18 +58,18 @@ class TableCache:
             return ParquetTable(files, found, self.budget)
         if self._is_short(files):
             return self._text(kind, files, columns)
-        TextFiles(kind, files, columns, self.csv, self.budget).peek()
+        TextFiles(kind, files, columns, self.options.csv, self.budget).peek()
         return None
 
-    def table(self, path: str, columns: Sequence[str] | None) -> Table:
+    def table(self, path: str, to_scan: bool = False) -> Table:
         """The table at `path`, in a form that either fits in memory or has blocks small enough to stream."""
-        kind, files = find_files(path)
+        (kind, files), columns = find_files(path), self.options.columns
         if kind != "parquet":
-            name = self._contents("text", files, columns, self.csv, self.budget)
+            name = self._contents("text", files, columns, self.options.csv, self.budget)
             if (manifest := self.find(f"{name}/{MANIFEST}")) is not None:
                 return CopiedTable(self.folder / name, manifest)
             if not self._is_short(files):
-                text = TextFiles(kind, files, columns, self.csv, self.budget)
+                text = TextFiles(kind, files, columns, self.options.csv, self.budget)
                 return self._copy(name, lambda to: write_copy(to, text.schema, text.scan(), text.digest, self.budget))
             in_memory = self._text(kind, files, columns)
             return in_memory if self.budget.fits(in_memory) else self.copy(in_memory, name)
@@ -81,7 +81,7 @@ class TableCache:
         if self.writes and not stored and not is_quick_to_open:
             (self.folder / f"{name}.json").write_json(found)
         can_stream = self.budget.lanes(table) and not table.top_heavy
-        if self.budget.fits(table) or can_stream:
+        if to_scan or self.budget.fits(table) or can_stream:
             return table
         return self.copy(table, self._contents("blocks", files, columns, self.budget))
 
@@ -125,22 +125,22 @@ class TableCache:
         return CopiedTable(self.folder / name, manifest)
 
     def _text(self, kind: Format, files: Sequence[File], columns: Sequence[str] | None) -> Table:
-        text = TextFiles(kind, files, columns, self.csv, self.budget)
+        text = TextFiles(kind, files, columns, self.options.csv, self.budget)
         return InMemoryTable(pa.concat_batches(list(text.scan())), text.digest())
 
     @staticmethod
     def _is_short(files: Sequence[File]) -> bool:
         return len(files) <= _FEW_FILES and holds_at_most(files, _SMALL_TEXT)
 
-    @staticmethod
-    def _listing(kind: str, files: Sequence[File], *settings: object) -> str:
-        return name_for(kind, str(files[0]), [(file.name, file.size, file.modified) for file in files], settings)
+    def _listing(self, kind: str, files: Sequence[File], *settings: object) -> str:
+        listing = [(file.name, file.size, file.modified) for file in files]
+        return name_for(kind, str(files[0]), listing, (*settings, *self.options.conversions))
 
     def _contents(self, kind: str, files: Sequence[File], *settings: object) -> str:
         """The name of a copy, which a worker has to find and cannot make."""
         if not files[0].location.local or sum(file.size for file in files) > PORTABLE_BYTES:
             return self._listing(kind, files, *settings)
-        return name_for(kind, [(file.name, _checksum(file)) for file in files], settings)
+        return name_for(kind, [(file.name, _checksum(file)) for file in files], (*settings, *self.options.conversions))
 
 
 def _checksum(file: File) -> str:
