@@ -33,6 +33,7 @@ class Purpose(IntEnum):
     OWN = 10
     EPOCH = 11
     ENTROPY = 12
+    MAP = 13
 
 
 def derive(seed: int, purpose: Purpose, *place: int) -> int:

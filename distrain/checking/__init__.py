@@ -29,13 +29,12 @@ from distrain.launch.in_process import pick_device
 from distrain.schedule.plan import MicroBatch
 from distrain.storage import Location
 
-MAX_ROWS = 16
+MIN_ROWS, MAX_ROWS = 4, 16
 
 
 def check(config: Config, base: str) -> list[Finding]:
     with tempfile.TemporaryDirectory(prefix="distrain-check-") as scratch, building(config.seed):
-        fitting = config.micro_batch_size if isinstance(config.micro_batch_size, int) else MAX_ROWS
-        rows = max(min(config.batch_size, fitting, MAX_ROWS), 4)
+        rows = _rows_to_try(config)
         config = preflight.check(replace(for_throwaway_run(config, scratch), compile=False))
         if data.needs_ray(config):
             raise InputError("data: `check` runs without Ray; for it, give a sample as data.train=FILE data.valid=FILE")
@@ -53,6 +52,14 @@ def check(config: Config, base: str) -> list[Finding]:
         return [split, check_resume(config, base, cache, device, afresh)]
 
 
+def _rows_to_try(config: Config) -> int:
+    """No more than are known to fit, which under a budget is not known."""
+    if not isinstance(config.batch_size, int):
+        return MIN_ROWS
+    fitting = config.micro_batch_size if isinstance(config.micro_batch_size, int) else MAX_ROWS
+    return max(min(config.batch_size, fitting, MAX_ROWS), MIN_ROWS)
+
+
 def _snapshots_of_given_objects(config: Config) -> Afresh:
     """A model that is passed as an argument would be trained by the check, and each try would start from the last."""
 
@@ -60,7 +67,7 @@ def _snapshots_of_given_objects(config: Config) -> Afresh:
         return [each for use in uses for each in (use.load(), use.args)]
 
     makers = [each.maker for each in (*config.turns.values(), config.lr_scheduler) if each]
-    loading = [*config.data.sets.values(), config.data.collate, config.data.transform]
+    loading = [*(getattr(each, "origin", each) for each in config.data.sources.values()), *config.data.functions]
     learning = ObjectSnapshot(*objects(config.task, *config.callbacks, *makers))
     data_objects = ObjectSnapshot(*objects(*(each for each in loading if isinstance(each, Use))), lazy=True)
 

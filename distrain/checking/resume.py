@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from distrain import data
 from distrain.checking.finding import Finding
 from distrain.checkpoint.serialization import has_state_dict
 from distrain.config.references import Use
@@ -64,6 +65,7 @@ def check_resume(config: Config, base: str, cache: Location, device: torch.devic
         signals.received = signal.SIGTERM if stop_at_once else None
         with afresh(), OwnedRun(replace(config, dir=f"{config.dir}/{name}"), base, console.warn) as run:
             run.cache = cache
+            data.prepare(run.config, cache)
             outcome = meet_data(run, console.warn) or lead(run, run.attempt(1, 1), World(device), console, signals)
             run.end(outcome)
         if outcome.status == "failed":

@@ -14,7 +14,7 @@ from distrain.storage import Location
 def check_split(config: Config, cache: Location, device: torch.device) -> Finding:
     task, source = build_task(config, device), data.open_train(config, cache)
     EvalModeParts(task)  # puts it in the modes that training would
-    rows = min(config.batch_size, source.rows)
+    rows = min(config.batch_total, source.rows)
     if rows < 2:
         return Finding("Split", True, "It takes 2 rows, and there is 1", tried=False)
     found = compare(task, config, source, device, rows)

@@ -11,6 +11,7 @@ from distrain.config.decoding import read_value
 from distrain.config.direction import lower_is_better
 from distrain.config.references import Use, name_of, stand_in
 from distrain.config.schema import Place, Section, describe, plain
+from distrain.config.sections.data import From, Mix
 from distrain.config.sections.run import Config
 from distrain.errors import InputError
 from distrain.redaction import is_secret, register
@@ -122,7 +123,7 @@ def map_uses(value: Any, change: Callable[[Use], Use]) -> Any:
         return change(value)
     if hasattr(value, "maker"):
         return replace(value, maker=change(value.maker))
-    if isinstance(value, Section):
+    if isinstance(value, Section | Mix | From):
         return type(value)(**map_uses(vars(value), change))
     if isinstance(value, dict):
         return {name: map_uses(item, change) for name, item in value.items()}

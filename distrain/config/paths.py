@@ -12,8 +12,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-_INPUTS = (("data", "train"), ("data", "valid"), ("data", "exclude"), ("init_from",), ("cluster", "include"))
-
 Key = tuple[Any, ...]
 
 
@@ -54,8 +52,16 @@ def mentions(values: Mapping[str, Any]) -> Iterator[Mention]:
             yield Mention(key, file[1], "code")
         elif free:
             yield Mention(key, text, "argument")
-        elif key[:2] in _INPUTS and key[-1] != "use":
+        elif _is_input(key):
             yield Mention(key, text, "input")
+
+
+def _is_input(key: Key) -> bool:
+    """Below `data.train` and `data.valid` there may also be a source's own settings, such as its columns."""
+    if key[:2] in (("data", "train"), ("data", "valid")):
+        is_named_set = key[1] == "valid" and len(key) == 3 and key[2] != "use"
+        return len(key) == 2 or is_named_set or key[-1] == "from"
+    return key[:2] in (("data", "exclude"), ("init_from",), ("cluster", "include"))
 
 
 def relative(path: str, root: str) -> str:

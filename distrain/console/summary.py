@@ -26,7 +26,11 @@ def outcome(run: Run) -> list[str]:
 
 
 def details(run: Run) -> list[str]:
-    lines = [f"  from step {each['step']} on, {run_change(each)}" for each in run.changes]
+    lines = [
+        f"  source  {name}: {each['drawn']:,} rows drawn of {each['rows']:,}, {each['passes']:.2f} passes"
+        for name, each in run.sources.items()
+    ]
+    lines += [f"  from step {each['step']} on, {run_change(each)}" for each in run.changes]
     lines += [f"  restarted from step {each['step']}: {each['reason']}" for each in run.attempts if each["reason"]]
     history = History(excerpts.sample(run, 2 * sparklines.WIDTH))
     curves = sparklines.curves(history, run.metric, getattr(sys.stdout, "encoding", None) or "ascii")

@@ -2,7 +2,9 @@
 
 from distrain.data.fingerprint import change_in, to_keep
 from distrain.data.inspection import inspect
-from distrain.data.opening import fingerprints, needs_ray, open_train, open_valid, prepare
+from distrain.data.opening import fingerprints, open_train, open_valid, prepare
+from distrain.data.preparing import needs_ray
+from distrain.data.rereading import read_otherwise
 from distrain.data.source import Source
 
 __all__ = [
@@ -14,5 +16,6 @@ __all__ = [
     "open_train",
     "open_valid",
     "prepare",
+    "read_otherwise",
     "to_keep",
 ]

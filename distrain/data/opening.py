@@ -2,128 +2,177 @@
 
 import threading
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+import pyarrow as pa
 
 from distrain.config.references import Use
+from distrain.config.sections.data import Mix
+from distrain.config.sections.run import BatchBudget, Config
 from distrain.data import fingerprint
-from distrain.data.arrow.table import Table
-from distrain.data.datasets.identification import known_outline, sketch_of, wants_ray
-from distrain.data.datasets.map_style import DatasetSource, LazyDataset
+from distrain.data.arrow.budget import Budget
+from distrain.data.arrow.schemas import common_schema
+from distrain.data.datasets.identification import sketch_of
+from distrain.data.datasets.interleaved import InterleavedSource, Loading
+from distrain.data.datasets.map_style import DatasetRows, DatasetSource
 from distrain.data.loading.fetching import Fetcher
 from distrain.data.loading.functions import bind
 from distrain.data.loading.repeatable import require_repeatable
-from distrain.data.sampling.orders import OrderSpec
-from distrain.data.sampling.selection import Selection, Split
-from distrain.data.sets import RowSet, sets_of
-from distrain.data.source import Source
+from distrain.data.preparing import path_of, run_users_code, table_of
+from distrain.data.sampling.interleaving import Concatenation, Interleaving, Sampler
+from distrain.data.sets import RowSet, all_row_sets, sets_of
+from distrain.data.source import Source, TableRows
+from distrain.data.streams import Stream, open_by_length, open_stream
 from distrain.data.tables import ray_tables
-from distrain.data.tables.cache import TableCache, name_for
-from distrain.data.tables.held_out import HeldOutTable
-from distrain.data.tables.in_memory import InMemorySource
-from distrain.data.tables.streamed import StreamedSource, weigh_blocks
+from distrain.data.tables.source import InterleavedRows, TableSource
 from distrain.data.tables.transformed import TransformedSource, first_rows
+from distrain.runs.attempt import plan_of
+from distrain.schedule.buckets import form_buckets
+from distrain.schedule.mixture import Mixture
+from distrain.schedule.plan import Extent, Share
+from distrain.seeding import Purpose, derive
 from distrain.storage import Location
-
-if TYPE_CHECKING:
-    from distrain.config.sections.run import Config
 
 _preparing = threading.Lock()  # a sweep's trials may ask at the same time
 
 
-def needs_ray(config: "Config") -> bool:
-    """Whether some `use` gives a Ray Dataset."""
-    return any(
-        isinstance(item.origin, Use) and wants_ray(item.key, item.origin, config.seed) for item in sets_of(config)
+def prepare(config: Config, cache: Location, write_dataset: ray_tables.Write | None = None) -> None:
+    """Do in `cache` all the work that is needed only once. Whatever it finds done, it leaves."""
+    with _preparing:
+        for item in all_row_sets(config):
+            if not item.held_out:
+                run_users_code(item, item.table_cache(cache, writes=True), write_dataset)
+        for key, items in sets_of(config).items():
+            if isinstance(_open(key, items, cache, writes=True), TransformedSource):
+                _try_transform(items[0], cache)
+
+
+def open_train(config: Config, cache: Location, *, pin: bool = False) -> Source:
+    return _open("data.train", sets_of(config)["data.train"], cache, pin)
+
+
+def open_valid(config: Config, cache: Location, *, pin: bool = False) -> dict[str | None, Source]:
+    """The validation sources by name, which is None for the only set if that has none."""
+    return {
+        None if key == "data.valid" else key.removeprefix("data.valid."): _open(key, items, cache, pin)
+        for key, items in sets_of(config).items()
+        if key != "data.train"
+    }
+
+
+def fingerprints(config: Config, cache: Location) -> dict[str, str]:
+    """What a run records of each set, and of each source of a mixture, by its setting. The data must be prepared."""
+    found, revision = {}, config.data.revision
+    for key, items in sets_of(config).items():
+        if items[0].source and items[0].training:  # first, so that a refusal begins by naming the source
+            found |= {item.key: fingerprint.join("source", revision, _content(item, cache)) for item in items}
+        content = {} if items[0].source else _content(items[0], cache)
+        found[key] = fingerprint.join(_open(key, items, cache).fingerprint, revision, content)
+    return found
+
+
+def _content(item: RowSet, cache: Location) -> dict[str, Any]:
+    """What stands for the rows besides their order's fingerprint. A map's output is wholly in that."""
+    table_cache = item.table_cache(cache, writes=True)
+    if (path := path_of(item, table_cache)) is None:
+        assert isinstance(item.origin, Use)
+        return {"rows": sketch_of(item.key, item.origin, item.config.seed)}
+    with item.named_in_errors():
+        return {"bytes": None if item.data.map or item.data.pack else table_cache.inner_digest(path)}
+
+
+def _open(key: str, items: list[RowSet], cache: Location, pin: bool = False, writes: bool = False) -> Source:
+    """The stages in order: each set's streams of rows, the sampler that interleaves them, and collation."""
+    first, config = items[0], items[0].config
+    streams, names, sampler, extent = _sampled(items, cache, writes)
+    tables = {number: stream for number, stream in streams.items() if not isinstance(stream, DatasetRows)}
+    datasets = [stream for stream in streams.values() if isinstance(stream, DatasetRows)]
+    schema = _common_schema({names[number]: stream.schema for number, stream in tables.items()}, first)
+    readers = max((stream.readers for stream in tables.values()), default=0)
+
+    if datasets and sampler is None:
+        return DatasetSource(datasets[0], first.training, pin)
+    if datasets and sampler:
+        loading = Loading(key, datasets, config.data, config.seed, first.training, pin)
+        return InterleavedSource(Interleaving(streams, names, sampler, extent.rows), extent, schema, loading, readers)
+    rows: TableRows = (
+        tables[0]
+        if sampler is None
+        else InterleavedRows(Interleaving(tables, names, sampler, extent.rows), schema, readers)
+    )
+    hidden = [f"{item.data.pack.position_column}_length" for item in items if item.data.pack]
+    transform, budget = config.data.transform, Budget(int(config.data.memory))
+    source = TableSource(rows, extent, budget, hidden, pin and not transform)
+    return TransformedSource(source, partial(_transformer, first), config.data.loaders, pin) if transform else source
+
+
+def _sampled(
+    items: list[RowSet], cache: Location, writes: bool
+) -> tuple[dict[int, Stream], dict[int, str | None], Sampler | None, Extent]:
+    """The streams and the name of each one's source, by their numbers in the sampler. A lone stream needs none."""
+    config = items[0].config
+    if isinstance(config.batch_size, BatchBudget):
+        return _sampled_by_length(items, cache, writes, config.batch_size)
+    streams = {}
+    for number, item in enumerate(items):
+        with item.named_in_errors():
+            streams[number] = open_stream(item, item.table_cache(cache, writes))
+    rows, names = [stream.rows for stream in streams.values()], dict(enumerate(item.source for item in items))
+    extent = Extent(sum(rows), _shares(items, rows))
+    if extent.shares:
+        return streams, names, Mixture(plan_of(config, extent)), extent
+    return streams, names, Concatenation(rows) if items[0].source else None, extent
+
+
+def _sampled_by_length(
+    items: list[RowSet], cache: Location, writes: bool, size: BatchBudget
+) -> tuple[dict[int, Stream], dict[int, str | None], Sampler, Extent]:
+    measured = []
+    for item in items:
+        with item.named_in_errors():
+            measured.append(open_by_length(item, item.table_cache(cache, writes), size))
+    rows = [int(each.histogram.counts.sum()) for each in measured]
+    shares = _shares(items, rows)
+    passes = [item.share * sum(rows) / own if shares else 1 for item, own in zip(items, rows, strict=True)]
+    seed = derive(items[0].config.seed, Purpose.ORDER)
+    buckets = form_buckets(size.total, [each.histogram for each in measured], passes, seed)
+    streams, names = {}, {}
+    for source, (item, each) in enumerate(zip(items, measured, strict=True)):
+        with item.named_in_errors():
+            for bucket, stream in each.streams(buckets).items():
+                number = bucket * len(items) + source
+                streams[number], names[number] = stream, item.source
+    return streams, names, buckets, Extent(buckets.rows, shares, buckets)
+
+
+def _shares(items: list[RowSet], rows: list[int]) -> tuple[Share, ...]:
+    """Those of a mixture that is trained on. Validation takes each row once, whatever its source."""
+    train = items[0].config.data.train
+    if not (items[0].training and isinstance(train, Mix)):
+        return ()
+    return tuple(
+        Share(name, own, train.sources[name].weight) for name, own in zip(sorted(train.sources), rows, strict=True)
     )
 
 
-def prepare(config: "Config", cache: Location, write_dataset: ray_tables.Write | None = None) -> None:
-    """Do in `cache` all the work that is needed only once. Whatever it finds done, it leaves."""
-    with _preparing:
-        for item in sets_of(config):
-            table_cache = item.table_cache(cache, writes=True)
-            if isinstance(item.origin, Use) and not item.held_out:
-                ray_tables.write_once(item.key, item.origin, config.seed, table_cache, write_dataset)
-            if (path := _path(item, table_cache)) is not None:
-                _open_table(item, path, table_cache)
-                if item.config.data.transform:
-                    _try_transform(item, table_cache.table(path))
-
-
-def open_train(config: "Config", cache: Location, *, pin: bool = False) -> Source:
-    return _open(sets_of(config)[0], cache, pin)
-
-
-def open_valid(config: "Config", cache: Location, *, pin: bool = False) -> dict[str | None, Source]:
-    """The validation sources by name, which is None for the only set if that has none."""
-    return {item.name: _open(item, cache, pin) for item in sets_of(config)[1:]}
-
-
-def fingerprints(config: "Config", cache: Location) -> dict[str, str]:
-    """What a run records of each set, by its setting. The data must have been prepared."""
-    return {key: _fingerprint(item, cache) for key, item in zip(config.data.sets, sets_of(config), strict=True)}
-
-
-def _fingerprint(item: RowSet, cache: Location) -> str:
-    table_cache, content = item.table_cache(cache, writes=True), dict[str, Any]()
-    if (path := _path(item, table_cache)) is not None:
-        with item.named_in_errors():
-            content["bytes"] = table_cache.inner_digest(path)
-    else:
-        assert isinstance(item.origin, Use)
-        content["rows"] = sketch_of(item.key, item.origin, item.config.seed)
-    return fingerprint.join(_open(item, cache, False).fingerprint, item.config.data.revision, content)
-
-
-def _path(item: RowSet, table_cache: TableCache) -> str | None:
-    """Where its table is; None for a Dataset."""
-    return ray_tables.written(item.key, item.origin, table_cache) if isinstance(item.origin, Use) else item.origin
-
-
-def _open(item: RowSet, cache: Location, pin: bool) -> Source:
-    data, seed, table_cache = item.config.data, item.config.seed, item.table_cache(cache)
-    if (path := _path(item, table_cache)) is None:
-        assert isinstance(item.origin, Use)
-        lazy = LazyDataset(item.key, item.origin, seed, known_outline(item.origin, seed))
-        return DatasetSource(lazy, item.order_spec(lazy.outline.rows), data, item.training, pin)
-    if data.transform is None:
-        return _open_table(item, path, table_cache, pin)
-    return TransformedSource(_open_table(item, path, table_cache), partial(_transformer, item), data.loaders, pin)
+def _common_schema(schemas: dict[str | None, pa.Schema], first: RowSet) -> pa.Schema | None:
+    """One that covers each source's, if there are any."""
+    common = None
+    for name, schema in schemas.items():
+        with first._replace(key="data.train.mix").named_in_errors():
+            common = common_schema(common or schema, next(iter(schemas)), schema, name, mix_numbers=True)
+    return common
 
 
 def _transformer(item: RowSet) -> Fetcher:
-    use, seed = item.config.data.transform, item.config.seed
+    use, seed = item.data.transform, item.config.seed
     assert use
     return Fetcher("data.transform", None, [(use.name, bind(use, seed, item.training))], seed)
 
 
-def _try_transform(item: RowSet, table: Table) -> None:
+def _try_transform(item: RowSet, cache: Location) -> None:
     with item.named_in_errors():
-        samples = first_rows(table, _batch_columns(item, table))
+        table = table_of(item, item.table_cache(cache), to_scan=True)
+        assert table
+        samples = first_rows(table, item.batch_columns(table))
     require_repeatable("data.transform", partial(_transformer, item), samples, item.training)
-
-
-def _batch_columns(item: RowSet, table: Table) -> list[str]:
-    return [name for name in table.schema.names if not item.config.data.columns or name not in item.order_columns]
-
-
-def _open_table(item: RowSet, path: str, table_cache: TableCache, pin: bool = False) -> Source:
-    data, budget = item.config.data, table_cache.budget
-    with item.named_in_errors():
-        table = table_cache.table(path)
-        spec = item.table_order_spec(table, path)
-        columns = _batch_columns(item, table)
-        split, weights = spec.selection.split, None
-        if item.held_out:
-            held_out = HeldOutTable(table, split)
-            # Spread over a streamed table, these rows would have each validation read all of it.
-            name = name_for("valid", held_out.digest, table.schema.names, budget, data.csv)
-            table = held_out if budget.fits(table) else table_cache.copy(held_out, name)
-            spec = OrderSpec(Selection(Split(table.rows)), spec.seed, spec.batch_size)
-        if budget.fits(table):
-            return InMemorySource(table, spec, columns, budget, pin)
-        if spec.weights:
-            fingerprint = spec.fingerprint(table.digest, table.starts.tobytes())
-            name = name_for("weights", fingerprint, split, spec.weights)
-            weights = table_cache.cached(name, lambda: weigh_blocks(table, spec))
-        return StreamedSource(table, spec, columns, budget, pin, weights)

@@ -30,7 +30,7 @@ class Job(Protocol):
 def prepare_job(attempt: Attempt, world: World, link: Link) -> Job:
     """A collective that does the slow part of a start: it opens the data, builds the model and loads any checkpoint."""
     config, pin = attempt.config, world.device.type == "cuda"
-    strategy = Ddp(config, world)
+    strategy = Ddp(config, attempt.plan, world)
     if attempt.evaluating:
         valid = data.open_valid(config, attempt.cache, pin=pin)
         model = Model(config, world.device, strategy.wrap)

@@ -39,7 +39,8 @@ class Validator:
     def _measure(self, source: Source, ctx: Context) -> Totals:
         """Shares may be unequal or empty, as the forward passes involve no collective."""
         outputs = LossOutputs(type(self.model.task).__name__, strict=True)
-        share = deal(whole_set(source.rows), self.micro_batch_size, self.world.rank, self.world.size)
+        rank, workers = self.world.rank, self.world.size
+        share = deal(whole_set(source.rows), self.micro_batch_size, rank, workers, source.extent.buckets)
         self.heartbeat.doing = "validating"
         with self.errors.caught(), contextlib.closing(source.read(share)) as batches:
             for where, batch in zip(share, batches, strict=True):

@@ -6,6 +6,7 @@ import uuid
 from dataclasses import replace
 from typing import Any
 
+from distrain import layout
 from distrain.config.overrides import check_evaluation, check_placement
 from distrain.config.sections.run import Config
 from distrain.config.throwaway import for_throwaway_run
@@ -36,7 +37,8 @@ def evaluate(run: Run, overrides: dict[str, Any], which: Which, on_ray: training
     own_fraction = isinstance(config.data.valid, float) and "data.valid" not in overrides
     held_out = metadata.data.get("data.valid") if own_fraction else None
     position = checkpoint.manifest.position
-    where = Evaluating(checkpoint.step, position.epoch, length_at(checkpoint.step, metadata), held_out)
+    cache = _prepared_data_of(folder, config) if own_fraction else None
+    where = Evaluating(checkpoint.step, position.epoch, length_at(checkpoint.step, metadata), held_out, cache)
     if config.micro_batch_size == "auto":
         config = replace(config, micro_batch_size=position.micro_batch_size)
     config = _for_validation(config, other_weights or checkpoint.path)
@@ -49,6 +51,14 @@ def evaluate(run: Run, overrides: dict[str, Any], which: Which, on_ray: training
         if torchrun.is_first():
             Location(str(config.dir)).remove()
     return dict(outcome.metrics or {})
+
+
+def _prepared_data_of(run: Location, config: Config) -> Location | None:
+    """The run's own, or its sweep's, if finding its held-out rows would mean mapping all its data again."""
+    if not any(data.map for data in config.data.in_force.values()):
+        return None
+    caches = [run / layout.PREPARED, Location(str(run).rsplit("/", 2)[0]) / layout.PREPARED]
+    return next((each for each in caches if each.exists() and (not each.local or os.access(each.path, os.W_OK))), None)
 
 
 def _implied(overrides: dict[str, Any]) -> dict[str, Any]:

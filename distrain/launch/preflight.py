@@ -11,6 +11,7 @@ from distrain.hub.records import check_skips_copy
 from distrain.results.init_from import find_weights
 from distrain.runs import identity
 from distrain.runs.owner import OwnedRun
+from distrain.schedule.plan import Extent
 from distrain.storage import Location
 from distrain.task import Callback, Task
 
@@ -20,7 +21,7 @@ def check_code(config: Config) -> Config:
     fed = [each.maker for each in (*config.turns.values(), config.lr_scheduler) if each]
 
     def checked(use: Use) -> Use:
-        if use is config.data.collate or use is config.data.transform:
+        if any(use is each for each in config.data.functions):
             return check_function(use)
         return use.checked(supplied=any(use is each for each in fed))  # the parameters, or the optimizer
 
@@ -51,9 +52,9 @@ def check(config: Config) -> Config:
     return config
 
 
-def survey(config: Config, cache: Location) -> tuple[int, dict[str, str]]:
-    """Of prepared data: the number of training rows, and each set's fingerprint by its setting."""
-    return data.open_train(config, cache).rows, data.fingerprints(config, cache)
+def survey(config: Config, cache: Location) -> tuple[Extent, dict[str, str]]:
+    """Of prepared data: the training set's extent, and each set's fingerprint by its setting."""
+    return data.open_train(config, cache).extent, data.fingerprints(config, cache)
 
 
 def compare_data(run: OwnedRun, present: dict[str, str]) -> dict[str, str]:
@@ -66,8 +67,11 @@ def compare_data(run: OwnedRun, present: dict[str, str]) -> dict[str, str]:
         )
     if not run.checkpoint or (stored := run.fingerprints) is None:
         return present
-    used = present.keys() if run.checkpoint.manifest.position.validated else ["data.train"]
+    used = [key for key in present if run.checkpoint.manifest.position.validated or key.startswith("data.train")]
     changes = {key: data.change_in(stored.get(key, ""), present[key]) for key in used}
+    for key in data.read_otherwise(run.trained_under or run.config, run.config, run.cache):
+        if key in changes:
+            changes[key] = "its files give other rows under the new data.csv, data.dtypes or data.fill"
     if problems := [f"{key}: the data is not what the run was trained with: {x}" for key, x in changes.items() if x]:
         raise identity.refusal(run.folder, "run", problems)
     return present | {key: data.to_keep(stored[key], present[key]) for key in used}

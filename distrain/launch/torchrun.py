@@ -111,7 +111,7 @@ class TorchrunWorker:
         if attempt:
             with self._sharing_failures():
                 lease.probe(attempt.folder, attempt.token, f"worker {self.world.rank}")
-                config = replace(config, micro_batch_size=attempt.config.micro_batch_size)
+                config = replace(config, dir=attempt.config.dir, micro_batch_size=attempt.config.micro_batch_size)
                 job = prepare_job(replace(attempt, config=config), self.world, GuestLink(signals.__bool__, self._store))
                 with signals.caught(patient=True):
                     job.run()

@@ -52,8 +52,8 @@ def run_to_end(config: Config, base: str, on_ray: Launcher, evaluating: Evaluati
 
 def meet_data(run: OwnedRun, warn: Callable[[str], None]) -> Outcome | None:
     """Show the run its prepared data. Returns how it ended, if it has nothing left to do."""
-    rows, fingerprints = preflight.survey(run.config, run.cache)
-    run.meet_data(rows, preflight.compare_data(run, fingerprints))
+    extent, fingerprints = preflight.survey(run.config, run.cache)
+    run.meet_data(extent, preflight.compare_data(run, fingerprints))
     if outcome := run.begin():
         trackers.catch_up(run.config, run.checkpoint, warn)
     return outcome
@@ -90,6 +90,8 @@ def _as_owner(
     console = Console(signals, quiet=evaluating is not None)
     with OwnedRun(preflight.check(config), base, console.warn) as run:
         run.evaluating = evaluating
+        if evaluating and evaluating.cache:
+            run.cache = evaluating.cache
         outcome = launcher(run, console, signals)
         if run.lease.lost:
             raise InputError(f"{run.folder} was taken over by another process while this one could not renew its lease")

@@ -52,6 +52,7 @@ class Run:
         self.updates, self.skipped, self.rollbacks = status.updates, status.skipped, status.rollbacks
         self.seconds = status.seconds
         self.progress: dict[str, Any] = status.progress
+        self.sources = status.sources
         self.changes: list[dict[str, Any]] = metadata.changes
         self.attempts: list[dict[str, Any]] = metadata.attempts
         self.metric: str = metadata.metric
@@ -148,6 +149,7 @@ class Run:
             "best": self.best and {"step": self.best.step, "value": self.best.value, "path": path(self.best)},
             "latest": self.latest and {"step": self.latest.step, "path": path(self.latest)},
             "progress": self.progress,
+            "sources": self.sources,
             "changes": self.changes,
             "attempts": self.attempts,
             "error": self.error,

@@ -8,7 +8,7 @@ from distrain.config.loading import decode, storable
 from distrain.config.schema import Place
 from distrain.config.sections.run import Config
 from distrain.errors import InputError
-from distrain.schedule.plan import Plan
+from distrain.schedule.plan import Extent, Plan
 from distrain.storage import Location
 
 
@@ -16,16 +16,20 @@ class Evaluating(NamedTuple):
     """Where, in its own run, the checkpoint stood that is only to be validated.
 
     `held_out` is the fingerprint of the rows that its run kept out of training, if it is to be validated on those.
+    `cache` is where the run has those rows prepared, if it would take long to prepare them again.
     """
 
     step: int
     epoch: int
     curve_steps: int
     held_out: str | None = None
+    cache: Location | None = None
 
 
-def plan_of(config: Config, rows: int) -> Plan:
-    plan = Plan(rows, config.batch_size, config.factors, config.data.drop_last, config.epochs, config.steps)
+def plan_of(config: Config, extent: Extent) -> Plan:
+    rows, shares, buckets = extent
+    limits = (config.epochs, config.steps)
+    plan = Plan(rows, config.batch_total, config.factors, config.data.drop_last, *limits, shares, buckets)
     if not plan.epoch_rows:
         raise InputError(f"data.drop_last leaves nothing: there are {rows} rows, and batch_size is more than that")
     return plan

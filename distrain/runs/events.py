@@ -17,8 +17,8 @@ _FOLLOWED = {
 }
 
 
-def name_rows(rows: Sequence[int], shown: int = 6) -> str:
-    if len(rows) > 2 and list(rows) == list(range(rows[0], rows[0] + len(rows))):
+def name_rows(rows: Sequence[int | str], shown: int = 6) -> str:
+    if len(rows) > 2 and isinstance(rows[0], int) and list(rows) == list(range(rows[0], rows[0] + len(rows))):
         return f"rows {rows[0]} to {rows[-1]}"
     more = f" and {len(rows) - shown} more" if len(rows) > shown else ""
     return f"row{'s' * (len(rows) != 1)} {', '.join(map(str, rows[:shown]))}{more}"

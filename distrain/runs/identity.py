@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from distrain.config.changes import Change, may_change, redacted_differences
 from distrain.config.loading import storable
 from distrain.config.paths import relative_paths, resolve, texts, with_paths
+from distrain.config.sections.data import From
 from distrain.config.sections.run import Config
 from distrain.errors import InputError
 from distrain.storage import Location
@@ -33,8 +34,14 @@ def forbidden(found: Iterable[Change], free: Sequence[str] = ()) -> list[Change]
 
 
 def tables(config: Config) -> set[str]:
-    """The settings that name a table."""
-    return {key for key, origin in config.data.sets.items() if isinstance(origin, str)}
+    """The settings that name a table, or say only how a source's files are read."""
+    keys = set()
+    for key, given in config.data.sources.items():
+        if isinstance(given, str):
+            keys.add(key)
+        elif isinstance(given, From) and isinstance(given.origin, str):
+            keys |= {f"{key}.{name}" for name in ("from", "csv", "dtypes", "fill")}
+    return keys
 
 
 def refusal(folder: Location, kind: str, problems: Iterable[object]) -> InputError:

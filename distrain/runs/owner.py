@@ -21,7 +21,7 @@ from distrain.runs.lease import claim
 from distrain.runs.metadata import RunMetadata
 from distrain.runs.outcome import PATIENCE, SCHEDULER, TIME_LIMIT, Outcome
 from distrain.runs.status import RunStatus
-from distrain.schedule.plan import Plan, ceil_div
+from distrain.schedule.plan import Extent, Plan, ceil_div
 from distrain.storage import Location
 
 Log = Callable[[str], None]
@@ -43,6 +43,7 @@ class OwnedRun:
         self._base, self._log, self._free = base, log, free
         self._size_is_set = isinstance(config.micro_batch_size, int)
         self._metadata = RunMetadata()
+        self.trained_under: Config | None = None  # the config of its checkpoint
         self._plan: Plan | None = None
         self._begun = self._verified = False
         self.checkpoint: Checkpoint | None = None
@@ -106,9 +107,9 @@ class OwnedRun:
         """Those of the data that the run has been trained with; None if it starts from the first step."""
         return self._metadata.data if self.checkpoint else None
 
-    def meet_data(self, rows: int, fingerprints: Mapping[str, str]) -> None:
+    def meet_data(self, extent: Extent, fingerprints: Mapping[str, str]) -> None:
         """`fingerprints` are the ones to record, keyed by the setting that names the data."""
-        self._plan = plan_of(self.config, rows)
+        self._plan = plan_of(self.config, extent)
         self._metadata.data = dict(fingerprints)
 
     def attempt(self, workers: int, max_workers: int, reason: str = "") -> Attempt:
@@ -120,7 +121,7 @@ class OwnedRun:
         step = self.checkpoint.step if self.checkpoint else 0
         self._keep_found_size()
         given = self.config.micro_batch_size
-        size = given if isinstance(given, int) else ceil_div(self.config.batch_size, max_workers)
+        size = given if isinstance(given, int) else ceil_div(self.config.batch_total, max_workers)
         self.config = replace(self.config, micro_batch_size=given or size)
         self._changelog.record_settings(step)
         self._changelog.record_length(step, self.length, horizon.follows_length(self.config))
@@ -223,6 +224,7 @@ class OwnedRun:
     def _compare_configs(self, checkpoint: Checkpoint) -> list[Change]:
         """Returns the changes, if all of them are allowed."""
         stored, base = stored_config(self.folder, self._metadata)
+        self.trained_under = stored
         if self.config.micro_batch_size == "auto" != stored.micro_batch_size:
             self._log(f"micro_batch_size stays {stored.micro_batch_size}: `auto` is only for a new run")
         if not isinstance(self.config.micro_batch_size, int):

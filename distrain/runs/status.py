@@ -5,6 +5,7 @@ from typing import Any
 
 from distrain import layout
 from distrain.checkpoint.store import Checkpoint
+from distrain.schedule.mixture import Mixture
 from distrain.schedule.plan import Plan
 from distrain.schedule.progress import Counters, Position, counters
 from distrain.storage import Location
@@ -30,6 +31,7 @@ class RunStatus:
     seconds: float = 0.0
     saved: int | None = None
     progress: Counters = field(default_factory=dict)
+    sources: dict[str, dict[str, float]] = field(default_factory=dict)  # of a mixture: rows, drawn and passes
 
     @classmethod
     def read(cls, run: Location) -> "RunStatus":
@@ -38,10 +40,13 @@ class RunStatus:
             stored: dict[str, Any] = dict((run / layout.STATUS).read_json({}))
         except ValueError:
             stored = {}
-        return cls(**{key: stored[key] for key in _KEYS if key in stored})
+        return cls(**{key: stored[key] for key in (*_KEYS, "sources") if key in stored})
 
     def write(self, run: Location, durable: bool = False) -> None:
-        (run / layout.STATUS).write_json({key: getattr(self, key) for key in _KEYS}, durable=durable)
+        stored = {key: getattr(self, key) for key in _KEYS}
+        (run / layout.STATUS).write_json(
+            stored | {"sources": self.sources} if self.sources else stored, durable=durable
+        )
 
     def at(self, position: Position, plan: Plan) -> "RunStatus":
         """With the counts of that position."""
@@ -54,7 +59,16 @@ class RunStatus:
             skipped=position.total("skipped"),
             rollbacks=position.total("rollbacks"),
             seconds=position.seconds,
+            sources=_sources(position, plan),
         )
+
+
+def _sources(position: Position, plan: Plan) -> dict[str, dict[str, float]]:
+    drawn = (plan.buckets or Mixture(plan)).drawn(position.epoch, position.row) if plan.shares else []
+    return {
+        share.name: {"rows": share.rows, "drawn": own, "passes": own / share.rows}
+        for share, own in zip(plan.shares, drawn, strict=True)
+    }
 
 
 def catch_up(run: Location, last: Checkpoint, plan: Plan) -> None:

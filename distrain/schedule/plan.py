@@ -2,8 +2,11 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from itertools import pairwise
-from typing import NamedTuple
+from itertools import count, islice, pairwise
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    from distrain.schedule.buckets import Buckets
 
 
 class Step(NamedTuple):
@@ -36,13 +39,36 @@ class MicroBatch(NamedTuple):
         return self.stop - self.start
 
 
+class Share(NamedTuple):
+    """One source of a mixture: the rows that it holds, and its weight."""
+
+    name: str
+    rows: int
+    weight: float
+
+
+class Extent(NamedTuple):
+    """What a plan needs to know of the data: an epoch's rows, a mixture's sources, and any buckets of lengths."""
+
+    rows: int
+    shares: tuple[Share, ...] = ()
+    buckets: "Buckets | None" = None
+
+
 def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 
 
-def deal(step: Step, size: int, rank: int, workers: int) -> list[MicroBatch]:
-    """One worker's share of a step: the step is cut in order, and the kth piece goes to worker k mod N."""
+def deal(step: Step, size: int, rank: int, workers: int, buckets: "Buckets | None" = None) -> list[MicroBatch]:
+    """One worker's share of a step: the step is cut in order, and the kth piece goes to worker k mod N.
+
+    A piece has `size` rows or, with `buckets`, rows x longest of at most `size`.
+    """
     index, epoch, start, stop = step
+    if buckets:
+        edges = buckets.cut(epoch, start, stop, size)
+        parts = range(rank, len(edges) - 1, workers)
+        return [MicroBatch(index, part, epoch, edges[part], edges[part + 1]) for part in parts]
     return [
         MicroBatch(index, (first - start) // size, epoch, first, min(first + size, stop))
         for first in range(start + rank * size, stop, workers * size)
@@ -56,7 +82,10 @@ def whole_set(rows: int) -> Step:
 
 @dataclass(frozen=True)
 class Plan:
-    """The steps of a run over `rows` rows. `accumulate` maps the epoch where a factor starts to that factor."""
+    """The steps of a run over `rows` rows. `accumulate` maps the epoch where a factor starts to that factor.
+
+    A batch is `batch_size` rows, unless there are `buckets`. A step is as many batches as its epoch's factor.
+    """
 
     rows: int
     batch_size: int
@@ -64,6 +93,8 @@ class Plan:
     drop_last: bool = False
     epochs: int | None = None
     steps: int | None = None
+    shares: tuple[Share, ...] = ()
+    buckets: "Buckets | None" = None
 
     @property
     def epoch_rows(self) -> int:
@@ -79,26 +110,45 @@ class Plan:
         begun = [first for first in self.accumulate if first <= epoch]
         return self.accumulate[max(begun)] if begun else 1
 
+    @property
+    def batches(self) -> int:
+        """Batches in an epoch."""
+        return self.buckets.batches if self.buckets else ceil_div(self.epoch_rows, self.batch_size)
+
+    def batches_before(self, epoch: int, place: int) -> int:
+        """The batches of an epoch that end at or before a place."""
+        if place == self.epoch_rows:
+            return self.batches
+        return self.buckets.batch_at(epoch, place) if self.buckets else place // self.batch_size
+
     def steps_in(self, epoch: int) -> int:
-        return ceil_div(self.epoch_rows, self.batch_size * self.factor(epoch))
+        return ceil_div(self.batches, self.factor(epoch))
+
+    def stretches_before(self, epoch: int) -> Iterator[tuple[int, int]]:
+        """The earlier epochs, as ranges that each have one factor."""
+        return pairwise(sorted({0, epoch, *(first for first in self.accumulate if first < epoch)}))
 
     def steps_before(self, epoch: int) -> int:
-        edges = sorted({0, epoch, *(first for first in self.accumulate if first < epoch)})
-        return sum((end - first) * self.steps_in(first) for first, end in pairwise(edges))
+        return sum((end - first) * self.steps_in(first) for first, end in self.stretches_before(epoch))
 
     def step(self, index: int) -> Step:
-        first = max(edge for edge in (0, *self.accumulate) if self.steps_before(edge) <= index)
-        epochs, within = divmod(index - self.steps_before(first), self.steps_in(first))
-        size = self.batch_size * self.factor(first)
-        return Step(index, first + epochs, within * size, min((within + 1) * size, self.epoch_rows))
+        return next(self._steps_from(index))
 
     def steps_from(self, index: int) -> Iterator[Step]:
         """The rest of the run, after `index` steps."""
-        _, epoch, start, _ = self.step(index)
-        rows, length = self.epoch_rows, self.length
-        while index < length:
-            size = self.batch_size * self.factor(epoch)
-            for first in range(start, rows, size)[: length - index]:
-                yield Step(index, epoch, first, min(first + size, rows))
+        return islice(self._steps_from(index), max(self.length - index, 0))
+
+    def _steps_from(self, index: int) -> Iterator[Step]:
+        first = max(edge for edge in (0, *self.accumulate) if self.steps_before(edge) <= index)
+        epochs, within = divmod(index - self.steps_before(first), self.steps_in(first))
+        rows, batches, size, buckets = self.epoch_rows, self.batches, self.batch_size, self.buckets
+        for epoch in count(first + epochs):
+            factor = self.factor(epoch)
+            for batch in range(within * factor, batches, factor):
+                if buckets:
+                    start, stop = buckets.edge(epoch, batch), buckets.edge(epoch, min(batch + factor, batches))
+                else:
+                    start, stop = batch * size, min((batch + factor) * size, rows)
+                yield Step(index, epoch, start, stop)
                 index += 1
-            epoch, start = epoch + 1, 0
+            within = 0

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from distrain.schedule.plan import MicroBatch, Plan, ceil_div
+from distrain.schedule.plan import MicroBatch, Plan
 
 Counters = dict[str, dict[str, dict[str, int]]]  # event -> "total" or "current" -> stage -> count
 
@@ -67,8 +67,8 @@ def counters(plan: Plan, position: Position, underway: MicroBatch | None = None)
     at_end = row == plan.epoch_rows
     begun = epoch + int(bool(row or busy))
     epochs = _stages(begun, epoch + at_end) | {"completed": epoch + (at_end and position.settled)}
-    batches = ceil_div(row, plan.batch_size) if at_end else row // plan.batch_size
-    earlier = epoch * ceil_div(plan.epoch_rows, plan.batch_size)
+    batches = plan.batches_before(epoch, row)
+    earlier = epoch * plan.batches
     found = {
         "epoch": {"total": epochs, "current": dict(epochs)},
         "batch": {

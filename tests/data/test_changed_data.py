@@ -213,3 +213,14 @@ def test_a_ray_datasets_lineage_follows_the_code_that_it_reaches_and_its_input(t
 
     assert lineage() == lineage("return 1", "return 2") == lineage("LIMIT)", "LIMIT)  # at most")
     assert len({lineage(), lineage("min", "max"), lineage("8", "9"), lineage(text="b")}) == 4
+
+
+def test_how_a_file_is_read_may_change_only_if_its_rows_stay_the_same(tmp_path):
+    (tmp_path / "t.csv").write_text("v;w\n1.500;1\n2.250;2\n")
+    data = {"train": "t.csv", "csv": {"decimal": "."}}
+    project = Project(tmp_path, task="samples.py:Level", data=data, epochs=1, batch_size=2)
+    project.train()
+    assert project.train("epochs=2", "data.csv.separator=;", "data.fill={w: 0}").step == 2
+    for change in ("data.csv.decimal=','", "data.dtypes={v: float64}"):
+        with pytest.raises(InputError, match=r"other rows under the new data\.csv"):
+            project.train("epochs=3", change)

@@ -12,14 +12,14 @@ from distrain.schedule.plan import MicroBatch, Plan, deal, whole_set
 from distrain.storage import Location
 
 
-def config_for(folder, train, *, batch_size=8, seed=0, **settings):
+def config_for(folder, train, *, batch_size=8, seed=0, epochs=1, **settings):
     return load_config(
         {
             "task": {"use": "torch.nn:Identity"},
             "optimizer": {"use": "torch.optim:SGD", "lr": 1},
             "data": {"train": train, **settings},
             "dir": f"{folder}/run",
-            "epochs": 1,
+            "epochs": epochs,
             "batch_size": batch_size,
             "seed": seed,
         }

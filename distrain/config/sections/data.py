@@ -1,16 +1,30 @@
 """The `data` section."""
 
 import codecs
+import math
 import os
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Any, Literal
 
-from distrain.config.decoding import PathOrUrl, read_path
+from distrain.config.decoding import PathOrUrl, read_path, read_value
 from distrain.config.references import Use
-from distrain.config.schema import ByName, Integer, ListOf, Place, Reader, Section, is_number, setting
+from distrain.config.schema import (
+    ByName,
+    Integer,
+    ListOf,
+    Place,
+    Readable,
+    Reader,
+    Section,
+    describe,
+    is_number,
+    setting,
+    settings_of,
+)
 from distrain.config.units import Size
+from distrain.errors import suggest
 from distrain.storage import is_url
 
 Origin = str | Use  # where rows come from: a table's path or URL, or code
@@ -37,7 +51,75 @@ def _is_dotted(text: str) -> bool:
     return all(part.isidentifier() for part in text.split("."))
 
 
-def _read_valid(value: Any, place: Place) -> Origin | float | dict[str, Origin]:
+_OWN_SETTINGS = ("columns", "csv", "dtypes", "fill", "map", "pack", "shuffle", "weights")
+
+
+@dataclass(frozen=True)
+class From(Readable):
+    """Rows with `settings` of their own, in place of those of the `data` section. In a mixture they have a weight."""
+
+    origin: Origin
+    settings: dict[str, Any]
+    weight: float = 0.0
+
+    @classmethod
+    def read(cls, value: Any, place: Place, in_mixture: bool = False) -> "From":
+        known = ("from", *(["weight"] if in_mixture else []), *_OWN_SETTINGS)
+        if not isinstance(value, Mapping):
+            place.fail(f"expected a mapping such as {{from: web/, weight: 0.7}}, not {describe(value)}")
+        for name in value.keys() - set(known):
+            (place / name).fail(f"a source has no such setting; {suggest(str(name), known)}")
+        if "from" not in value:
+            (place / "from").fail("this setting is required: a table, or a `use` for a Dataset")
+        weight = value.get("weight", 0.0)
+        if in_mixture and not (is_number(weight) and 0 < weight < math.inf):
+            (place / "weight").fail(
+                "give a number above 0: the source's part of every step, beside the others' weights"
+            )
+        settings = {name: _read_own(name, value[name], place / name) for name in _OWN_SETTINGS if name in value}
+        return cls(read_origin(value["from"], place / "from"), settings, float(weight))
+
+    def as_plain(self) -> dict[str, Any]:
+        return {"from": self.origin, **({"weight": self.weight} if self.weight else {}), **self.settings}
+
+
+def _read_own(name: str, value: Any, place: Place) -> Any:
+    """Null turns off what the source would inherit."""
+    if value is None:
+        return getattr(Data(train=""), name)
+    return read_value(settings_of(Data)[name].hint, value, place)
+
+
+@dataclass(frozen=True)
+class Mix(Readable):
+    """Training rows from several sources, by name."""
+
+    sources: dict[str, From]
+
+    @classmethod
+    def read(cls, value: Any, place: Place) -> "Mix":
+        for name in value.keys() - {"mix"}:
+            (place / name).fail("only `mix` goes here; give other settings to a source, or to the `data` section")
+        sources, place = value["mix"], place / "mix"
+        if not isinstance(sources, Mapping) or not sources:
+            place.fail(f"expected sources by name, such as {{web: {{from: web/, weight: 1}}}}, not {describe(sources)}")
+        return cls({str(name): From.read(each, place / name, in_mixture=True) for name, each in sources.items()})
+
+    def as_plain(self) -> dict[str, Any]:
+        return {"mix": self.sources}
+
+
+def _read_rows(value: Any, place: Place) -> Origin | From:
+    has_own_settings = isinstance(value, Mapping) and "from" in value and "use" not in value
+    return From.read(value, place) if has_own_settings else read_origin(value, place)
+
+
+def _read_train(value: Any, place: Place) -> Origin | From | Mix:
+    is_mixture = isinstance(value, Mapping) and "mix" in value and "use" not in value
+    return Mix.read(value, place) if is_mixture else _read_rows(value, place)
+
+
+def _read_valid(value: Any, place: Place) -> Origin | float | dict[str, Origin | From]:
     if isinstance(value, str) and re.fullmatch(r"[0-9.,]+ ?%|0?[.,][0-9]+", value):
         place.fail(f"it is the text {value!r}; write a fraction of the training rows as a number, such as 0.1")
     if is_number(value):
@@ -45,11 +127,17 @@ def _read_valid(value: Any, place: Place) -> Origin | float | dict[str, Origin]:
             place.fail(f"it is {value}; a fraction of the training rows must lie between 0 and 1, such as 0.1")
         return float(value)
     if isinstance(value, Mapping) and "use" not in value:
-        return {str(name): read_origin(item, place / name) for name, item in value.items()}
+        if isinstance(value.get("mix"), Mapping) and not value["mix"].keys() & {"use", "from"}:
+            place.fail("only training rows are mixed; name each validation set, as in {web: {from: ...}, code: ...}")
+        if "from" in value and value.keys() & set(_OWN_SETTINGS):
+            place.fail("a set with settings of its own needs a name, as in {web: {from: ..., map: ...}}")
+        return {str(name): _read_rows(item, place / name) for name, item in value.items()}
     return read_origin(value, place)
 
 
-ValidationSets = Annotated[Origin | float | dict[str, Origin], Reader(_read_valid, "path, use, fraction or mapping")]
+ValidationSets = Annotated[
+    Origin | float | dict[str, Origin | From], Reader(_read_valid, "path, use, fraction or mapping")
+]
 
 
 def _read_memory(value: Any, place: Place) -> Size:
@@ -92,9 +180,20 @@ class Csv(Section):
 
 
 @dataclass(frozen=True, kw_only=True)
+class Pack(Section):
+    column: str = setting(doc="The list of tokens. Other lists of numbers, such as labels, are packed alongside.")
+    length: Integer = setting(at_least=1, doc="Tokens in each packed row.")
+
+    @property
+    def position_column(self) -> str:
+        return f"{self.column}_position"
+
+
+@dataclass(frozen=True, kw_only=True)
 class Data(Section):
-    train: Annotated[Origin, Reader(read_origin, "path or use")] = setting(
-        doc="A table (file, folder, glob or URL), or a `use` for a map-style Dataset or a Ray Dataset.",
+    train: Annotated[Origin | From | Mix, Reader(_read_train, "path, use or mix")] = setting(
+        doc="A table (file, folder, glob or URL), a `use` for a map-style Dataset or a Ray Dataset, or "
+        "`{mix: {name: {from, weight, ...}, ...}}`.",
     )
     valid: ValidationSets | None = setting(
         None,
@@ -110,6 +209,8 @@ class Data(Section):
         doc="Per worker. A table of over half this size is streamed. Allow for a peak of twice as much.",
     )
     columns: ListOf[str] | None = setting(None, doc="The table columns to read; default all.")
+    map: Use | None = setting(None, doc="A function from a dict of columns to a dict of columns. It is applied once.")
+    pack: Pack | None = setting(None, doc="Joins documents into rows of one length.")
     collate: Use | None = setting(None, doc="A function from a list of a Dataset's rows to a batch.")
     transform: Use | None = setting(None, doc="A function from each micro-batch to the one that the task gets.")
     weights: str | None = setting(None, doc="A column, or a Dataset's attribute: rows are drawn in proportion to it.")
@@ -129,16 +230,49 @@ class Data(Section):
     csv: Csv = setting(Csv, may_change=True, doc="How to read CSV and TSV files that do not speak for themselves.")
 
     @property
-    def sets(self) -> dict[str, Origin | float]:
+    def sets(self) -> dict[str, Origin | From | Mix | float]:
         """Each set of rows by the setting that names it. The training set comes first."""
-        sets: dict[str, Origin | float] = {"data.train": self.train}
+        sets: dict[str, Origin | From | Mix | float] = {"data.train": self.train}
         if isinstance(self.valid, dict):
             return sets | {f"data.valid.{name}": origin for name, origin in self.valid.items()}
         return sets if self.valid is None else sets | {"data.valid": self.valid}
 
+    @property
+    def sources(self) -> dict[str, Origin | From]:
+        """Each table or Dataset by the setting that names it, those of a mixture included."""
+        sources: dict[str, Origin | From] = {}
+        for key, given in self.sets.items():
+            if isinstance(given, Mix):
+                sources |= {f"{key}.mix.{name}": source for name, source in given.sources.items()}
+            elif not isinstance(given, float):
+                sources[key] = given
+        return sources
+
+    @property
+    def in_force(self) -> dict[str, "Data"]:
+        """This section as it holds for each of the `sources`."""
+        return {
+            key: replace(self, **given.settings) if isinstance(given, From) else self
+            for key, given in self.sources.items()
+        }
+
+    @property
+    def functions(self) -> list[Use]:
+        """The uses that are called with rows."""
+        uses = [self.collate, self.transform, self.map, *(each.map for each in self.in_force.values())]
+        return [use for use in uses if use]
+
     def check(self, place: Place) -> None:
-        for name in ("weights", "group_by_length"):
+        if isinstance(self.train, Mix) and self.group_by_length:
+            (place / "group_by_length").fail("a mixture cannot be grouped so; use batch_size: {total, of}")
+        for key, own in self.in_force.items():
+            own._check_source(place if own is self else replace(place, key=key), key.startswith("data.train"))
+
+    def _check_source(self, place: Place, training: bool) -> None:
+        for name in ("weights", "group_by_length") if training else ():
             if getattr(self, name) is not None and not self.shuffle:
                 (place / name).fail("it reorders the rows, so it cannot go with `shuffle: false`; remove one of them")
+            if getattr(self, name) is not None and self.pack:
+                (place / name).fail("a packed row holds several documents, so it cannot go with `pack`; remove one")
         if self.columns == []:
             (place / "columns").fail("the list is empty; name at least one column, or leave the setting out")

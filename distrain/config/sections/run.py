@@ -1,5 +1,6 @@
 """A run's config. Validation, the reference page and the rules for resuming all come from these declarations."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
@@ -30,6 +31,22 @@ def _read_micro_batch_size(value: Any, place: Place) -> int | Literal["auto"]:
 
 
 MicroBatchSize = Annotated[int | Literal["auto"], Reader(_read_micro_batch_size, "integer or `auto`")]
+
+
+@dataclass(frozen=True, kw_only=True)
+class BatchBudget(Section):
+    total: Integer = setting(at_least=1, doc="The most that a batch's rows x their longest may be.")
+    of: str = setting(doc="A column, or a Dataset's attribute, with each row's list, text or length.")
+
+
+def _read_batch_size(value: Any, place: Place) -> int | BatchBudget:
+    if isinstance(value, Mapping):
+        budget: BatchBudget = read_value(BatchBudget, value, place)
+        return budget
+    rows: int = read_value(Integer, value, place)
+    if rows < 1:
+        place.fail(f"it is {rows}; it must be at least 1")
+    return rows
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,7 +90,9 @@ class Config(Section):
         None, at_least=1, may_change=True, doc="Steps to take; the first limit met ends a run."
     )
     time_limit: Duration | None = setting(None, may_change=True, doc="Training time, summed over restarts.")
-    batch_size: Integer = setting(at_least=1, doc="Rows in a batch, over all workers.")
+    batch_size: Annotated[int | BatchBudget, Reader(_read_batch_size, "integer or mapping")] = setting(
+        doc="Rows in a batch, over all workers; or `{total, of}`, for batches whose rows x longest `of` is within `total`."
+    )
     accumulate: Annotated[int | dict[int, int], Reader(read_accumulate, "integer or mapping")] = setting(
         1,
         doc="A factor, or `{epoch: factor}` with epochs from 0: a step takes `batch_size` x factor rows.",
@@ -81,7 +100,8 @@ class Config(Section):
     micro_batch_size: MicroBatchSize | None = setting(
         None,
         may_change=True,
-        doc="Most rows in one forward pass; default `batch_size` / workers, at the first start. `auto` fits the GPU.",
+        doc="Most rows in one forward pass, or their budget; default `batch_size` / workers, at the first start. "
+        "`auto` fits the GPU.",
     )
     optimizer: Optimizer | None = setting(
         None, doc="`{use: torch.optim:AdamW, lr: ...}`. An argument that is one number may be a curve. Takes `groups`."
@@ -138,6 +158,8 @@ class Config(Section):
         if self.data.exclude and self.data.exclude == self.spike.skips_copy:
             (place / "data" / "exclude").fail("spike.exclude_batches_path would overwrite this file; give it a copy")
         self._check_logged_names(place)
+        if isinstance(self.batch_size, BatchBudget):
+            self._check_batch_budget(place)
         if not self.data.valid:
             if self.validate != Validate():
                 (place / "validate").fail("there is nothing to validate on; add data.valid")
@@ -152,6 +174,20 @@ class Config(Section):
                 (place / "optimizers" / name).fail("add `module`: the part of the task that this optimizer trains")
         if self.lr_scheduler and any(optimizer.lr_is_curve for optimizer in self.turns.values()):
             (place / "lr_scheduler").fail("the optimizer's lr is a curve already; use one or the other")
+
+    def _check_batch_budget(self, place: Place) -> None:
+        if self.micro_batch_size == "auto":
+            (place / "micro_batch_size").fail("with batch_size: {total, of} it is a budget too; give a number")
+        for data in (own for key, own in self.data.in_force.items() if key.startswith("data.train")):
+            clashes = {
+                "drop_last": data.drop_last,
+                "shuffle: false": not data.shuffle,
+                "weights": data.weights,
+                "group_by_length": data.group_by_length,
+                "pack": data.pack,
+            }
+            for name in filter(clashes.get, clashes):
+                (place / "batch_size").fail(f"a budget chooses each batch's rows, so it cannot go with data.{name}")
 
     def _check_logged_names(self, place: Place) -> None:
         for name in set(self.params) & {"loss", *ENGINE_METRICS}:
@@ -168,6 +204,11 @@ class Config(Section):
     def turns(self) -> dict[str, Optimizer]:
         """The optimizers by name. The name of a lone `optimizer` is empty."""
         return {"": self.optimizer} if self.optimizer else self.optimizers
+
+    @property
+    def batch_total(self) -> int:
+        """`batch_size` as a number, in the unit of `micro_batch_size`: rows, or else rows x longest."""
+        return self.batch_size.total if isinstance(self.batch_size, BatchBudget) else self.batch_size
 
     @property
     def factors(self) -> dict[int, int]:

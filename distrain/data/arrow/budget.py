@@ -1,5 +1,6 @@
 """How `data.memory` is spent."""
 
+import math
 import os
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -17,17 +18,21 @@ class Budget:
     """The shares of `data.memory`. They shape a streamed order: change `orders.VERSION` with them."""
 
     memory: int
+    fraction: float = 1.0  # of `data.memory`
 
     def __repr__(self) -> str:
         """The stored format: this text goes into the names of prepared copies."""
         return f"Budget(memory={self.memory!r})"
+
+    def share(self, fraction: float) -> "Budget":
+        return Budget(int(self.memory * fraction), self.fraction * fraction)
 
     def choose_allocator(self) -> None:
         """For a small budget, switch the whole process to the system's allocator, though that fragments more.
 
         Arrow's mimalloc keeps over 10MB for each thread (pyarrow 27), which is more than such a budget can bear.
         """
-        if self.memory < 100_000_000 and "ARROW_DEFAULT_MEMORY_POOL" not in os.environ:
+        if self.memory / self.fraction < 100_000_000 and "ARROW_DEFAULT_MEMORY_POOL" not in os.environ:
             pa.set_memory_pool(pa.system_memory_pool())
 
     def fits(self, table: "Table") -> bool:
@@ -44,7 +49,10 @@ class Budget:
 
     def readers(self, table: "Table") -> int:
         """Threads to read with. A store answers slowly, but many requests at once; each thread costs memory."""
-        return min(8 if table.remote else 2, max(1, self.memory // (4_000_000 if table.remote else 25_000_000)))
+        return min(
+            8 if table.remote else 2,
+            max(1, int(self.memory / self.fraction) // (4_000_000 if table.remote else 25_000_000)),
+        )
 
     @property
     def block(self) -> int:
@@ -66,10 +74,19 @@ class Budget:
         """The largest row that is streamed or parsed."""
         return max(self.window(_MIN_LANES), 1 << 20)
 
-    @staticmethod
-    def memory_for_row(size: int) -> int:
-        """The least memory at which a row of `size` bytes is within `row`."""
-        return size * _WINDOWS * _MIN_LANES
+    def memory_for_row(self, size: int) -> int:
+        """The least `data.memory` at which a row of `size` bytes is within `row`."""
+        return math.ceil(size * _WINDOWS * _MIN_LANES / self.fraction)
+
+    @property
+    def map_piece(self) -> int:
+        """How much `data.map` is given at a time."""
+        return min(max(self.memory // 256, 1 << 16), 1 << 20)
+
+    @property
+    def map_processes(self) -> int:
+        """Each has two pieces under way, with their output, and one as Python objects, which are many times larger."""
+        return max(self.memory // (32 * self.map_piece), 1)
 
     @property
     def footers(self) -> int:

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from distrain.data.arrow.budget import Budget
 from distrain.data.arrow.schemas import is_list
 from distrain.data.arrow.table import Table
 from distrain.schedule.plan import MicroBatch
@@ -33,10 +32,13 @@ class Chunk:
         return np.repeat(np.array(stops) - ends, sizes) + np.arange(ends[-1]), sizes.tolist()
 
 
-def chunks(wanted: Iterable[MicroBatch], table: Table, budget: Budget) -> Iterator[Chunk]:
+def row_bytes(table: Table) -> float:
+    """A generous size for one of its rows in a batch."""
+    return float(np.max(table.sizes / np.diff(table.starts)) * max(map(_growth, table.schema.types)) + 16)
+
+
+def chunks(wanted: Iterable[MicroBatch], max_rows: float) -> Iterator[Chunk]:
     """The micro-batches in chunks. The first has only one, so that training waits for no window beyond it."""
-    row_bytes = np.max(table.sizes / np.diff(table.starts)) * max(map(_growth, table.schema.types)) + 16
-    max_rows = budget.chunk / row_bytes
     parts: list[MicroBatch] = []
     rows, epoch, limit = 0, 0, 1
     for part in wanted:

@@ -3,7 +3,7 @@
 import hashlib
 import os
 import threading
-from collections.abc import Generator, Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
@@ -21,8 +21,9 @@ from distrain.data.loading.forks import connections, holds_any, holds_threads
 from distrain.data.loading.functions import bind, build
 from distrain.data.loading.loaders import load
 from distrain.data.sampling.orders import Order, OrderSpec
+from distrain.data.source import RowId
 from distrain.errors import InputError, suggest
-from distrain.schedule.plan import MicroBatch
+from distrain.schedule.plan import Extent, MicroBatch
 
 _SAMPLED = 64  # rows that stand for a Hugging Face data set in its digest
 _TRIED, _TRIED_AT_ONCE = 1024, 8  # rows among which some that a collate keeps are looked for
@@ -58,9 +59,8 @@ def check_dataset(built: Any, key: str, use: Use) -> Any:
     return built
 
 
-def measure_dataset(dataset: Any, name: str, spec: OrderSpec) -> np.ndarray:
+def measure_dataset(dataset: Any, name: str, key: str) -> np.ndarray:
     """One number for each row, from an attribute or a Hugging Face column: the value itself, or else its length."""
-    key = "data.weights" if name == spec.weights else "data.group_by_length"
     if comes_from("datasets", dataset) and name in dataset.column_names:
         values = dataset.with_format(None)[name][:]
     elif hasattr(dataset, name):
@@ -69,7 +69,7 @@ def measure_dataset(dataset: Any, name: str, spec: OrderSpec) -> np.ndarray:
         known = getattr(dataset, "column_names", None) or [known for known in dir(dataset) if known[0] != "_"]
         raise InputError(f"{key}: the data set has no attribute called {name}; {suggest(name, known)}")
     try:
-        if name != spec.weights and len(values) and isinstance(values[0], list | tuple | str | bytes):
+        if key != "data.weights" and len(values) and isinstance(values[0], list | tuple | str | bytes):
             values = [len(value) for value in values]
         numbers = np.asarray(values, dtype=np.float64)
     except (TypeError, ValueError, KeyError):
@@ -144,33 +144,69 @@ class LazyDataset:
             raise InputError(f"{self.key}: {self.use.name} gave {rows} rows at first, and now {len(built)}")
 
 
-def fetcher_of(lazy: LazyDataset, data: Data, seed: int, training: bool) -> Fetcher:
-    dataset, plain = lazy.dataset, False
+def formatted(lazy: LazyDataset, data: Data) -> Any:
+    """The Dataset, with a Hugging Face one's columns chosen and its rows fit for the collate."""
+    dataset = lazy.dataset
     if comes_from("datasets", dataset):
-        plain = dataset.format["type"] != "custom"
-        if data.columns and plain:
+        if data.columns and dataset.format["type"] != "custom":
             require_columns(data.columns, dataset.column_names, lazy.key)
             dataset = dataset.select_columns(data.columns)
         if dataset.format["type"] is None and data.collate is None:
             dataset = dataset.with_format("torch")  # default_collate would transpose plain lists
-    steps: Steps = [] if data.collate else [("default_collate", _stack)]
-    steps += [(use.name, bind(use, seed, training)) for use in (data.collate, data.transform) if use]
-    return Fetcher(lazy.key, dataset, steps, seed, plain)
+    return dataset
+
+
+def batch_steps(data: Data, seed: int, training: bool, default: Callable[[list[Any]], Any] | None = None) -> Steps:
+    """The collate, or else a `default` one, and any transform."""
+    steps: Steps = [] if data.collate else [("default_collate", default or _stack)]
+    return steps + [(use.name, bind(use, seed, training)) for use in (data.collate, data.transform) if use]
+
+
+def fetcher_of(lazy: LazyDataset, data: Data, seed: int, training: bool) -> Fetcher:
+    dataset = formatted(lazy, data)
+    plain = comes_from("datasets", dataset) and dataset.format["type"] != "custom"
+    return Fetcher(lazy.key, dataset, batch_steps(data, seed, training), seed, plain)
+
+
+class DatasetRows:
+    """A Dataset's indices in an order."""
+
+    def __init__(self, lazy: LazyDataset, spec: OrderSpec, data: Data) -> None:
+        self.lazy, self.spec, self.data = lazy, spec, data
+        self.rows, self.fingerprint = spec.selection.rows, spec.fingerprint(*lazy.outline.digests)
+
+        def measure(name: str) -> np.ndarray:
+            return measure_dataset(
+                lazy.dataset, name, "data.weights" if name == spec.weights else "data.group_by_length"
+            )
+
+        self._order = Order(spec, measure)
+
+    def check(self) -> None:
+        self._order.check()
+
+    def ids(self, epoch: int, places: np.ndarray | slice) -> np.ndarray:
+        return self._order.ids(epoch)[places]
+
+    def formatted(self) -> Any:
+        return formatted(self.lazy, self.data)
 
 
 class DatasetSource:
-    def __init__(self, lazy: LazyDataset, spec: OrderSpec, data: Data, training: bool, pin: bool) -> None:
-        self.rows, self.fingerprint = spec.selection.rows, spec.fingerprint(*lazy.outline.digests)
-        self._order = Order(spec, lambda name: measure_dataset(lazy.dataset, name, spec))
-        self._loading = _Loading(lazy, spec, data, training, pin)
-        self._fetchers = FetcherByEpoch[Job](self._loading.build, data.loaders)
+    """The source for one Dataset."""
 
-    def row_ids(self, epoch: int, start: int, stop: int) -> list[int]:
-        return self._order.ids(epoch)[start:stop].tolist()
+    def __init__(self, order: DatasetRows, training: bool, pin: bool) -> None:
+        self.rows, self.extent, self.fingerprint = order.rows, Extent(order.rows), order.fingerprint
+        self._order = order
+        self._loading = _Loading(order.lazy, order.spec, order.data, training, pin)
+        self._fetchers = FetcherByEpoch[Job](self._loading.build, order.data.loaders)
+
+    def row_ids(self, epoch: int, start: int, stop: int) -> list[RowId]:
+        return self._order.ids(epoch, slice(start, stop)).tolist()
 
     def read(self, wanted: Iterable[MicroBatch]) -> Generator[Any, None, None]:
         self._order.check()  # its weights and lengths are those from before any set_epoch
-        jobs = ((part, self.row_ids(part.epoch, part.start, part.stop)) for part in wanted)
+        jobs = ((part, self._order.ids(part.epoch, slice(part.start, part.stop)).tolist()) for part in wanted)
         yield from self._fetchers.read(jobs, self._loading.load)
 
 
@@ -204,7 +240,7 @@ class _Loading:
 
     def _measure_weights(self) -> np.ndarray | None:
         name = self._spec.weights
-        return measure_dataset(self._lazy.dataset, name, self._spec).copy() if name else None
+        return measure_dataset(self._lazy.dataset, name, "data.weights").copy() if name else None
 
     def _fetch(self, fetcher: Fetcher, job: Job) -> Any:
         part, ids = job
@@ -212,10 +248,10 @@ class _Loading:
             self._rebuilt[os.getpid()] = self.build()
             self._rebuilt[os.getpid()].advance(part.epoch)
         fetcher = self._rebuilt.get(os.getpid(), fetcher)
-        return fetcher.batch(part, RowList(fetcher.rows(part.epoch, ids)), partial(_others, fetcher, part.epoch))
+        return fetcher.batch(part, RowList(fetcher.rows(part.epoch, ids)), partial(other_rows, fetcher, part.epoch))
 
 
-def _others(fetcher: Fetcher, epoch: int) -> Iterator[RowList]:
+def other_rows(fetcher: Fetcher, epoch: int) -> Iterator[RowList]:
     ids = spread(len(fetcher.dataset))[:_TRIED]
     for start in range(0, len(ids), _TRIED_AT_ONCE):
         try:

@@ -1,4 +1,4 @@
-"""Calls what the user names in the `data` section: a data set's builder, `collate` and `transform`."""
+"""Calls what the user names in the `data` section: a data set's builder, `map`, `collate` and `transform`."""
 
 import inspect
 import random
@@ -45,11 +45,11 @@ def build(use: Use, seed: int, key: str = "data.train") -> Any:
 
 
 def check_function(use: Use) -> Use:
-    """Check the arguments of `collate` or `transform`, and make those annotated `Path` absolute."""
+    """Check the arguments of `map`, `collate` or `transform`, and make those annotated `Path` absolute."""
     target = use.load()
     if isinstance(target, type):
         return use.checked()
-    if not _asks_for_phase(target):
+    if not asks_for_phase(target):
         return use.checked(1)
     checked = replace(use, args=use.args | {"training": True}).checked(1)
     return replace(use, args={name: checked.args[name] for name in use.args})
@@ -62,7 +62,7 @@ def bind(use: Use, seed: int, training: bool) -> Callable[[Any], Any]:
         target, arguments = build(use, seed), {}
     else:
         arguments = _arguments(use, target)
-    return partial(target, **arguments | ({"training": training} if _asks_for_phase(target) else {}))
+    return partial(target, **arguments | ({"training": training} if asks_for_phase(target) else {}))
 
 
 def _arguments(use: Use, target: Callable[..., Any]) -> dict[str, Any]:
@@ -76,7 +76,7 @@ def _arguments(use: Use, target: Callable[..., Any]) -> dict[str, Any]:
     return dict(replace(use, use=collect).build())
 
 
-def _asks_for_phase(target: Any) -> bool:
+def asks_for_phase(target: Any) -> bool:
     try:
         return "training" in inspect.signature(getattr(target, "forward", target)).parameters
     except (ValueError, TypeError):  # written in C

@@ -34,6 +34,8 @@ class OrderSpec:
     def fingerprint(self, *data: object) -> str:
         """A digest of the rows and of `data`. Settings are left out where resuming compares them anyway."""
         rows = (self.selection.split.rows, self.selection.split.count, self.selection.excluded.tolist())
+        if self.selection.only is not None:
+            data = (*data, hashlib.sha256(self.selection.only).hexdigest())
         return hashlib.sha256(repr((VERSION, rows, data)).encode()).hexdigest()[:32]
 
     def group(self, lengths: np.ndarray, places: np.ndarray, epoch: int) -> np.ndarray:
@@ -79,9 +81,10 @@ class Order:
         """The row at each place."""
         if not self._spec.shuffle:
             return self._kept
-        if self._latest is None or self._latest[0] != epoch:
-            self._latest = epoch, self._shuffled(epoch)
-        return self._latest[1]
+        latest = self._latest  # replaced, never changed, as threads share it
+        if latest is None or latest[0] != epoch:
+            latest = self._latest = epoch, self._shuffled(epoch)
+        return latest[1]
 
     def check(self) -> None:
         """Fail now if the weights or lengths are of no use."""

@@ -1,6 +1,8 @@
 """Which of the stored rows are used: a seeded share is held out for validation, and some may be excluded."""
 
 import json
+import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -56,12 +58,13 @@ class Split:
 class Selection:
     """The rows that are neither held out nor `excluded`, which is sorted and holds no held-out row.
 
-    With `held_out`, it is the held-out rows instead.
+    With `held_out`, it is the held-out rows instead. `only` narrows either to some of them, in ascending order.
     """
 
     split: Split
     excluded: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))
     held_out: bool = False
+    only: np.ndarray | None = None
 
     @classmethod
     def without(cls, split: Split, excluded: np.ndarray) -> "Selection":
@@ -69,14 +72,18 @@ class Selection:
 
     @property
     def rows(self) -> int:
+        if self.only is not None:
+            return len(self.only)
         return self.split.count if self.held_out else self.split.rows - self.split.count - len(self.excluded)
 
     def before(self, ids: np.ndarray) -> np.ndarray:
         """How many of its rows precede each of these. A table's held-out rows are a table of their own by now."""
-        assert not self.held_out
+        assert not self.held_out and self.only is None
         return ids - self.split.before(ids) - np.searchsorted(self.excluded, ids)
 
     def between(self, start: int, stop: int) -> np.ndarray:
+        if self.only is not None:
+            return self.only[slice(*np.searchsorted(self.only, [start, stop]))]
         if self.held_out:
             return self.split.between(start, stop)
         if self.rows == self.split.rows:
@@ -96,18 +103,32 @@ def split_of(rows: int, valid: object, seed: int) -> Split:
     return Split(rows, count, seed)
 
 
-def read_excluded(path: str | None, rows: int) -> np.ndarray:
-    """The rows that a `skip_batches.json` names, sorted."""
+def read_excluded(path: str | None, rows: int, source: str | None = None, sources: Sequence[str] = ()) -> np.ndarray:
+    """The rows that a `skip_batches.json` names, sorted. In a mixture of `sources`, those of one `source`."""
     if path is None:
         return np.zeros(0, np.int64)
     try:
         skips = json.loads(retrying(f"data.exclude: {path}", Location(path).read))
-        ids = [row for skip in skips for row in skip["rows"]] if isinstance(skips, list) else None
+        named = [_parsed(row) for skip in skips for row in skip["rows"]] if isinstance(skips, list) else None
     except (ValueError, TypeError, KeyError, RecursionError):
-        ids = None
-    if ids is None or any(type(row) is not int for row in ids):
+        named = None
+    if named is None:
         raise InputError(f'data.exclude: {path} is not a skip_batches.json, a JSON list such as [{{"rows": [3, 4]}}]')
-    for row in ids:
-        if not 0 <= row < rows:
-            raise InputError(f"data.exclude: {path} names row {row}, but the data has {rows}; was it for other data?")
-    return np.unique(np.array(ids, np.int64))
+    for name, row in named:
+        if name not in (sources or [None]):
+            shown = row if name is None else f"{name}:{row}"
+            known = f"rows here are named as in {sources[0]}:3" if sources else "this data is no mixture"
+            raise InputError(f"data.exclude: {path} names row {shown}, but {known}; was it for other data?")
+        if name == source and not 0 <= row < rows:
+            has = f"{source or 'the data'} has {rows}"
+            raise InputError(f"data.exclude: {path} names row {row}, but {has}; was it for other data?")
+    return np.unique(np.array([row for name, row in named if name == source], np.int64))
+
+
+def _parsed(row: object) -> tuple[str | None, int]:
+    """A row's source, if it is a mixture's, and its index."""
+    if type(row) is int:
+        return None, row
+    if isinstance(row, str) and (found := re.fullmatch(r"(.*):([0-9]+)", row)):
+        return found[1], int(found[2])
+    raise ValueError(row)

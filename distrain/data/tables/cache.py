@@ -4,7 +4,7 @@ The driver and the workers go through the same steps. Only the driver may write:
 """
 
 import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -70,7 +70,7 @@ class TableCache:
                 return CopiedTable(self.folder / name, manifest)
             if not self._is_short(files):
                 text = TextFiles(kind, files, columns, self.options.csv, self.budget)
-                return self._copy(name, lambda to: write_copy(to, text.schema, text.scan(), text.digest, self.budget))
+                return self.written(name, lambda to: write_copy(to, text.schema, text.scan(), text.digest, self.budget))
             in_memory = self._text(kind, files, columns)
             return in_memory if self.budget.fits(in_memory) else self.copy(in_memory, name)
         name = self._listing("footers", files, columns)
@@ -97,7 +97,15 @@ class TableCache:
 
     def copy(self, table: Table, name: str) -> Table:
         rows = table.scan(self.budget.block)
-        return self._copy(name, lambda to: write_copy(to, table.schema, rows, lambda: table.digest, self.budget))
+        return self.written(name, lambda to: write_copy(to, table.schema, rows, lambda: table.digest, self.budget))
+
+    def prepared(self, name: str, schema: pa.Schema, rows: Callable[[], Iterable[pa.RecordBatch]]) -> Table:
+        """A table of rows that are worked out once."""
+        return self.written(name, lambda folder: write_copy(folder, schema, rows(), None, self.budget))
+
+    def identity(self, path: str) -> str:
+        """A name that changes with the files at `path`, and with how they are read."""
+        return self._contents("files", find_files(path)[1], self.options.columns, self.options.csv)
 
     def cached(self, name: str, work_out: Callable[[], Any]) -> Any:
         """A JSON value that is worked out once."""
@@ -113,9 +121,10 @@ class TableCache:
         except ValueError:  # damaged, so as good as absent
             return None
 
-    def _copy(self, name: str, write: Callable[[Location], None]) -> Table:
+    def written(self, name: str, write: Callable[[Location], None] | None) -> Table:
+        """The copy of this name, which the driver writes if it is not there."""
         if (manifest := self.find(f"{name}/{MANIFEST}")) is None:
-            if not self.writes:
+            if not (self.writes and write):
                 raise InputError(
                     f"its converted copy is not in {self.folder}: the files have changed since the run began, "
                     "or this worker does not see the same files as the driver"

@@ -3,6 +3,7 @@
 A block is an Arrow IPC message, compressed with zstd where that pays. Parquet would need a footer parsed for each.
 """
 
+import hashlib
 import json
 import zlib
 from array import array
@@ -19,6 +20,8 @@ from distrain.data.formats.footers import read_schema, write_schema
 from distrain.data.retries import retrying
 from distrain.errors import InputError
 from distrain.storage import Location
+
+Digest = Callable[[], str]
 
 MANIFEST = "table.json"
 _PART = 256 << 20
@@ -50,18 +53,30 @@ class CopiedTable(Table):
 
 
 def write_copy(
-    folder: Location, schema: pa.Schema, rows: Iterable[pa.RecordBatch], digest: Callable[[], str], budget: Budget
+    folder: Location, schema: pa.Schema, rows: Iterable[pa.RecordBatch], digest: Digest | None, budget: Budget
 ) -> None:
-    """Write a copy, its manifest last, so that one cut short is simply written over. `digest` is asked at the end."""
+    write_blocks(folder, schema, in_blocks(rows, budget), budget, digest)
+
+
+def write_blocks(
+    folder: Location, schema: pa.Schema, blocks: Iterator[pa.RecordBatch], budget: Budget, digest: Digest | None = None
+) -> None:
+    """Write a copy, its manifest last, so that one cut short is simply written over.
+
+    `digest` is asked at the end. Without one, the copy's digest is that of its blocks.
+    """
     budget.choose_allocator()
-    blocks, entries, written = _blocks(rows, budget), array("q"), count(1)
+    entries, written, own_digest = array("q"), count(1), hashlib.sha256(schema.serialize())
     for part in count():
         if (first := next(blocks, None)) is None:
             break
         with (folder / _part_name(part)).create() as file:
             offset = 0
             for block in chain([first], blocks):
-                content, size = _serialized(block)
+                message = block.serialize()
+                if not digest:
+                    own_digest.update(message)
+                content, size = _compressed(message)
                 file.write(content)
                 entries.extend([len(block), block.nbytes, part, offset, len(content), size, zlib.crc32(content)])
                 if next(written) % _BLOCKS_BETWEEN_RELEASES == 0:
@@ -70,13 +85,16 @@ def write_copy(
                 offset += len(content)
                 if offset >= _PART:
                     break
-    manifest = {"schema": write_schema(schema), "digest": digest(), "blocks": entries.tolist()}
+    manifest = {
+        "schema": write_schema(schema),
+        "digest": (digest or own_digest.hexdigest)(),
+        "blocks": entries.tolist(),
+    }
     (folder / MANIFEST).write(json.dumps(manifest).encode())  # indenting it would hold a string for each number
 
 
-def _serialized(block: pa.RecordBatch) -> tuple[pa.Buffer, int]:
+def _compressed(message: pa.Buffer) -> tuple[pa.Buffer, int]:
     """The bytes to store, and their size once decompressed; 0 if they are not compressed."""
-    message = block.serialize()
     content = pa.compress(message, "zstd")
     return (content, len(message)) if len(content) < _WORTH_COMPRESSING * len(message) else (message, 0)
 
@@ -85,7 +103,7 @@ def _part_name(part: int) -> str:
     return f"part-{part:05}.blocks"
 
 
-def _blocks(batches: Iterable[pa.RecordBatch], budget: Budget) -> Iterator[pa.RecordBatch]:
+def in_blocks(batches: Iterable[pa.RecordBatch], budget: Budget) -> Iterator[pa.RecordBatch]:
     """The same rows in blocks as near to `budget.block` as they can be without passing it."""
     gathered: list[pa.RecordBatch] = []
     room = budget.block

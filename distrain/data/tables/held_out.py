@@ -7,7 +7,7 @@ import pyarrow as pa
 
 from distrain.data.arrow.columns import take
 from distrain.data.arrow.table import Table
-from distrain.data.sampling.selection import Split
+from distrain.data.sampling.selection import Selection, Split
 
 
 class HeldOutTable(Table):
@@ -21,13 +21,18 @@ class HeldOutTable(Table):
 
     def read(self, block: int, column: str | None = None) -> pa.RecordBatch:
         block = int(self._blocks[block])
-        return self._thinned(self._whole.read(block, column), int(self._whole.starts[block]))
+        first, end = self._whole.starts[block : block + 2].tolist()
+        return take(self._whole.read(block, column), self._split.between(first, end) - first)
 
     def scan(self, piece: int) -> Iterator[pa.RecordBatch]:
-        first = 0
-        for rows in self._whole.scan(piece):
-            yield self._thinned(rows, first)
-            first += len(rows)
+        return (rows for _, rows in selected(self._whole, Selection(self._split, held_out=True), piece))
 
-    def _thinned(self, rows: pa.RecordBatch, first: int) -> pa.RecordBatch:
-        return take(rows, self._split.between(first, first + len(rows)) - first)
+
+def selected(table: Table, selection: Selection, piece: int) -> Iterator[tuple[np.ndarray, pa.RecordBatch]]:
+    """A scan of the selected rows, with their indices."""
+    first = 0
+    for rows in table.scan(piece):
+        ids = selection.between(first, first + len(rows))
+        if len(ids):
+            yield ids, rows if len(ids) == len(rows) else take(rows, ids - first)
+        first += len(rows)

@@ -1,4 +1,4 @@
-"""What a Ray Dataset is made from: the user's code that its function reaches, and the files that it names."""
+"""What a prepared table is made from: the user's code that makes it, and the files that it names."""
 
 import ast
 import contextlib
@@ -8,18 +8,23 @@ import os
 import re
 import textwrap
 import types
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import pyarrow as pa
 from pyarrow import fs
 
+from distrain.config.loading import storable
 from distrain.config.references import Use
+from distrain.config.schema import plain
 from distrain.data.formats.file_digests import digest_pieces
 from distrain.data.formats.files import File, list_files
 from distrain.data.loading.variables import ATOMS, Variable, variables
+from distrain.data.tables.cache import TableCache, name_for
+from distrain.data.tables.copies import MANIFEST
 from distrain.errors import DistrainError
 from distrain.installed import is_users_file
+from distrain.redaction import redacted
 from distrain.storage import Location, is_url, split_glob
 
 _PLAIN_PATH = re.compile(r"[\w~./= -]+(/[\w./*-]*)?")  # not a URL, a sentence or a regular expression
@@ -32,19 +37,63 @@ class Lineage(NamedTuple):
     files: str
 
 
+class Recipe:
+    """The user's code that a `use` reaches, and the paths that it and the arguments name."""
+
+    def __init__(self, use: Use) -> None:
+        target = use.load()
+        reached = [Variable("", None, None, target), *variables(target, "")]
+        functions = [each.value for each in reached if _is_users_function(each.value)]
+        constants = [each.value for each in reached if _is_constant(each)]
+        in_code = _paths([constants, [function.__code__ for function in functions]])
+        self._paths = {*_paths(use.args), *(path for path in in_code if _PLAIN_PATH.fullmatch(path))}
+        self.code = _digest(sorted([*map(_source, functions), *map(ascii, constants)]))
+        arguments = storable(use.args)
+        self.call = (use.name, redacted(arguments, arguments=True))  # a secret may change while a run goes on
+        self.is_written_out = isinstance(use.use, str) and arguments == plain(use.args)  # and holds no object
+
+    def files(self, cache: Location) -> dict[str, File]:
+        """By path. A folder that holds `cache` is not taken for input, as the run writes to it."""
+        found = {str(file): file for path in self._paths for file in _files(path, cache)}
+        return dict(sorted(found.items()))
+
+
 def lineage_of(use: Use, cache: Location) -> Lineage:
-    """The lineage of what `use` gives. A folder that holds `cache` is no input, as the run writes to it."""
-    target = use.load()
-    reached = [Variable("", None, None, target), *variables(target, "")]
-    functions = [each.value for each in reached if _is_users_function(each.value)]
-    constants = [each.value for each in reached if _is_constant(each)]
-    texts = [*map(_source, functions), *map(ascii, constants)]
-    in_code = _paths([constants, [function.__code__ for function in functions]])
-    paths = {*_paths(use.args), *(path for path in in_code if _PLAIN_PATH.fullmatch(path))}
-    found = {str(file): file for path in paths for file in _files(path, cache)}
-    files = [found[name] for name in sorted(found)]
-    listing = [(file.name, file.size) for file in files]
-    return Lineage(_digest(sorted(texts)), _digest([listing, digest_pieces(files)]) if files else "")
+    recipe = Recipe(use)
+    return Lineage(recipe.code, _digest_of_files(list(recipe.files(cache).values())))
+
+
+def made_once(name: str, recipes: list[Recipe], cache: TableCache, write: Callable[[Location], None]) -> str:
+    """The name of a copy that the recipes make, which is written unless their code and files have made one before.
+
+    A file that changes while they run, such as a log or a download, is their output and not their input.
+    """
+    name = name_for(name.partition("-")[0], name, [(recipe.call, recipe.code) for recipe in recipes])
+    outputs = set(cache.find(f"{name}.json") or ())
+
+    def files() -> dict[str, File]:
+        return {path: file for recipe in recipes for path, file in recipe.files(cache.folder).items()}
+
+    def folder_for(found: dict[str, File]) -> str:
+        inputs = [file for path, file in found.items() if path not in outputs]
+        return name_for(name.partition("-")[0], name, _digest_of_files(inputs))
+
+    before = files()
+    known = cache.find(f"{folder_for(before)}.json")
+    if known and cache.find(f"{known}/{MANIFEST}"):
+        return str(known)
+    folder = f"{folder_for(before)}-{len(outputs)}"
+    write(cache.folder / folder)
+    after = files()
+    if changed := {path for path in before.keys() | after.keys() if before.get(path) != after.get(path)}:
+        outputs |= changed
+        (cache.folder / f"{name}.json").write_json(sorted(outputs))
+    (cache.folder / f"{folder_for(after)}.json").write_json(folder)
+    return folder
+
+
+def _digest_of_files(files: list[File]) -> str:
+    return _digest([[(file.name, file.size) for file in files], digest_pieces(files)]) if files else ""
 
 
 def _digest(value: object) -> str:
@@ -88,7 +137,7 @@ def _files(path: str, cache: Location) -> list[File]:
     with contextlib.suppress(DistrainError, OSError, ValueError, pa.ArrowException):  # it may be no path at all
         top, pattern = split_glob(path if is_url(path) else os.path.abspath(os.path.expanduser(path)))
         if (info := top.info()).type == fs.FileType.File:
-            return [File(top, info.base_name, info.size, None)]
+            return [File(top, info.base_name, info.size, info.mtime_ns)]
         if info.type == fs.FileType.Directory and not str(cache).startswith(f"{str(top).rstrip('/')}/"):
             return list_files(top, pattern)
     return []

@@ -1,26 +1,21 @@
 """A table that is read window by window, ahead of training, within `data.memory`."""
 
-from collections import deque
-from collections.abc import Generator, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Iterator
+from concurrent.futures import Executor, Future
 from functools import partial
 from itertools import islice, pairwise
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import torch
 
-from distrain.data.arrow.batches import cut
 from distrain.data.arrow.budget import Budget
-from distrain.data.arrow.chunks import Chunk, chunks
+from distrain.data.arrow.chunks import row_bytes
 from distrain.data.arrow.columns import joined, measure, take
 from distrain.data.arrow.table import Table
 from distrain.data.sampling.lanes import Lanes, Window
 from distrain.data.sampling.orders import OrderSpec, check_weights, require_weight
-from distrain.schedule.plan import MicroBatch
+from distrain.data.source import Gather
 
-_CHUNKS_AHEAD = 2
 _WINDOWS_AHEAD = 4  # of a stored order's one lane; each lane of a shuffled order has room for one
 
 
@@ -38,64 +33,57 @@ def weigh_blocks(table: Table, spec: OrderSpec) -> list[float]:
     return sums
 
 
-class StreamedSource:
-    """A source whose batches have these `columns`. The table may have more, for the order's sake."""
+class StreamedRows:
+    """The table's `columns` in an order, for whose sake it may have more. `id_column` overrules the rows' indices."""
 
     def __init__(
-        self, table: Table, spec: OrderSpec, columns: list[str], budget: Budget, pin: bool, weights: list[float] | None
+        self,
+        table: Table,
+        spec: OrderSpec,
+        columns: list[str],
+        budget: Budget,
+        weights: list[float] | None,
+        id_column: str | None = None,
     ) -> None:
         self._lanes = Lanes(table, spec, budget, None if weights is None else np.array(weights))
-        self._table, self._columns, self._budget, self._pin = table, columns, budget, pin
+        self._table, self._id_column = table, id_column
         shape = (self._lanes.count, self._lanes.room, table.starts.tobytes(), table.sizes.tobytes())
         self.rows, self.fingerprint = spec.selection.rows, spec.fingerprint(table.digest, spec.shuffle and shape)
+        self.schema, self.row_bytes = pa.schema(map(table.schema.field, columns)), row_bytes(table)
+        self.readers = budget.readers(table)
 
-    def row_ids(self, epoch: int, start: int, stop: int) -> list[int]:
-        order, starts, ids = self._lanes.epoch(epoch), self._table.starts, np.empty(stop - start, np.int64)
-        found = order.locate(np.arange(start, stop))
+    def ids(self, epoch: int, places: np.ndarray) -> np.ndarray:
+        order, ids = self._lanes.epoch(epoch), np.empty(len(places), np.int64)
+        found = order.locate(places)
         for window, (low, high) in zip(found.windows, pairwise(found.bounds), strict=True):
-            where, rows = found.order[low:high], found.rows[low:high]
             blocks = order.blocks(window)
-            stored = np.concatenate([np.arange(starts[block], starts[block + 1]) for block in blocks])
-            ids[where] = stored[order.arrange(window, partial(self._measure, blocks))[rows]]
-        return ids.tolist()
+            arranged = order.arrange(window, partial(self._measure, blocks))
+            ids[found.order[low:high]] = self._stored_ids(blocks)[arranged[found.rows[low:high]]]
+        return ids
+
+    def _stored_ids(self, blocks: list[int]) -> np.ndarray:
+        if self._id_column:
+            return self._measure(blocks, self._id_column)
+        return np.concatenate([np.arange(*self._table.starts[block : block + 2]) for block in blocks])
 
     def _measure(self, blocks: list[int], name: str) -> np.ndarray:
         return np.concatenate([measure(self._table.read(block, name).column(0)) for block in blocks])
 
-    def read(self, wanted: Iterable[MicroBatch]) -> Generator[Any, None, None]:
-        # Each thread starts on CUDA device 0, and pinning memory there would give every worker a context on it.
-        start = partial(torch.cuda.set_device, torch.cuda.current_device()) if self._pin else None
-        self._budget.choose_allocator()
-        readers = ThreadPoolExecutor(self._budget.readers(self._table), "distrain-read")
-        cutter = ThreadPoolExecutor(1, "distrain-cut", start)
-        window_reader = _WindowReader(self._lanes, self._columns, readers, self._pin)
-        ready: deque[Future[list[dict[str, Any]]]] = deque()
-        try:
-            for number, chunk in enumerate(chunks(wanted, self._table, self._budget)):
-                ready.append(cutter.submit(window_reader.batches, chunk))
-                if len(ready) > _CHUNKS_AHEAD or not number:  # the first batch shares no core with later work
-                    yield from ready.popleft().result()
-            while ready:
-                yield from ready.popleft().result()
-        finally:
-            readers.shutdown(wait=False, cancel_futures=True)
-            cutter.shutdown(cancel_futures=True)
-            readers.shutdown()
+    def open(self, readers: Executor) -> Gather:
+        return _WindowReader(self._lanes, self.schema, readers).gather
 
 
 class _WindowReader:
-    """Makes batches from the windows that it keeps in memory. A lane is read only once a place in it is wanted."""
+    """Gathers rows from the windows that it keeps in memory. A lane is read only once a place in it is wanted."""
 
-    def __init__(self, lanes: Lanes, columns: list[str], readers: ThreadPoolExecutor, pin: bool) -> None:
-        self._lanes, self._columns, self._readers, self._pin = lanes, columns, readers, pin
+    def __init__(self, lanes: Lanes, schema: pa.Schema, readers: Executor) -> None:
+        self._lanes, self._schema, self._columns, self._readers = lanes, schema, schema.names, readers
         self._windows: dict[int, dict[Window, Future[pa.RecordBatch]]] = {}
-        self._schema = pa.schema(map(lanes.table.schema.field, columns))
         self._ahead = _WINDOWS_AHEAD if lanes.count == 1 else 1
 
-    def batches(self, chunk: Chunk) -> list[dict[str, Any]]:
-        places, sizes = chunk.places()
-        windows, bounds, rows, order = self._lanes.epoch(chunk.epoch).locate(places)
-        more, stored = chunk.following is not None, self._lanes.count == 1
+    def gather(self, epoch: int, places: np.ndarray, more: bool) -> pa.RecordBatch:
+        windows, bounds, rows, order = self._lanes.epoch(epoch).locate(places)
+        stored = self._lanes.count == 1
         for window in {window.lane: window for window in reversed(windows)}.values():
             self._request(window, ahead=False)  # asks for every lane before waiting for any
         gaps = np.cumsum(np.diff(rows, prepend=0) != 1)
@@ -109,11 +97,10 @@ class _WindowReader:
         back = np.empty_like(order)
         back[order] = np.arange(len(order))
         gathered = take(gathered, back)
-        made = cut(gathered, sizes, self._pin)
         if more:
             for window in {window.lane: window for window in windows}.values():
                 self._request(window, ahead=True)
-        return made
+        return gathered
 
     def _request(self, window: Window, ahead: bool) -> Future[pa.RecordBatch]:
         """The rows of `window`, which becomes its lane's current one. With `ahead`, the next are asked for too."""

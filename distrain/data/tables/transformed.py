@@ -37,6 +37,7 @@ class _SentBack:
 class TransformedSource:
     def __init__(self, inner: Source, build: Callable[[], Fetcher], loaders: int, pin: bool) -> None:
         self.rows, self.fingerprint, self.row_ids = inner.rows, inner.fingerprint, inner.row_ids
+        self.extent = inner.extent
         self._inner, self._loaders, self._pin = inner, loaders, pin
         self._fetchers = FetcherByEpoch[Job](build, loaders)
 

@@ -19,15 +19,15 @@ from distrain.engine.parallel import replicas
 from distrain.engine.parallel.ddp_buckets import DdpBuckets
 from distrain.engine.parallel.strategy import Ballot, Fetch, Flags, Loss, Reduced, Reducer, Scalar, Votes
 from distrain.engine.parallel.world import World
-from distrain.schedule.plan import MicroBatch, Step, deal
+from distrain.schedule.plan import MicroBatch, Plan, Step, deal
 from distrain.torch_internals import foreach_norm
 
 
 class Ddp:
     """The strategy of replicas. A worker with no process group uses it too, and then communicates nothing."""
 
-    def __init__(self, config: Config, world: World) -> None:
-        self._config, self.world = config, world
+    def __init__(self, config: Config, plan: Plan, world: World) -> None:
+        self._config, self._buckets, self.world = config, plan.buckets, world
         self.reducers: list[Reducer] = []
 
     def wrap(self, task: nn.Module) -> None:
@@ -37,7 +37,7 @@ class Ddp:
         self.reducers = [DdpReducer(task, optimizer, self.world, self._config) for optimizer in optimizers]
 
     def passes(self, step: Step, micro_batch_size: int) -> list[MicroBatch]:
-        return deal(step, micro_batch_size, self.world.rank, self.world.size)
+        return deal(step, micro_batch_size, self.world.rank, self.world.size, self._buckets)
 
     def require_one_model(self, task: nn.Module, step: int, is_first: bool = False) -> None:
         replicas.require_one_model(task, self.world, step, is_first)

@@ -6,6 +6,7 @@ from distrain.engine.split_probe.comparison import Comparison, compare
 from distrain.engine.split_probe.same_rows import require_same_rows
 from distrain.errors import InputError
 from distrain.runs.attempt import Attempt
+from distrain.schedule.plan import deal
 from distrain.task import Task
 
 MAX_ROWS = 8
@@ -14,13 +15,19 @@ MAX_ROWS = 8
 def probe_first_step(attempt: Attempt, world: World, task: Task, source: Source) -> str | None:
     """A collective. Refuses a task whose objective the cluster would decide. Returns what there is to say, if any."""
     plan, size = attempt.plan, attempt.micro_batch_size
-    require_same_rows(attempt.config.data, world, source, min(size, plan.epoch_rows, MAX_ROWS))
-    largest_step = min(plan.batch_size * max([1, *plan.accumulate.values()]), plan.epoch_rows)
-    if size >= largest_step:
+    first = deal(plan.step(0), size, 0, 1, plan.buckets)[0]
+    piece_rows = first.rows if plan.buckets else size
+    require_same_rows(attempt.config.data, world, source, min(piece_rows, plan.epoch_rows, MAX_ROWS))
+    largest_step = plan.batch_size * max([1, *plan.accumulate.values()])
+    if not plan.buckets:
+        largest_step = min(largest_step, plan.epoch_rows)
+    if size >= largest_step and not (plan.buckets and largest_step > plan.batch_size):
         return None
     found = None
     if world.is_rank_zero:
-        rows = min(largest_step, 2 * size, MAX_ROWS)  # more might not fit where a micro-batch does
+        rows = min(
+            largest_step, plan.epoch_rows, 2 * piece_rows, MAX_ROWS
+        )  # more might not fit where a micro-batch does
         found = tuple(compare(task, attempt.config, source, world.device, rows, attempt.curve_steps, brief=True))
     return _verdict(Comparison(*world.share(found)), size, attempt.micro_batch_size_is_set)
 

@@ -11,7 +11,8 @@ from distrain.schedule.plan import MicroBatch
 
 def require_same_rows(data: Data, world: World, source: Source, rows: int) -> None:
     """A collective, on the first `rows` of the first epoch."""
-    if world.size == 1 or not (isinstance(data.train, Use) or data.transform):
+    origins = [getattr(given, "origin", given) for key, given in data.sources.items() if key.startswith("data.train")]
+    if world.size == 1 or not (data.transform or any(isinstance(origin, Use) for origin in origins)):
         return
     own = sketch(1, lambda _: [*source.read([MicroBatch(0, 0, 0, 0, rows)])], out_of_time=lambda: False)
     if world.any(changed_rows(world.share(own), own) is not None):

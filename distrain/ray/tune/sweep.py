@@ -40,6 +40,7 @@ from distrain.results.run import open_run
 from distrain.results.sweep import Sweep
 from distrain.runs.attempt import plan_of
 from distrain.runs.metadata import SweepMetadata, TrialRecord
+from distrain.schedule.plan import Extent
 from distrain.sweeps import ended
 from distrain.sweeps.sweep_state import SweepState
 from distrain.sweeps.trials import MAX_CHECKED, check_mutable, largest_cluster, trial_config
@@ -176,10 +177,11 @@ def _run_trials(
                 raise dispatcher.fatal
 
 
-def _meet_data(sweep: SweepState, typical: Config, space: Space) -> int:
-    """Refuses data that has changed since a trial was trained on it. Returns a typical trial's training rows."""
+def _meet_data(sweep: SweepState, typical: Config, space: Space) -> Extent:
+    """Refuses data that has changed since a trial was trained on it. Returns a typical trial's extent."""
     cache, met = sweep.folder / layout.PREPARED, list[Data]()
     prepare_data(typical, cache)
+    extent = data.open_train(typical, cache).extent
     searched = any(key.partition(".")[0] == "data" for key in space.axes)
     for trial in islice(filter(sweep.has_saved, sweep.trials), None if searched else 1):
         try:
@@ -187,13 +189,12 @@ def _meet_data(sweep: SweepState, typical: Config, space: Space) -> int:
             if config.data in met or len(met) == MAX_CHECKED:
                 continue
             met.append(config.data)
-            if config.data != typical.data:
-                prepare_data(config, cache)
+            prepare_data(config, cache)
             _, fingerprints = preflight.survey(config, cache)
         except InputError:  # its data is gone, which a trial that still needs it will say
             continue
         sweep.compare_data(trial, fingerprints)
-    return data.open_train(typical, cache).rows
+    return extent
 
 
 def _start_pool(
