@@ -3,13 +3,14 @@
 import operator
 import os
 import re
+from dataclasses import is_dataclass
 from functools import cache, reduce
 from typing import Annotated, Any
 
 from pydantic import TypeAdapter, ValidationError
 from pydantic_core import ErrorDetails
 
-from distrain.config.schema import STRICT, Place, Reader, Section, Unread, describe, is_section, settings_of
+from distrain.config.schema import STRICT, Place, Reader, Section, Unread, describe, settings_of
 from distrain.errors import suggest
 from distrain.redaction import secrets_in
 from distrain.storage import is_url
@@ -44,7 +45,7 @@ def read_value(hint: Any, value: Any, place: Place) -> Any:
 @cache
 def _adapter(hint: Any) -> TypeAdapter[Any]:
     """Built on first use, so that a command which decodes no config does not wait for it."""
-    return TypeAdapter(hint, config=None if is_section(hint) else STRICT)  # a section brings its own
+    return TypeAdapter(hint, config=None if is_dataclass(hint) else STRICT)  # a dataclass brings its own
 
 
 def _problem(error: ErrorDetails, hint: Any) -> str:

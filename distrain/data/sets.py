@@ -26,7 +26,7 @@ from distrain.storage import Location
 class RowSet(NamedTuple):
     """The rows of one table or Dataset. `key` is its setting, and `data` the section with its own settings in force.
 
-    One that is `held_out` is part of the training rows. One in a mixture has a `source` name, and a `share` of its rows.
+    One that is `held_out` is part of the training rows. One in a mixture has a `source` name, and a `share` of steps.
     """
 
     config: Config

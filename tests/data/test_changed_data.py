@@ -13,6 +13,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from kit import Project
 from tablekit import cache_of, prepared
 
 import distrain

@@ -91,7 +91,7 @@ class Config(Section):
     )
     time_limit: Duration | None = setting(None, may_change=True, doc="Training time, summed over restarts.")
     batch_size: Annotated[int | BatchBudget, Reader(_read_batch_size, "integer or mapping")] = setting(
-        doc="Rows in a batch, over all workers; or `{total, of}`, for batches whose rows x longest `of` is within `total`."
+        doc="Rows in a batch, over all workers; or `{total, of}`, to keep rows x longest `of` within `total`."
     )
     accumulate: Annotated[int | dict[int, int], Reader(read_accumulate, "integer or mapping")] = setting(
         1,

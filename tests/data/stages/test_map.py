@@ -175,7 +175,8 @@ def test_a_mistake_is_named(tmp_path, function, message):
 
 def test_eval_scores_the_held_out_rows_without_mapping_them_again(tmp_path):
     (tmp_path / "code.py").write_text(
-        "def double(batch):\n    open(__file__ + '.calls', 'a').write('.')\n    return {'v': [2 * v for v in batch['v']]}"
+        "def double(batch):\n    open(__file__ + '.calls', 'a').write('.')\n"
+        "    return {'v': [2 * v for v in batch['v']]}"
     )
     data = {"train": "t.parquet", "valid": 0.5, "map": "code.py:double"}
     run = Project(tmp_path, task="samples.py:Level", data=data, epochs=1, batch_size=2).table(v=range(8)).train()
