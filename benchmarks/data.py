@@ -58,7 +58,7 @@ def config_for(table: Path, memory: str, batch: int = BATCH) -> Config:
 def batches(config: Config, rank: int = 0, workers: int = 1, at: float = 0, epochs: int = 1) -> Any:
     """What the training loop does with its data."""
     source = data.open_train(config, Location(f"{config.dir}/prepared"))
-    plan, size = Plan(source.rows, config.batch_size, {}, epochs=epochs), config.batch_size // workers
+    plan, size = Plan(source.rows, config.batch_total, {}, epochs=epochs), config.batch_total // workers
     steps = plan.steps_from(int(at * plan.length))
     return source.read(part for step in steps for part in deal(step, size, rank, workers))
 
@@ -123,7 +123,7 @@ def beside_loader(config: Config, rows: int) -> list[float]:
     x = torch.tensor(whole["x"].combine_chunks().flatten().to_numpy()).view(-1, FEATURES)
     tensors = torch.utils.data.TensorDataset(x, *(torch.tensor(whole[name].to_numpy()) for name in ("id", "label")))
     loader = torch.utils.data.DataLoader(
-        tensors, config.batch_size, sampler=torch.randperm(rows)[: rows // 10].tolist()
+        tensors, config.batch_total, sampler=torch.randperm(rows)[: rows // 10].tolist()
     )
     return by_turns(config, rows, lambda: speed(({"x": columns[0]} for columns in loader), rows // 10))
 

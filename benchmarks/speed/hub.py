@@ -18,6 +18,7 @@ from distrain.ray.cluster.connection import connected
 from distrain.ray.workers.hub_actor import HubActor, start_hub
 from distrain.ray.workers.outbox import Outbox
 from distrain.runs.owner import OwnedRun
+from distrain.schedule.plan import Extent
 from distrain.schedule.progress import Counts, Position
 from distrain.storage import Location
 
@@ -83,7 +84,7 @@ def main() -> None:
         connected(Cluster(), Location(scratch) / "log"),
         OwnedRun(load_config(settings | {"dir": f"{scratch}/run"}), scratch, print) as run,
     ):
-        run.meet_data(10**6, {})
+        run.meet_data(Extent(10**6), {})
         hub = start_hub(WORKERS)
         call(hub, HubActor.begin, run.attempt(WORKERS, WORKERS), b"", False)
         feed(hub, parser.parse_args().seconds)

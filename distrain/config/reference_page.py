@@ -9,11 +9,11 @@ from typing import Annotated, Any, Literal
 from distrain.config import text
 from distrain.config.changes import may_change
 from distrain.config.loading import storable
-from distrain.config.schema import Readable, Reader, Setting, is_section, settings_of
+from distrain.config.schema import Reader, Setting, is_section, settings_of
 from distrain.config.sections.run import Config
 
 HEADING = "## All settings\n"
-_KINDS = {int: "integer", float: "number", bool: "boolean", str: "text", list: "list", dict: "mapping"}
+_KINDS = {int: "integer", float: "number", bool: "boolean", str: "text", list: "list", dict: "mapping", Any: "value"}
 
 
 def _kind(hint: Any) -> str:
@@ -26,7 +26,7 @@ def _kind(hint: Any) -> str:
     if origin in (list, dict):
         item = _kind(arguments[-1])
         return f"{_KINDS[origin]} of {item}s" if item.isalpha() else f"{_KINDS[origin]} of {item}"
-    return hint.KIND if issubclass(hint, Readable) else _KINDS[hint]
+    return _KINDS.get(hint) or hint.KIND
 
 
 def _default(setting: Setting) -> str:

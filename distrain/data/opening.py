@@ -62,7 +62,7 @@ def open_valid(config: Config, cache: Location, *, pin: bool = False) -> dict[st
 
 def fingerprints(config: Config, cache: Location) -> dict[str, str]:
     """What a run records of each set, and of each source of a mixture, by its setting. The data must be prepared."""
-    found, revision = {}, config.data.revision
+    found, revision = dict[str, str](), config.data.revision
     for key, items in sets_of(config).items():
         if items[0].source and items[0].training:  # first, so that a refusal begins by naming the source
             found |= {item.key: fingerprint.join("source", revision, _content(item, cache)) for item in items}

@@ -37,6 +37,17 @@ def test_diffusion_learns_and_saves_samples_at_each_validation(tmp_path):
 
 
 @pytest.mark.processes
+def test_pretraining_learns_and_keeps_packed_documents_apart(tmp_path):
+    small = ["steps=40", "batch_size=8", "task.width=32", "data.valid=0.002", "validate.every=20"]
+    run = example("pretrain", tmp_path, *small)
+    assert run.best.value < 0.75 * math.log(256)
+    assert {name: source["drawn"] for name, source in run.sources.items()} == {"manual": 80, "library": 240}
+    task, tokens = run.task(), torch.tensor([list(b"first onesecond")])
+    together = task(tokens, torch.tensor([[*range(9), *range(6)]]))
+    torch.testing.assert_close(together[:, 9:], task(tokens[:, 9:], torch.arange(6)[None]))
+
+
+@pytest.mark.processes
 def test_the_gan_trains_both_players(tmp_path):
     run = example("gan", tmp_path, "epochs=2")
     assert 0.5 < run.best.value <= 1 and run.task().sample(torch.arange(3)).shape == (3, 64)

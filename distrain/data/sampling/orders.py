@@ -35,7 +35,7 @@ class OrderSpec:
         """A digest of the rows and of `data`. Settings are left out where resuming compares them anyway."""
         rows = (self.selection.split.rows, self.selection.split.count, self.selection.excluded.tolist())
         if self.selection.only is not None:
-            data = (*data, hashlib.sha256(self.selection.only).hexdigest())
+            data = (*data, hashlib.sha256(self.selection.only.tobytes()).hexdigest())
         return hashlib.sha256(repr((VERSION, rows, data)).encode()).hexdigest()[:32]
 
     def group(self, lengths: np.ndarray, places: np.ndarray, epoch: int) -> np.ndarray:

@@ -115,7 +115,7 @@ def read_excluded(path: str | None, rows: int, source: str | None = None, source
     if named is None:
         raise InputError(f'data.exclude: {path} is not a skip_batches.json, a JSON list such as [{{"rows": [3, 4]}}]')
     for name, row in named:
-        if name not in (sources or [None]):
+        if name not in sources and (sources or name is not None):
             shown = row if name is None else f"{name}:{row}"
             known = f"rows here are named as in {sources[0]}:3" if sources else "this data is no mixture"
             raise InputError(f"data.exclude: {path} names row {shown}, but {known}; was it for other data?")

@@ -33,7 +33,7 @@ class TableInput:
     def __init__(self, path: str, cache: TableCache) -> None:
         self._table, self._bytes = cache.table(path, to_scan=True), cache.budget.map_piece
         self.rows, self.recipes = self._table.rows, list[Recipe]()
-        self.identity = (self._table.digest, cache.inner_digest(path), repr(cache.options))
+        self.identity: object = (self._table.digest, cache.inner_digest(path), repr(cache.options))
 
     def pieces(self) -> Iterator[pa.RecordBatch]:
         for batch in self._table.scan(self._bytes):
@@ -52,7 +52,7 @@ class DatasetInput:
         self._lazy, self._columns, self._seed = lazy, columns, seed
         self.rows, self.recipes = lazy.outline.rows, [Recipe(lazy.use)]
         # A Hugging Face Dataset has digests of its rows. Another may well draw its rows with the seed.
-        self.identity = (self.rows, lazy.outline.digests or seed, columns, revision)
+        self.identity: object = (self.rows, lazy.outline.digests or seed, columns, revision)
         self._fetcher: Fetcher | None = None
 
     def pieces(self) -> Iterator[range]:

@@ -41,7 +41,7 @@ def packed_schema(schema: pa.Schema, pack: Pack, key: str) -> pa.Schema:
             f"data.pack.column: {pack.column} of {key} is {describe_type(kind)}, and only a list of numbers can be "
             "packed; to tokenize text first, use data.map"
         )
-    fields = {}
+    fields: dict[str, pa.DataType] = {}
     for field in schema:
         if _is_list_of_numbers(field.type):
             fields |= {field.name: pa.list_(field.type.value_type, pack.length), f"{field.name}_length": pa.int32()}
