@@ -156,9 +156,8 @@ def measure(folder: Path, memory: str, times: int) -> None:
     (ours, theirs), (first, late) = apart(speeds, config), apart(start_times, config)
     with_packing = 1 / (1 / ours + seconds / tokens)
     print(f"{times} times data.memory: {tokens:,} tokens")
-    print(
-        f"  peak memory: worker {(worker - idle_worker) / budget:.2f} budgets, driver {(driver - idle_driver) / budget:.2f}"
-    )
+    print(f"  a worker's peak memory: {(worker - idle_worker) / budget:.2f} budgets")
+    print(f"  the driver's, while packing: {(driver - idle_driver) / budget:.2f} budgets")
     print(f"  tokens a second: {ours:,.0f} over {theirs:,.0f} = {ours / theirs:.1f}")
     print(f"  in a first epoch, with {seconds:.0f} s of packing: {with_packing / theirs:.1f}")
     print(f"  first batch at 90% over 0%: {late / first:.2f} ({late * 1000:.0f} and {first * 1000:.0f} ms)")

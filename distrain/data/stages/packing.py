@@ -22,8 +22,10 @@ def packed_table(key: str, table: Table, content: object, documents: Selection, 
     schema = packed_schema(table.schema, pack, key)
     parts = (table.digest, content, str(table.schema), documents.split, documents.held_out, pack.column, pack.length)
 
+    part = "the held-out rows of " if documents.held_out else ""
+
     def rows() -> Iterator[pa.RecordBatch]:
-        with progress(f"Packing {key}", documents.rows) as advance:
+        with progress(f"Packing {part}{key}", documents.rows) as advance:
             packer = Packer(schema, pack)
             for ids, batch in selected(table, documents, cache.budget.chunk):
                 yield packer.add(batch, ids)
