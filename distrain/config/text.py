@@ -1,6 +1,5 @@
 """YAML as people write and save it."""
 
-import codecs
 import re
 from pathlib import Path
 from typing import Any
@@ -36,6 +35,15 @@ class _Loader(yaml.SafeLoader):
     def construct_document(self, node: Any) -> Any:
         _check_nodes(node)
         return super().construct_document(node)
+
+
+class _FileLoader(_Loader):
+    """Takes the no-break spaces of text pasted from a web page, and the tabs at a line's end, for spaces."""
+
+    def __init__(self, content: bytes) -> None:
+        super().__init__(content)  # which decodes all of it into `buffer`, and ends that with a NUL
+        lines = self.buffer.removesuffix("\0").replace("\u00a0", " ").split("\n")
+        self.buffer = "\n".join(line.rstrip(" \t\r") for line in lines) + "\0"
 
 
 class _Dumper(yaml.SafeDumper):
@@ -76,12 +84,18 @@ def _check_nodes(root: yaml.Node) -> None:
                 todo += [(key, depth + 1), (item, depth + 1)]
 
 
-def parse(text: str, source: str) -> Any:
+def parse(text: str | bytes, source: str, loader: type[_Loader] = _Loader) -> Any:
+    """Bytes are UTF-8, or UTF-16 with a byte-order mark, as YAML has it."""
+    content = text if isinstance(text, bytes) else text.encode(errors="replace")
     try:
-        return yaml.load(text, _Loader)
+        return yaml.load(text, loader)
     except yaml.MarkedYAMLError as error:
-        line = f"line {error.problem_mark.line + 1}: " if error.problem_mark and "\n" in text else ""
+        line = f"line {error.problem_mark.line + 1}: " if error.problem_mark and b"\n" in content else ""
         raise InputError(f"{source}: {line}{error.problem}{_remedy(str(error.problem))}") from None
+    except yaml.reader.ReaderError as error:
+        number = content.count(b"\n", 0, error.position) + 1
+        problem = f"it has character {error.character:#04x}, which is not UTF-8 text"
+        raise InputError(f"{source}: line {number}: {problem}; remove it, or save the file as UTF-8") from None
     except (yaml.YAMLError, ValueError) as error:
         raise InputError(f"{source}: this is not YAML: {error}") from None
 
@@ -94,16 +108,6 @@ def _remedy(problem: str) -> str:
     return ""
 
 
-def decode(content: bytes) -> str:
-    """UTF-8, or what Windows editors write: a byte-order mark, UTF-16 or code page 1252."""
-    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return content.decode("utf-16", errors="replace")
-    try:
-        return content.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return content.decode("cp1252", errors="replace")
-
-
 def read_file(path: Path) -> Any:
     try:
         with path.open("rb") as file:
@@ -112,8 +116,7 @@ def read_file(path: Path) -> Any:
         raise InputError(f"cannot read the config {path}: {error.strerror}") from None
     if len(content) > MAX_BYTES:
         raise InputError(f"{path}: a config may have at most {MAX_BYTES:,} bytes")
-    text = decode(content).replace("\u00a0", " ")  # no-break spaces come with text pasted from a web page
-    return parse("\n".join(line.rstrip(" \t\r") for line in text.split("\n")), str(path))
+    return parse(content, str(path), _FileLoader)
 
 
 def dump(value: Any) -> str:

@@ -3,7 +3,8 @@
 import errno
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Generator, Iterator
+from itertools import islice
 from typing import TypeVar
 
 import pyarrow as pa
@@ -34,6 +35,22 @@ def retrying(where: object, action: Callable[[], T]) -> T:
             logging.getLogger("distrain").warning("reading %s failed (%s); trying again in %g s", where, error, pause)
             time.sleep(pause)
     raise AssertionError("unreachable")
+
+
+def resuming(where: object, start: Callable[[], Iterator[T]]) -> Generator[T, None, None]:
+    """The items of `start()`, none of which is None. After a storage error it starts again, and skips those given."""
+    done = 0
+    stream: Iterator[T] | None = None
+
+    def advance() -> T | None:
+        nonlocal stream
+        current, stream = stream or islice(start(), done, None), None
+        item, stream = next(current, None), current
+        return item
+
+    while (item := retrying(where, advance)) is not None:
+        done += 1
+        yield item
 
 
 def _may_pass(error: Exception) -> bool:

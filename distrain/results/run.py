@@ -11,7 +11,6 @@ import pyarrow as pa
 from distrain import layout
 from distrain.checkpoint import store
 from distrain.checkpoint.store import Checkpoint
-from distrain.config import text
 from distrain.config.sections.run import Config
 from distrain.errors import InputError
 from distrain.metrics.ranking import ranked, watched
@@ -40,7 +39,8 @@ class Run:
         is_live = lease.is_held(folder)  # first: a run that ends now writes its status before it lets go
         status = RunStatus.read(folder)
         self.dir = str(folder)
-        self.error = text.decode((folder / layout.ERROR).read()) if (folder / layout.ERROR).exists() else None
+        error = folder / layout.ERROR
+        self.error = error.read().decode(errors="replace") if error.exists() else None
         if self.error:
             register_secrets(folder)  # the error of an older run may quote them
             self.error = redact(self.error)

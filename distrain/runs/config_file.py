@@ -71,7 +71,7 @@ def _read_values(folder: Location) -> Any:
         raise InputError(f"{file} is missing; restore it, or start anew: `distrain {anew}`") from None
     except OSError as error:
         raise InputError(f"cannot read {file}: {error.strerror or error}") from None
-    values = text.parse(text.decode(content), str(file))
+    values = text.parse(content, str(file))
     register(values)
     return values
 

@@ -129,11 +129,22 @@ def test_a_bad_file_is_refused(file, content, message):
     assert message in str(caught.value)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_file_saved_on_windows_reads_like_a_clean_one(file, encoding):
     content = LEAST + "dir: résumé  \t\n"
     file.write_bytes(content.replace("\n", "\r\n").encode(encoding))
     assert load_config(file).dir == f"{file.parent}/résumé"
+
+
+@pytest.mark.parametrize("content", ["dir: données\n".encode("cp1252"), "dir: données # ".encode() + b"\x92\n"])
+def test_a_file_that_is_not_utf_8_is_refused_and_not_guessed_at(file, content):
+    file.write_bytes(LEAST.encode() + content)
+    with pytest.raises(
+        distrain.InputError, match=rf"run\.yaml: line {LEAST.count(chr(10)) + 1}: .*save the file as UTF-8"
+    ):
+        load_config(file)
+    file.write_text(LEAST + "dir:\u00a0données\n", "utf-8")
+    assert load_config(file).dir == f"{file.parent}/données"
 
 
 scalars = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text()

@@ -146,16 +146,22 @@ def _read_memory(value: Any, place: Place) -> Size:
     return Size.read(value, place)
 
 
+def _read_fill(value: Any, place: Place) -> bool | int | float | str:
+    if not isinstance(value, bool | int | float | str) or (isinstance(value, int) and abs(value) >= 2**63):
+        place.fail(f"it is {describe(value)}; give one number or text, which in a list stands in for each null item")
+    return value
+
+
 @dataclass(frozen=True, kw_only=True)
 class Csv(Section):
     separator: str | None = setting(None, doc="The character between cells; default comma, semicolon, tab or bar.")
-    decimal: Literal[".", ","] | None = setting(None, doc="The decimal mark, for files whose numbers do not show it.")
+    decimal: Literal[".", ","] | None = setting(None, doc="The decimal mark; the other one stands between thousands.")
     header_line: Integer | None = setting(
         None, at_least=0, doc="The line with the column names, or 0 for none; default the first below any title."
     )
     quotes: bool = setting(True, doc='`false`: a `"` is an ordinary character, as in many TSV files of raw text.')
-    encoding: str | None = setting(None, doc="Such as `cp1252`; default UTF-8, or what a byte-order mark says.")
-    text: ListOf[str] = setting(list, doc="Columns to keep as text even where they look like numbers or are empty.")
+    encoding: str | None = setting(None, doc="Such as `cp1252` or `utf-16`; default UTF-8.")
+    text: ListOf[str] = setting(list, doc="Columns to keep as text even where they look like numbers.")
 
     def __repr__(self) -> str:
         """The stored format: this text goes into the names of prepared copies."""
@@ -226,7 +232,9 @@ class Data(Section):
     dtypes: ByName[Literal["float32", "float64", "int64"]] = setting(
         dict, may_change=True, doc="The type of a column's numbers in a batch, such as `{time: float64}`."
     )
-    fill: ByName[Any] = setting(dict, may_change=True, doc="What stands in for a column's nulls, such as `{age: 0}`.")
+    fill: ByName[Annotated[bool | int | float | str, Reader(_read_fill, "number, text or boolean")]] = setting(
+        dict, may_change=True, doc="What stands in for a column's nulls, such as `{age: 0}`."
+    )
     csv: Csv = setting(Csv, may_change=True, doc="How to read CSV and TSV files that do not speak for themselves.")
 
     @property

@@ -20,8 +20,15 @@ class ReadOptions:
     fill: Mapping[str, Any] = field(default_factory=dict)
     raw: bool = False
 
+    def wants(self, name: str) -> bool:
+        """Whether a stored column, or some field of it, is to be read."""
+        return self.columns is None or any(f"{column}.".startswith(f"{name}.") for column in self.columns)
+
     @property
     def conversions(self) -> tuple[object, ...]:
         """For the names of prepared copies. It is empty by default, so that those of format 1 are still found."""
         is_default = not (self.dtypes or self.fill or self.raw)
         return () if is_default else (sorted(self.dtypes.items()), sorted(self.fill.items()), self.raw)
+
+
+DEFAULTS = ReadOptions()

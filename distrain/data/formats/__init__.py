@@ -1,1 +1,1 @@
-"""Finds a table's files, and reads Parquet, CSV and JSON Lines."""
+"""Finds a table's files, and reads Parquet, CSV, JSON, Arrow and ORC."""

@@ -1,157 +1,114 @@
 """Decides from all of a CSV column's cells whether it holds integers, floats, booleans or text, and converts it."""
 
 import re
-from dataclasses import dataclass, field
+from contextlib import suppress
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from distrain.data.arrow.columns import refuse_null
 from distrain.errors import InputError
 
-_SIGN = "[-+\u2212]?"
-_GAPS = " \u00a0\u202f\u2009'\u2019"  # between thousands, whatever the decimal mark
+_NULLS = ("", "na", "n/a", "#n/a", "<na>", "null", "none", "nil", "-", "?", "\\n")
+MISSING = {form for word in _NULLS for form in (word, word.upper(), word.title())}
+_GAPS = " \u00a0\u202f\u2009'\u2019"
+_THOUSANDS = {"": _GAPS, ".": _GAPS + ",", ",": _GAPS + "."}  # by decimal mark
+_IN_DOUBT = "[0-9]+|[1-9][0-9]{0,2}[.,][0-9]{3}"  # between semicolons, 1.250 may be 1250
+_MAX_PADDED = 4096
 
 
-def _whole(gaps: str) -> str:
-    return f"(?:[0-9]+|[1-9][0-9]{{0,2}}(?:[{gaps}][0-9]{{3}})+)"
+def _readings(decimal: str | None, marks: str) -> dict[tuple[str, str], str]:
+    """A pattern for each type and decimal mark, the plainest first. Only `decimal` makes 1,250 a whole number."""
+    grouped = {mark: f"[1-9][0-9]{{0,2}}(?:[{_THOUSANDS[mark]}][0-9]{{3}})+" for mark in ".,"}
+    whole = f"(?:[0-9]+|{grouped[decimal]})" if decimal else "[0-9]+"
+    readings = {("bool", ""): "true|false", ("int64", decimal or ""): whole}
+    for mark in decimal or marks:
+        digits = f"{whole}|(?:{whole}|{grouped[mark]})[{mark}][0-9]*|[{mark}][0-9]+"
+        readings["float64", mark] = f"(?:{digits})(?:e[-+]?[0-9]+)?|inf|infinity|nan"
+    return readings
 
 
-def _real(mark: str, gaps: str) -> str:
-    return f"(?:(?:{_whole(gaps)}(?:[{mark}][0-9]*)?|[{mark}][0-9]+)(?:e[-+]?[0-9]+)?|inf|infinity|nan)"
-
-
-# A number format is a decimal mark, or "" where none matters, and a type.
-_PATTERNS = {
-    ("", "int64"): _SIGN + _whole(_GAPS),
-    (".", "int64"): _SIGN + _whole(_GAPS + ","),
-    (",", "int64"): _SIGN + _whole(_GAPS + "."),
-    ("", "float32"): f"{_SIGN}(?:{_whole(_GAPS)}(?:e[-+]?[0-9]+)?|inf|infinity|nan)",
-    (".", "float32"): _SIGN + _real(".", _GAPS + ","),
-    (",", "float32"): _SIGN + _real(",", _GAPS + "."),
-    ("", "bool"): "true|false",
-}
-_NUMBER = f"{_PATTERNS['.', 'float32']}|{_PATTERNS[',', 'float32']}"
-_MISSING = r"|na|n/a|#n/a|<na>|null|none|nil|-|\?|\\n"
-NumberFormat = tuple[str, str]
-TEXT: NumberFormat = ("", "large_string")
+_NUMBER = "|".join(_readings(mark, "")["float64", mark] for mark in ".,")
 
 
 def is_number(cell: str) -> bool:
-    return bool(re.fullmatch(_NUMBER, cell, re.IGNORECASE))
-
-
-def is_missing(cell: str) -> bool:
-    return bool(re.fullmatch(_MISSING, cell, re.IGNORECASE))
+    return bool(re.fullmatch(f"[-+\u2212]?(?:{_NUMBER})", cell.strip(), re.IGNORECASE))
 
 
 def _match(cells: pa.Array, pattern: str) -> pa.Array:
-    return pc.match_substring_regex(cells, f"^(?:{pattern})$", ignore_case=True)
+    return pc.match_substring_regex(cells, f"^[-+\u2212]?(?:{pattern})$", ignore_case=True)
 
 
-def _parsed(cells: pa.Array, number_format: NumberFormat) -> pa.Array | None:
-    """Numbers as programs write them, which Arrow parses many times faster than a pattern can be matched."""
-    # Floats go by way of float64, so that a text file and a Parquet file of the same numbers round alike.
-    kind = {("", "int64"): pa.int64(), (".", "float32"): pa.float64()}.get(number_format)
-    try:
-        return None if kind is None else cells.cast(kind)
-    except pa.ArrowInvalid:
-        return None
+def _values(cells: pa.Array) -> pa.Array:
+    """Without spaces around them, and null where a word such as NA says so."""
+    cells = pc.utf8_trim_whitespace(cells)
+    is_missing = pc.is_in(cells, pa.array(MISSING, cells.type))
+    return pc.if_else(is_missing, None, cells) if is_missing.true_count else cells
 
 
-@dataclass
-class Evidence:
-    """What one column's cells have shown so far. Rows count from 0."""
+class Column:
+    """What a column's cells have shown so far. The parts of a table share `padded`: numbers with needless zeros."""
 
-    name: str
-    possible: list[NumberFormat] = field(default_factory=lambda: list(_PATTERNS))
-    rows: int = 0
-    empty: int = 0
-    first_empty: int | None = None
-    words: int = 0  # cells that are neither a number nor a boolean
-    missing: int = 0  # words that stand for a missing value
-    first_word: tuple[int, str] | None = None
-    marked: str | None = None  # a cell with a point or a comma
+    def __init__(self, where: str, separator: str, decimal: str | None, padded: set[str]) -> None:
+        self._where, self._padded = where, padded
+        self._readings = _readings(decimal, ".," if separator == ";" else ".")
+        self._is_in_doubt = separator == ";" and not decimal
+        self._rows = self._filled = self._numbers = 0
+        self._word = ""  # the first cell that is no number
 
     def add(self, cells: pa.Array) -> None:
-        if cells.null_count and self.first_empty is None:
-            self.first_empty = self.rows + pc.index(cells.is_null(), True).as_py()
-        cells = pc.utf8_trim_whitespace(cells)
-        self._narrow(cells)
-        if len(self.marks) > 1 and all(mark for mark, _ in self.possible) and self.marked is None:
-            self.marked = cells[pc.index(pc.match_substring_regex(cells, "[.,]"), True).as_py()].as_py()
-        if not self.possible:
-            words = pc.invert(_match(cells, f"{_NUMBER}|true|false"))
-            if count := words.true_count:
-                at = pc.index(words, True).as_py()
-                self.first_word = self.first_word or (self.rows + at, cells[at].as_py())
-                self.words, self.missing = self.words + count, self.missing + _match(cells, _MISSING).true_count
-        self.rows, self.empty = self.rows + len(cells), self.empty + cells.null_count
-
-    def _narrow(self, cells: pa.Array) -> None:
-        matching: list[NumberFormat] = []
-        first = [cell for cell in cells[:4].to_pylist() if cell is not None]
-        for number_format in self.possible:
-            (mark, kind), pattern = number_format, _PATTERNS[number_format]
-            # An integer is a float too, and a number with no mark suits either mark: those need no second look.
-            implied = kind != "bool" and any(m in ("", mark) and k in ("int64", kind) for m, k in matching)
-            likely = implied or all(re.fullmatch(pattern, cell, re.IGNORECASE) for cell in first)
-            if implied or (
-                likely and (_parsed(cells, number_format) is not None or not _match(cells, pattern).false_count)
-            ):
-                matching.append(number_format)
-        self.possible = matching
+        values = _values(cells)
+        self._readings = {key: each for key, each in self._readings.items() if not _match(values, each).false_count}
+        self._is_in_doubt = self._is_in_doubt and not _match(values, _IN_DOUBT).false_count
+        is_value = values.is_valid() if self._readings else _match(values, f"{_NUMBER}|true|false")
+        if not self._readings and not self._word and (at := pc.index(is_value, False).as_py()) >= 0:
+            self._word = f"{values[at].as_py()!r} in row {self._rows + at + 1}"
+        if self._readings and len(self._padded) < _MAX_PADDED:
+            padded = values.filter(pc.match_substring_regex(values, r"^-?0[0-9]|[.,][0-9]+0$"))
+            self._padded.update(padded.unique()[:_MAX_PADDED].to_pylist())
+        self._rows += len(cells)
+        self._filled += len(cells) - cells.null_count
+        self._numbers += is_value.true_count
 
     @property
-    def marks(self) -> set[str]:
-        """The decimal marks under which every cell is a number."""
-        return {mark for mark, _ in self.possible if mark}
+    def shown_mark(self) -> str | None:
+        """The decimal mark, if its cells leave no doubt."""
+        return next(iter(self._readings))[1] if len(self._readings) == 1 and not self._is_in_doubt else None
 
-    def number_format(self, file: object, mark: str | None, strict: bool, usual: str | None) -> NumberFormat:
-        """`mark` is the file's decimal mark if known, and `strict` if it was set; `usual` is its likely one."""
-        if self.first_empty is not None:
-            refuse_null(file, self.name, self.first_empty)
+    def type(self, shown_marks: set[str | None]) -> pa.DataType:
+        """`shown_marks` are those of all the file's columns."""
         keep = "if the column is text, list it in data.csv.text"
-        if not self.possible:
-            if self.first_word is None:
-                raise InputError(
-                    f"{file}: column {self.name} mixes ways to write numbers, or numbers and booleans; {keep}"
-                )
-            if self.words * 2 < self.rows or self.missing == self.words < self.rows:
-                row, word = self.first_word
-                problem = "a null (a missing value)" if self.missing == self.words else "not a number like the others"
-                raise InputError(
-                    f"{file}: column {self.name} has {word!r} in row {row + 1}, which is {problem}; {keep}"
-                )
-            return TEXT
-        if not self.possible[0][0] or any(not own for own, _ in self.possible):
-            return next(number_format for number_format in self.possible if not number_format[0])
-        if strict and mark not in self.marks:
-            raise InputError(f"{file}: column {self.name} has a decimal mark that is not data.csv.decimal ({mark})")
-        if len(self.marks) == 1:
-            return self.possible[0]
-        mark = mark or (usual if usual and (usual, "int64") not in self.possible else None)
-        if mark is None:
+        if not self._numbers or (self._word and 2 * self._numbers <= self._filled):
+            return pa.large_string() if self._filled else pa.null()
+        if self._word:
+            raise InputError(f"{self._where} has {self._word}, which is not a number like the others; {keep}")
+        kind, mark = next(iter(self._readings), (None, None))
+        if kind is None or (kind == "float64" and self._is_in_doubt and shown_marks & {".", ","} != {mark}):
             raise InputError(
-                f"{file}: column {self.name} has {self.marked!r}, whose mark may stand before decimals or between "
-                'thousands; set data.csv.decimal to "." or ","'
+                f"{self._where} mixes ways to write numbers, or has marks that may stand before decimals, between "
+                f'thousands or in a list; set data.csv.decimal to "." or ",", or data.csv.separator; {keep}'
             )
-        return next(number_format for number_format in self.possible if number_format[0] == mark)
+        return pa.type_for_alias(kind)
 
+    def check_codes(self, cells: pa.Array) -> None:
+        """Refuse numbers that differ only in their zeros, such as 01 and 1, or 1.10 and 1.1."""
+        codes = {re.sub(r"^(-?)0+(?=[0-9])|([.,][0-9]+?)0+$", r"\1\2", code): code for code in sorted(self._padded)}
+        twins = pa.array(self._padded.difference(codes.values()).union(codes), cells.type)
+        if codes and (found := cells.filter(pc.is_in(pc.utf8_trim_whitespace(cells), twins))):
+            raise InputError(
+                f"{self._where} has {found[0].as_py()!r}, and the same number with other zeros; "
+                "list it in data.csv.text if these are codes, or give its type in data.dtypes if they are numbers"
+            )
 
-def convert(cells: pa.Array, number_format: NumberFormat, file: object, name: str) -> pa.Array:
-    mark, kind = number_format
-    if number_format == TEXT:
-        return cells.fill_null("")
-    cells = pc.utf8_trim_whitespace(cells)
-    if kind == "bool":
-        return pc.equal(pc.utf8_lower(cells), "true")
-    if (parsed := _parsed(cells, number_format)) is not None:
-        return parsed
-    gaps = _GAPS + {".": ",", ",": ".", "": ""}[mark]
-    cells = pc.replace_substring_regex(cells, f"^[+]|[{gaps}]", "")
-    cells = pc.replace_substring(pc.replace_substring(cells, ",", "."), "\u2212", "-")
-    try:
-        return cells.cast(pa.int64() if kind == "int64" else pa.float64())
-    except pa.ArrowInvalid as error:
-        raise InputError(f"{file}: column {name} does not fit {kind} ({error}); list it in data.csv.text") from None
+    def convert(self, cells: pa.Array, as_floats: bool) -> pa.Array:
+        (kind, mark), values = next(iter(self._readings)), _values(cells)
+        if kind == "bool":
+            return pc.equal(pc.utf8_lower(values), "true")
+        kind = "float64" if as_floats else kind
+        if mark != ",":
+            with suppress(pa.ArrowInvalid):  # numbers as programs write them need no more
+                return values.cast(kind)
+        values = pc.replace_substring_regex(values, f"^[+]|[{_THOUSANDS[mark]}]", "")
+        try:
+            return pc.replace_substring(pc.replace_substring(values, ",", "."), "\u2212", "-").cast(kind)
+        except pa.ArrowInvalid as error:
+            raise InputError(f"{self._where} does not fit {kind} ({error}); list it in data.csv.text") from None

@@ -10,20 +10,21 @@ import pyarrow.parquet as pq
 
 from distrain.data.arrow.budget import Budget
 from distrain.data.arrow.columns import conform
+from distrain.data.arrow.options import ReadOptions
 from distrain.data.arrow.table import Table
 from distrain.data.formats.files import File
 from distrain.data.formats.footers import TAIL, leaf_columns, parsed_size, read_schema
-from distrain.data.formats.partitions import partition_values
-from distrain.data.retries import retrying
+from distrain.data.formats.partitions import partition_values, with_partitions
+from distrain.data.retries import resuming, retrying
 from distrain.errors import InputError
 
 
 class ParquetTable(Table):
     """No file stays open between reads, so there may be any number of them."""
 
-    def __init__(self, files: Sequence[File], survey: dict[str, Any], budget: Budget) -> None:
+    def __init__(self, files: Sequence[File], survey: dict[str, Any], options: ReadOptions, budget: Budget) -> None:
         super().__init__(read_schema(survey["schema"]), survey["counts"], survey["sizes"], survey["digest"])
-        self._files, self._partitions = files, partition_values(files)
+        self._files, self._options, self._partitions = files, options, partition_values(files, options)
         self._file_of, self._groups = np.array(survey["files"]), np.array(survey["groups"])
         self._footers: dict[int, tuple[pq.FileMetaData, list[int]]] = {}
         self._room = budget.footers
@@ -55,37 +56,24 @@ class ParquetTable(Table):
 
     def _pieces(self, block: int, rows: int) -> Iterator[pa.RecordBatch]:
         """A large row group bit by bit. After a storage error it is decoded again up to where it had come."""
-        index, done = int(self._file_of[block]), 0
-        stream: Iterator[pa.RecordBatch] | None = None
+        index, buffer = int(self._file_of[block]), 1 << (20 if self.remote else 16)
 
-        def rest(skip: int) -> Iterator[pa.RecordBatch]:
-            buffer = 1 << (20 if self.remote else 16)
+        def batches() -> Iterator[pa.RecordBatch]:
             with self._open(index, buffer_size=buffer, pre_buffer=False) as (reader, wanted):
-                batches = reader.reader.iter_batches(rows, [int(self._groups[block])], wanted, use_threads=False)
-                yield from (batch for number, batch in enumerate(batches) if number >= skip)
+                yield from reader.reader.iter_batches(rows, [int(self._groups[block])], wanted, use_threads=False)
 
-        def advance() -> pa.RecordBatch | None:
-            nonlocal stream
-            current, stream = stream or rest(done), None
-            batch, stream = next(current, None), current
-            return batch
-
-        while (batch := retrying(self._files[index], advance)) is not None:
-            done += 1
-            yield batch
+        return resuming(self._files[index], batches)
 
     def _conformed(self, batches: Any, block: int, schema: pa.Schema) -> Iterator[pa.RecordBatch]:
         index = int(self._file_of[block])
         row = int(self.starts[block] - self.starts[np.searchsorted(self._file_of, index)])
         count = int(self.starts[block + 1] - self.starts[block])
         end = row + count
-        if all(name in self._partitions for name in schema.names):  # nothing at all may have been read from the file
+        keys = {key: values for key, values in self._partitions.items() if key in schema.names}
+        if len(keys) == len(schema):  # nothing at all may have been read from the file
             batches = [batch for batch in batches if batch.num_columns] or [pa.record_batch({"": pa.nulls(count)})]
         for batch in batches:
-            for key, values in self._partitions.items():
-                if key in schema.names and key not in batch.schema.names:
-                    batch = batch.append_column(key, pa.repeat(values[index], len(batch)))
-            yield conform(batch, schema, self._files[index], row)
+            yield conform(with_partitions(batch, keys, index), schema, self._files[index], row, self._options)
             row += len(batch)
         if row != end:
             raise InputError(f"{self._files[index]} is damaged: a row group has not the rows that the footer gives")

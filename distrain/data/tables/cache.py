@@ -14,10 +14,11 @@ from distrain.data.arrow.budget import Budget
 from distrain.data.arrow.options import ReadOptions
 from distrain.data.arrow.table import InMemoryTable, Table
 from distrain.data.formats.file_digests import digest_pieces
-from distrain.data.formats.files import File, Format, find_files
-from distrain.data.formats.footers import hashed_whole, survey
+from distrain.data.formats.files import File, find_files
+from distrain.data.formats.footers import check_precision, hashed_whole, survey
 from distrain.data.formats.parquet import ParquetTable
-from distrain.data.formats.text_files import TextFiles, holds_at_most
+from distrain.data.formats.scanned import ScannedFiles
+from distrain.data.formats.text import unpacked
 from distrain.data.retries import retrying
 from distrain.data.sampling.orders import VERSION
 from distrain.data.tables.copies import MANIFEST, CopiedTable, write_copy
@@ -50,15 +51,16 @@ class TableCache:
             name = self._listing("footers", files, columns)
             found = None if _are_few(files) else self.find(f"{name}.json")
             if found is None:
-                found = survey(files, columns)
+                found = survey(files, self.options)
+                check_precision(files, found, self.options)
                 if not _are_few(files):
                     _latest_surveys[name] = found
                     for old in list(_latest_surveys)[:-8]:
                         _latest_surveys.pop(old, None)
-            return ParquetTable(files, found, self.budget)
-        if self._is_short(files):
-            return self._text(kind, files, columns)
-        TextFiles(kind, files, columns, self.options.csv, self.budget).peek()
+            return ParquetTable(files, found, self.options, self.budget)
+        if _is_short(files):
+            return self._in_memory(kind, files)
+        ScannedFiles(kind, files[:1], self.options, self.budget)
         return None
 
     def table(self, path: str, to_scan: bool = False) -> Table:
@@ -68,15 +70,18 @@ class TableCache:
             name = self._contents("text", files, columns, self.options.csv, self.budget)
             if (manifest := self.find(f"{name}/{MANIFEST}")) is not None:
                 return CopiedTable(self.folder / name, manifest)
-            if not self._is_short(files):
-                text = TextFiles(kind, files, columns, self.options.csv, self.budget)
-                return self.written(name, lambda to: write_copy(to, text.schema, text.scan(), text.digest, self.budget))
-            in_memory = self._text(kind, files, columns)
+            if not _is_short(files):
+                rows = ScannedFiles(kind, files, self.options, self.budget)
+                return self.written(name, lambda to: write_copy(to, rows.schema, rows.scan(), rows.digest, self.budget))
+            in_memory = self._in_memory(kind, files)
             return in_memory if self.budget.fits(in_memory) else self.copy(in_memory, name)
         name = self._listing("footers", files, columns)
         stored = self.find(f"{name}.json")
-        found = stored or _latest_surveys.pop(name, None) or survey(files, columns)
-        table = ParquetTable(files, found, self.budget)
+        if (found := stored or _latest_surveys.pop(name, None)) is None:
+            found = survey(files, self.options)
+            if self.writes:
+                check_precision(files, found, self.options)
+        table = ParquetTable(files, found, self.options, self.budget)
         is_quick_to_open = _are_few(files) and self.budget.fits(table)
         if self.writes and not stored and not is_quick_to_open:
             (self.folder / f"{name}.json").write_json(found)
@@ -133,13 +138,9 @@ class TableCache:
             manifest = self.find(f"{name}/{MANIFEST}")
         return CopiedTable(self.folder / name, manifest)
 
-    def _text(self, kind: Format, files: Sequence[File], columns: Sequence[str] | None) -> Table:
-        text = TextFiles(kind, files, columns, self.options.csv, self.budget)
-        return InMemoryTable(pa.concat_batches(list(text.scan())), text.digest())
-
-    @staticmethod
-    def _is_short(files: Sequence[File]) -> bool:
-        return len(files) <= _FEW_FILES and holds_at_most(files, _SMALL_TEXT)
+    def _in_memory(self, kind: str, files: Sequence[File]) -> Table:
+        rows = ScannedFiles(kind, files, self.options, self.budget)
+        return InMemoryTable(pa.concat_batches(list(rows.scan())), rows.digest())
 
     def _listing(self, kind: str, files: Sequence[File], *settings: object) -> str:
         listing = [(file.name, file.size, file.modified) for file in files]
@@ -154,6 +155,14 @@ class TableCache:
 
 def _checksum(file: File) -> str:
     return retrying(file.location, lambda: hashlib.sha256(file.location.read()).hexdigest())
+
+
+def _is_short(files: Sequence[File]) -> bool:
+    """Whether they are few, and small even when decompressed."""
+    if len(files) > _FEW_FILES or sum(file.size for file in files) > _SMALL_TEXT:
+        return False
+    sizes = (len(next(unpacked(file, _SMALL_TEXT + 1), b"")) if file.codec else file.size for file in files)
+    return sum(sizes) <= _SMALL_TEXT
 
 
 def _are_few(files: Sequence[File]) -> bool:

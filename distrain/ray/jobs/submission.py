@@ -14,7 +14,6 @@ from typing import Any
 
 from ray.job_submission import JobDetails, JobStatus
 
-from distrain.config import text
 from distrain.console.formatting import counted, duration, printable
 from distrain.errors import InputError, Interrupted, RunFailed
 from distrain.ray.jobs.bundle import Bundle, bundle
@@ -92,9 +91,11 @@ def _variable(word: str) -> tuple[str, str]:
 
 def _requirements(file: str) -> list[str]:
     try:
-        content = text.decode(Path(file).read_bytes())
+        content = Path(file).read_text("utf-8-sig")
     except OSError as error:
         raise InputError(f"--requirements: cannot read {file}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise InputError(f"--requirements: {file} is not UTF-8 text; save it as UTF-8") from None
     lines = [re.sub(r"(^|\s)#.*", "", line).strip() for line in re.sub(r"\\\r?\n", " ", content).splitlines()]
     for line in lines:
         if re.match(r"\.|-[rce]|--(requirement|constraint|editable)\b", line):
