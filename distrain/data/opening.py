@@ -160,7 +160,7 @@ def _common_schema(schemas: dict[str | None, pa.Schema], first: RowSet) -> pa.Sc
     common = None
     for name, schema in schemas.items():
         with first._replace(key="data.train.mix").named_in_errors():
-            common = common_schema(common or schema, next(iter(schemas)), schema, name, mix_numbers=True)
+            common = common_schema(common or schema, next(iter(schemas)), schema, name)
     return common
 
 

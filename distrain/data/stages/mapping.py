@@ -5,6 +5,7 @@ import hashlib
 import itertools
 import traceback
 from collections.abc import Callable, Generator, Iterator
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -14,6 +15,8 @@ import pyarrow as pa
 from distrain.config.references import Use
 from distrain.data.arrow.columns import conform
 from distrain.data.arrow.from_python import record_batch
+from distrain.data.arrow.options import ReadOptions
+from distrain.data.arrow.precision import PrecisionCheck
 from distrain.data.arrow.schemas import common_schema, plain_schema
 from distrain.data.loading.functions import asks_for_phase, bind
 from distrain.data.loading.generators import Generators, run_seeded, seed_all
@@ -128,25 +131,30 @@ def _write(mapper: _Mapper, cache: TableCache, folder: Location) -> None:
     _ = mapper.trial
     cores = len(psutil.Process().cpu_affinity() or [0])
     processes = min(cores, cache.budget.map_processes, -(-mapper.rows.rows // _TRIED_ROWS))
-    schema = None
+    schema, where = None, f"{mapper.giver}'s output"
+    options = replace(cache.options, columns=None, raw=False)
     while True:
         with contextlib.closing(mapper.outputs(processes)) as outputs:
             if (first := next(outputs, None)) is None:
                 raise InputError(f"{mapper.giver} left no row of {mapper.key}")
-            schema = schema or plain_schema(first.schema, f"{mapper.giver}'s output")
+            schema = schema or plain_schema(first.schema, where, options)
             try:
-                rows = _conformed(itertools.chain([first], outputs), schema, f"{mapper.giver}'s output")
+                rows = _conformed(itertools.chain([first], outputs), schema, where, options)
                 return write_copy(folder, schema, rows, None, cache.budget)
             except _Widened as widened:
                 schema = widened.schema
 
 
-def _conformed(outputs: Iterator[pa.RecordBatch], schema: pa.Schema, where: str) -> Iterator[pa.RecordBatch]:
-    rows = 0
+def _conformed(
+    outputs: Iterator[pa.RecordBatch], schema: pa.Schema, where: str, options: ReadOptions
+) -> Iterator[pa.RecordBatch]:
+    rows, precision = 0, PrecisionCheck(schema, options)
     for batch in outputs:
-        own = plain_schema(batch.schema, where)
+        own = plain_schema(batch.schema, where, options)
         common = common_schema(schema, f"{where} at first", own, f"its row {rows}", mix_numbers=True)
         if common != schema:
             raise _Widened(common)
-        yield conform(batch, schema, where, rows)
+        precision.add(batch)
+        yield conform(batch, schema, where, rows, options)
         rows += len(batch)
+    precision.check(where)

@@ -82,5 +82,9 @@ class InterleavedRows:
 
     def _gather(self, gathers: dict[int, Gather], epoch: int, places: np.ndarray, more: bool) -> pa.RecordBatch:
         draws = list(self._order.draws(epoch, places))
-        pieces = [gathers[draw.stream](draw.epoch, draw.places, more).select(self.schema.names) for draw in draws]
+        pieces = []
+        for draw in draws:
+            rows = gathers[draw.stream](draw.epoch, draw.places, more)
+            is_alike = self._order.streams[draw.stream].schema == self.schema
+            pieces.append(rows if is_alike else rows.select(self.schema.names).cast(self.schema))
         return take(joined(pieces, self.schema), np.argsort(np.concatenate([draw.where for draw in draws])))
