@@ -18,7 +18,7 @@ from distrain.data.datasets.map_style import DatasetRows, DatasetSource
 from distrain.data.loading.fetching import Fetcher
 from distrain.data.loading.functions import bind
 from distrain.data.loading.repeatable import require_repeatable
-from distrain.data.preparing import path_of, run_users_code, table_of
+from distrain.data.preparing import as_prepared, path_of, run_users_code, table_of
 from distrain.data.sampling.interleaving import Concatenation, Interleaving, Sampler
 from distrain.data.sets import RowSet, all_row_sets, sets_of
 from distrain.data.source import Source, TableRows
@@ -40,8 +40,7 @@ def prepare(config: Config, cache: Location, write_dataset: ray_tables.Write | N
     """Do in `cache` all the work that is needed only once. Whatever it finds done, it leaves."""
     with _preparing:
         for item in all_row_sets(config):
-            if not item.held_out:
-                run_users_code(item, item.table_cache(cache, writes=True), write_dataset)
+            run_users_code(item, item.table_cache(cache, writes=True), write_dataset)
         for key, items in sets_of(config).items():
             if isinstance(_open(key, items, cache, writes=True), TransformedSource):
                 _try_transform(items[0], cache)
@@ -83,6 +82,7 @@ def _content(item: RowSet, cache: Location) -> dict[str, Any]:
 
 def _open(key: str, items: list[RowSet], cache: Location, pin: bool = False, writes: bool = False) -> Source:
     """The stages in order: each set's streams of rows, the sampler that interleaves them, and collation."""
+    items = [as_prepared(item, item.table_cache(cache)) for item in items]
     first, config = items[0], items[0].config
     streams, names, sampler, extent = _sampled(items, cache, writes)
     tables = {number: stream for number, stream in streams.items() if not isinstance(stream, DatasetRows)}
@@ -172,7 +172,8 @@ def _transformer(item: RowSet) -> Fetcher:
 
 def _try_transform(item: RowSet, cache: Location) -> None:
     with item.named_in_errors():
-        table = table_of(item, item.table_cache(cache), to_scan=True)
+        table_cache = item.table_cache(cache)
+        table = table_of(as_prepared(item, table_cache), table_cache, to_scan=True)
         assert table
         samples = first_rows(table, item.batch_columns(table))
     require_repeatable("data.transform", partial(_transformer, item), samples, item.training)

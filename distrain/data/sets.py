@@ -37,6 +37,8 @@ class RowSet(NamedTuple):
     held_out: bool = False
     source: str | None = None
     share: float = 1.0
+    mapped: str | None = None  # the name of its map's output in the cache
+    is_part: bool = False  # whether that output is of only the rows on this side of `data.valid`
 
     @property
     def budget(self) -> Budget:
@@ -67,16 +69,20 @@ class RowSet(NamedTuple):
         is_split = self.training or self.held_out
         return split_of(rows, self.config.data.valid, self.config.seed) if is_split else Split(rows)
 
+    def selection(self, rows: int) -> Selection:
+        """Those of its table's rows that are on its side of `data.valid`."""
+        return Selection(Split(rows)) if self.is_part else Selection(self.split(rows), held_out=self.held_out)
+
     def order_spec(self, rows: int) -> OrderSpec:
         """For so many rows. Packed ones were held out, or not, as documents."""
         data, seed = self.data, self.config.seed
         size = max(1, round(self.config.batch_total * self.share))
         if self.source:
             seed = derive(seed, Purpose.ORDER, zlib.crc32(self.source.encode()))
-        split = Split(rows) if data.pack else self.split(rows)
+        selection = Selection(Split(rows)) if data.pack else self.selection(rows)
         if not self.training:
-            return OrderSpec(Selection(split, held_out=self.held_out and not data.pack), seed, size)
-        selection = Selection.without(split, self.excluded(rows))
+            return OrderSpec(selection, seed, size)
+        selection = Selection.without(selection.split, self.excluded(rows))
         if not selection.rows:
             raise InputError(f"data.exclude: {data.exclude} leaves no row of {self.key} to train on")
         return OrderSpec(selection, seed, size, data.shuffle, data.weights, data.group_by_length)

@@ -1,5 +1,6 @@
 """A checkpoint's metrics on any data: launches the evaluation job, with a scratch folder for its prepared data."""
 
+import json
 import os
 import tempfile
 import uuid
@@ -8,6 +9,7 @@ from typing import Any
 
 from distrain import layout
 from distrain.config.overrides import check_evaluation, check_placement
+from distrain.config.sections.data import Data, From
 from distrain.config.sections.run import Config
 from distrain.config.throwaway import for_throwaway_run
 from distrain.console.progress import Console
@@ -30,6 +32,8 @@ def evaluate(run: Run, overrides: dict[str, Any], which: Which, on_ray: training
     other_dir = overrides.get("dir") and Location.given(str(overrides["dir"]))
     check_evaluation(stored, replace(config, dir=str(other_dir or folder)))
     check_placement(config, overrides, torchrun.is_active())
+    if "data.valid" in overrides:
+        config = replace(config, data=_read_as_in_training(config.data))
     other_weights = config.init_from if "init_from" in overrides else None
     if other_weights and which:
         raise InputError("init_from: it names the weights to score, and so does --which; leave one of them out")
@@ -53,9 +57,27 @@ def evaluate(run: Run, overrides: dict[str, Any], which: Which, on_ray: training
     return dict(outcome.metrics or {})
 
 
+def _read_as_in_training(data: Data) -> Data:
+    """For `--data`: if the training sources all have a `map` or the like of their own, it is wanted here too."""
+    sources = [given for key, given in data.sources.items() if key.startswith("data.train")]
+    given = [each for key, each in data.sources.items() if not key.startswith("data.train")]
+    for name in ("columns", "csv", "dtypes", "fill", "map", "pack"):
+        own = [each.settings[name] for each in sources if isinstance(each, From) and name in each.settings]
+        if len(own) < len(sources):
+            continue
+        if all(each == own[0] for each in own):
+            data = replace(data, **{name: own[0]})
+        elif name in ("map", "pack") and not all(isinstance(each, From) for each in given):
+            raise InputError(
+                f"data.valid: the run's sources each have their own {name}; say which this data needs, "
+                f"as in --data '{{test: {{from: FILE, {name}: ...}}}}'"
+            )
+    return data
+
+
 def _prepared_data_of(run: Location, config: Config) -> Location | None:
-    """The run's own, or its sweep's, if finding its held-out rows would mean mapping all its data again."""
-    if not any(data.map for data in config.data.in_force.values()):
+    """The run's own, or its sweep's, if finding its held-out rows would mean mapping or packing all its data again."""
+    if not any(data.map or data.pack for data in config.data.in_force.values()):
         return None
     caches = [run / layout.PREPARED, Location(str(run).rsplit("/", 2)[0]) / layout.PREPARED]
     return next((each for each in caches if each.exists() and (not each.local or os.access(each.path, os.W_OK))), None)
@@ -80,7 +102,16 @@ def _for_validation(config: Config, weights: str) -> Config:
     data = config.data
     if data.valid and not isinstance(data.valid, float):  # then the training data need not be within reach
         first = next(iter(data.valid.values())) if isinstance(data.valid, dict) else data.valid
+        if not isinstance(config.batch_size, int):  # a training row may not be over the budget, as these may
+            first = _one_row(folder, config.batch_size.of)
         data = replace(data, train=first, weights=None, group_by_length=None, exclude=None)
     # A checkpoint's weights are the averaged ones already.
     config = replace(for_throwaway_run(config, str(folder)), ema=None, init_from=weights)
     return replace(config, data=replace(data, drop_last=False), callbacks=[])
+
+
+def _one_row(folder: Location, column: str) -> From:
+    """A table that stands in for the training data, which a launch needs and evaluation does not read."""
+    file = folder / layout.PREPARED / "one-row.jsonl"
+    file.write(json.dumps({column: 1}).encode())
+    return From(str(file), {"columns": None, "dtypes": {}, "map": None})

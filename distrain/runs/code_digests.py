@@ -24,8 +24,17 @@ Module = tuple[str, Path]  # a file's name from the folder that it is imported f
 
 def digests(config: Config) -> dict[str, str]:
     """By a name that stays the same when the project is moved. The config's code must have been loaded."""
+    return _with_imports(list(_named(config)))
+
+
+def of_imports(file: Path, source: str) -> dict[str, str]:
+    """Of the user's modules that some of a file's source imports."""
+    return _with_imports(list(_imported(file.name, file, source.encode())))
+
+
+def _with_imports(todo: list[Module]) -> dict[str, str]:
     found: dict[str, set[str]] = {}
-    todo, seen = list(_named(config)), set()
+    seen = set()
     while todo:
         name, path = todo.pop()
         if path in seen or not is_users_file(str(path)) or not os.access(path, os.R_OK) or not path.is_file():

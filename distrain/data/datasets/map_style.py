@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
-from torch.utils.data import DataLoader, IterableDataset, default_collate
+from torch.utils.data import DataLoader, IterableDataset, Subset, default_collate
 
 from distrain.config.references import Use
 from distrain.config.sections.data import Data
@@ -63,13 +63,15 @@ def measure_dataset(dataset: Any, name: str, key: str) -> np.ndarray:
     """One number for each row, from an attribute or a Hugging Face column: the value itself, or else its length."""
     if comes_from("datasets", dataset) and name in dataset.column_names:
         values = dataset.with_format(None)[name][:]
+    elif isinstance(dataset, Subset) and not hasattr(dataset, name):
+        return measure_dataset(dataset.dataset, name, key)[list(dataset.indices)]
     elif hasattr(dataset, name):
         values = getattr(dataset, name)
     else:
         known = getattr(dataset, "column_names", None) or [known for known in dir(dataset) if known[0] != "_"]
         raise InputError(f"{key}: the data set has no attribute called {name}; {suggest(name, known)}")
     try:
-        if key != "data.weights" and len(values) and isinstance(values[0], list | tuple | str | bytes):
+        if key != "data.weights" and len(values) and _has_length(values[0]):
             values = [len(value) for value in values]
         numbers = np.asarray(values, dtype=np.float64)
     except (TypeError, ValueError, KeyError):
@@ -77,6 +79,10 @@ def measure_dataset(dataset: Any, name: str, key: str) -> np.ndarray:
     if numbers.shape != (len(dataset),):
         raise InputError(f"{key}: the data set's {name} must hold one number for each of its {len(dataset)} rows")
     return numbers
+
+
+def _has_length(value: Any) -> bool:
+    return isinstance(value, list | tuple | str | bytes) or getattr(value, "ndim", 0) > 0
 
 
 class Outline(NamedTuple):

@@ -4,15 +4,16 @@ import contextlib
 import hashlib
 import itertools
 import traceback
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import replace
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import psutil
 import pyarrow as pa
 
 from distrain.config.references import Use
+from distrain.data.arrow.budget import Budget
 from distrain.data.arrow.columns import conform
 from distrain.data.arrow.from_python import record_batch
 from distrain.data.arrow.options import ReadOptions
@@ -21,6 +22,7 @@ from distrain.data.arrow.schemas import common_schema, plain_schema
 from distrain.data.loading.functions import asks_for_phase, bind
 from distrain.data.loading.generators import Generators, run_seeded, seed_all
 from distrain.data.loading.loaders import load
+from distrain.data.sampling.selection import Selection, Split
 from distrain.data.stages.map_input import MapInput
 from distrain.data.stages.progress import progress
 from distrain.data.tables.cache import TableCache, name_for
@@ -31,66 +33,71 @@ from distrain.installed import is_users_file
 from distrain.seeding import Purpose, derive
 from distrain.storage import Location
 
+MAX_ROWS = 1000  # in one call
 _TRIED_ROWS = 64
 _SEED = 0  # not the run's: trials of any seed share the output
 
 Job = tuple[int, Any]  # a piece of the input, after the index of its first row
 
 
-def map_once(key: str, use: Use | None, rows: MapInput, training: bool, cache: TableCache) -> str:
-    """The name of the output in the cache, which is made unless it is there. With no `use`, rows are only stored."""
-    mapper = _Mapper(key, use, rows, training)
-    recipes = [*rows.recipes, *([Recipe(use)] if use else [])]
-    # An object given in Python may hold anything, so what it makes of the first rows has to stand for it.
-    sample = None if all(recipe.is_written_out for recipe in recipes) else mapper.trial
-    phase = training if use and mapper.asks_for_phase else None
-    name = name_for("map", rows.identity, sample, phase, cache.options.conversions, cache.budget)
-    return made_once(name, recipes, cache, partial(_write, mapper, cache))
+class Trial(NamedTuple):
+    """What the function makes of the first few rows. The `digest` stands for whatever its code does not show."""
+
+    digest: str
+    adds_rows: bool
+    bytes_per_row: float  # of output, for each row of input
 
 
-class _Mapper:
-    """Calls the function, only ever in other processes, so that what it loads and changes goes with them."""
+class Mapper:
+    """Calls the function, only ever in other processes, so that what it loads and changes goes with them.
+
+    With no `use`, the rows are only stored.
+    """
 
     def __init__(self, key: str, use: Use | None, rows: MapInput, training: bool) -> None:
         self.key, self.rows, self._use, self._training = key, rows, use, training
         self.giver = f"data.map: {use.name}" if use else key
+        self.all_rows = Selection(Split(rows.rows))
+
+    def output(self, selection: Selection, cache: TableCache) -> str:
+        """The name in the cache of the output for those rows, which is made unless it is there."""
+        recipes = [*self.rows.recipes, *([Recipe(self._use)] if self._use else [])]
+        part = (selection.split, selection.held_out, self._training if self.asks_for_phase else None)
+        name = name_for("map", self.rows.identity, part, self.trial.digest, cache.options.conversions, cache.budget)
+        return made_once(name, recipes, cache, partial(_write, self, selection, cache))
 
     @property
     def asks_for_phase(self) -> bool:
-        assert self._use
-        target = self._use.load()
+        target = self._use.load() if self._use else dict
         return asks_for_phase(target.__call__ if isinstance(target, type) else target)
 
     @cached_property
-    def trial(self) -> str:
-        """A digest of what the first few rows give. It refuses a function that remembers its earlier calls."""
-        job = (0, next(self.rows.pieces())[:_TRIED_ROWS])
-        first, second = (hashlib.sha256(batch.serialize()).hexdigest() for _, batch in self._load([job, job], 1))
-        if first != second:
+    def trial(self) -> Trial:
+        """It refuses a function that remembers its earlier calls."""
+        job = next(self.rows.pieces(self.all_rows, _TRIED_ROWS))
+        (rows, first), (_, second) = self._load([job, job], 1)
+        if not first.serialize().equals(second.serialize()):
             raise InputError(
                 f"{self.giver} gave other rows when it was called again on the same ones. It runs in several "
                 "processes, so it must not depend on earlier calls or on the clock: remove duplicates beforehand"
             )
-        return first
+        digest = hashlib.sha256(first.schema.serialize().to_pybytes() + first.serialize().to_pybytes())
+        return Trial(digest.hexdigest(), len(first) > rows, first.nbytes / rows)
 
-    def outputs(self, processes: int) -> Generator[pa.RecordBatch, None, None]:
-        """Those that have any rows, in order."""
-        with (
-            progress(f"Mapping {self.key}", self.rows.rows) as advance,
-            contextlib.closing(self._load(self._jobs(), processes)) as results,
-        ):
+    def outputs(self, selection: Selection, budget: Budget) -> Generator[pa.RecordBatch, None, None]:
+        """Those that have any rows, in order. A function that makes rows much larger gets fewer at a time."""
+        max_rows = max(1, min(MAX_ROWS, int(2 * budget.map_piece / max(self.trial.bytes_per_row, 1))))
+        cores = len(psutil.Process().cpu_affinity() or [0])
+        processes = min(cores, budget.map_processes, -(-selection.rows // min(max_rows, _TRIED_ROWS)))
+        doing = f"Mapping {'the held-out rows of ' if selection.held_out else ''}{self.key}"
+        results = self._load(self.rows.pieces(selection, max_rows), processes)
+        with progress(doing, selection.rows) as advance, contextlib.closing(results):
             for rows, batch in results:
                 advance(rows)
                 if len(batch):
                     yield batch
 
-    def _jobs(self) -> Iterator[Job]:
-        first = 0
-        for piece in self.rows.pieces():
-            yield first, piece
-            first += len(piece)
-
-    def _load(self, jobs: Any, processes: int) -> Generator[tuple[int, pa.RecordBatch], None, None]:
+    def _load(self, jobs: Iterable[Job], processes: int) -> Generator[tuple[int, pa.RecordBatch], None, None]:
         return load(self._apply, jobs, processes, pin=False)
 
     def _apply(self, job: Job) -> tuple[int, pa.RecordBatch]:
@@ -111,7 +118,7 @@ class _Mapper:
             where = f" ({own[-1].filename}, line {own[-1].lineno})" if own else ""
             raise InputError(
                 f"{self.giver} raised {type(error).__name__}: {error}{where}, "
-                f"on rows {first} to {first + len(piece) - 1} of {self.key}"
+                f"on the {len(piece)} rows from row {first} of {self.key}"
             ) from None
 
     @cached_property
@@ -127,14 +134,11 @@ class _Widened(Exception):
         self.schema = schema
 
 
-def _write(mapper: _Mapper, cache: TableCache, folder: Location) -> None:
-    _ = mapper.trial
-    cores = len(psutil.Process().cpu_affinity() or [0])
-    processes = min(cores, cache.budget.map_processes, -(-mapper.rows.rows // _TRIED_ROWS))
+def _write(mapper: Mapper, selection: Selection, cache: TableCache, folder: Location) -> None:
     schema, where = None, f"{mapper.giver}'s output"
     options = replace(cache.options, columns=None, raw=False)
     while True:
-        with contextlib.closing(mapper.outputs(processes)) as outputs:
+        with contextlib.closing(mapper.outputs(selection, cache.budget)) as outputs:
             if (first := next(outputs, None)) is None:
                 raise InputError(f"{mapper.giver} left no row of {mapper.key}")
             schema = schema or plain_schema(first.schema, where, options)

@@ -16,6 +16,8 @@ from distrain.data.tables.cache import TableCache, name_for
 from distrain.data.tables.held_out import selected
 from distrain.errors import InputError
 
+IGNORE_INDEX = -100  # the label that torch's cross entropy leaves out
+
 
 def packed_table(key: str, table: Table, content: object, documents: Selection, pack: Pack, cache: TableCache) -> Table:
     """Those `documents` of the table, packed once. `content` stands for whatever its digest leaves out."""
@@ -87,6 +89,8 @@ class Packer:
         length = len(self._left[self._pack.column])
         padding = -length % self._pack.length
         flat = {name: np.pad(values, (0, padding)) for name, values in self._left.items()}
+        if "labels" in flat and flat["labels"].dtype.kind == "i":
+            flat["labels"][length:] = IGNORE_INDEX
         flat[self._pack.position_column][length:] = np.arange(padding)
         return self._rows(flat, length)
 

@@ -1,4 +1,4 @@
-"""What a prepared table is made from: the user's code that makes it, and the files that it names."""
+"""What a prepared table is made from: the user's code that makes it, and the files that the code names."""
 
 import ast
 import contextlib
@@ -9,6 +9,7 @@ import re
 import textwrap
 import types
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import pyarrow as pa
@@ -16,7 +17,6 @@ from pyarrow import fs
 
 from distrain.config.loading import storable
 from distrain.config.references import Use
-from distrain.config.schema import plain
 from distrain.data.formats.file_digests import digest_pieces
 from distrain.data.formats.files import File, list_files
 from distrain.data.loading.variables import ATOMS, Variable, variables
@@ -25,6 +25,7 @@ from distrain.data.tables.copies import MANIFEST
 from distrain.errors import DistrainError
 from distrain.installed import is_users_file
 from distrain.redaction import redacted
+from distrain.runs import code_digests
 from distrain.storage import Location, is_url, split_glob
 
 _PLAIN_PATH = re.compile(r"[\w~./= -]+(/[\w./*-]*)?")  # not a URL, a sentence or a regular expression
@@ -44,13 +45,13 @@ class Recipe:
         target = use.load()
         reached = [Variable("", None, None, target), *variables(target, "")]
         functions = [each.value for each in reached if _is_users_function(each.value)]
-        constants = [each.value for each in reached if _is_constant(each)]
-        in_code = _paths([constants, [function.__code__ for function in functions]])
+        named_constants = [(each.key, each.value) for each in reached if _is_constant(each)]
+        in_code = _paths([[value for _, value in named_constants], [function.__code__ for function in functions]])
         self._paths = {*_paths(use.args), *(path for path in in_code if _PLAIN_PATH.fullmatch(path))}
-        self.code = _digest(sorted([*map(_source, functions), *map(ascii, constants)]))
-        arguments = storable(use.args)
-        self.call = (use.name, redacted(arguments, arguments=True))  # a secret may change while a run goes on
-        self.is_written_out = isinstance(use.use, str) and arguments == plain(use.args)  # and holds no object
+        self._paths |= {text for text in use.args.values() if isinstance(text, str) and text.isidentifier()}  # a folder
+        sources = {text for function in functions for text in _sources_behind(function)}
+        self.code = _digest([sorted(sources), sorted(map(ascii, named_constants))])
+        self.call = (use.name, redacted(storable(use.args), arguments=True))  # a secret may change as a run goes on
 
     def files(self, cache: Location) -> dict[str, File]:
         """By path. A folder that holds `cache` is not taken for input, as the run writes to it."""
@@ -115,12 +116,35 @@ def _is_constant(variable: Variable) -> bool:
     return all(type(item) in ATOMS or issubclass(type(item), os.PathLike) for item in items)
 
 
-def _source(function: types.FunctionType) -> str:
-    """A function's source, without its layout and comments."""
+def _sources_behind(function: types.FunctionType) -> list[str]:
+    """Without layout and comments: its source, the statements that make its globals, and the files that it imports."""
     try:
-        return ast.unparse(ast.parse(textwrap.dedent(inspect.getsource(function))))
+        own = ast.parse(textwrap.dedent(inspect.getsource(function)))
+        waiting = ast.parse("".join(inspect.findsource(function)[0])).body
     except (OSError, SyntaxError):  # typed at a prompt, or a lambda in the middle of a statement
-        return function.__code__.co_code.hex()
+        return [function.__code__.co_code.hex()]
+    found, names = [ast.unparse(own)], _names_in(own) - set(function.__code__.co_varnames)
+    found += code_digests.of_imports(Path(function.__code__.co_filename), found[0]).values()
+    while needed := [statement for statement in waiting if _names_set_by(statement) & names]:
+        waiting = [statement for statement in waiting if statement not in needed]
+        found += map(ast.unparse, needed)
+        names = names.union(*map(_names_in, needed))
+    return found
+
+
+def _names_in(tree: ast.AST) -> set[str]:
+    return {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
+
+
+def _names_set_by(statement: ast.stmt) -> set[str]:
+    """Those that a module's statement assigns, assigns into, or calls a method of. Definitions are reached by value."""
+    if isinstance(statement, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
+        return set()
+    targets: list[ast.AST] = [node for node in ast.walk(statement) if isinstance(getattr(node, "ctx", None), ast.Store)]
+    match statement:
+        case ast.Expr(value=ast.Call(func=ast.Attribute() as method)):
+            targets.append(method)
+    return set().union(*map(_names_in, targets))
 
 
 def _paths(value: Any) -> Iterator[str]:

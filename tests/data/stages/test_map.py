@@ -62,7 +62,7 @@ def test_it_runs_once_in_other_processes_whatever_the_seed(tmp_path):
     assert words == WORDS and 2500 < mapped < 2700
     pids = {pid for pid, count in project.calls if count > 64}
     assert os.getpid() not in pids and len(pids) == min(len(os.sched_getaffinity(0)), 3)
-    assert project.prepare() == project.prepare(seed=7) == (WORDS, 0)
+    assert project.prepare() == project.prepare(seed=7) == (WORDS, 2 * 64 + 2)  # the first rows of each set, twice
 
 
 def test_it_runs_again_when_its_table_or_a_file_that_it_names_changes(tmp_path):
@@ -163,7 +163,7 @@ def deduplicate(batch, seen=set()):  # noqa: B006
         (lambda batch: {"a": [None, 1]}, "column a has a null"),
         (
             lambda batch: {"a": [1 / (each - 1500) for each in batch["id"]]},
-            r"ZeroDivisionError.*test_map.py, line.*rows 1000 to",
+            r"ZeroDivisionError.*test_map.py, line.*rows from row 1000",
         ),
         (deduplicate, "other rows when it was called again"),
     ],
@@ -175,11 +175,87 @@ def test_a_mistake_is_named(tmp_path, function, message):
 
 def test_eval_scores_the_held_out_rows_without_mapping_them_again(tmp_path):
     (tmp_path / "code.py").write_text(
-        "def double(batch):\n    open(__file__ + '.calls', 'a').write('.')\n"
+        "def double(batch):\n    open(__file__ + '.calls', 'a').write('.' * len(batch['v']))\n"
         "    return {'v': [2 * v for v in batch['v']]}"
     )
     data = {"train": "t.parquet", "valid": 0.5, "map": "code.py:double"}
-    run = Project(tmp_path, task="samples.py:Level", data=data, epochs=1, batch_size=2).table(v=range(8)).train()
+    run = Project(tmp_path, task="samples.py:Level", data=data, steps=1, batch_size=500).table(v=range(2000)).train()
     calls = (tmp_path / "code.py.calls").read_text()
     assert distrain.evaluate(run.dir) == run.records[-1]["metrics"]
-    assert (tmp_path / "code.py.calls").read_text() == calls
+    assert (tmp_path / "code.py.calls").read_text().removeprefix(calls).count(".") < 300
+
+
+# Each changes only rows past the first, which are tried at every start.
+EDITS = {
+    "a set": ("DROP = {{{}}}\ndef f(b): return {{'id': [i for i in b['id'] if i not in DROP]}}", "2400", "2401"),
+    "two values swapped": (
+        "A, B = {}\ndef f(b): return {{'id': [i + (A - B) * (i > 99) for i in b['id']]}}",
+        "1, 2",
+        "2, 1",
+    ),
+    "a method called": ("D = set()\nD.add({})\ndef f(b): return {{'id': sorted(set(b['id']) - D)}}", "2400", "2401"),
+}
+
+
+@pytest.mark.parametrize("edit", EDITS)
+def test_an_edit_to_what_makes_its_globals_is_seen_and_one_elsewhere_is_not(tmp_path, edit):
+    code, *versions = EDITS[edit]
+    found = []
+    for number, text in enumerate([*map(code.format, versions), code.format(versions[1]) + "\nRATE = 3  # other"]):
+        (file := tmp_path / f"code{number}.py").write_text(text)
+        found.append(values(rows(tmp_path, f"{file}:f")))
+    assert found[0] != found[1] == found[2]
+    assert len([path for path in (tmp_path / "run/prepared").iterdir() if path.is_dir()]) == 2
+
+
+def test_an_edit_to_a_module_that_it_imports_when_called_is_seen(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "code.py").write_text(
+        "def f(b):\n    import late\n    return {'id': [i for i in b['id'] if i < late.END]}"
+    )
+    for end in (200, 3000):
+        (tmp_path / "late.py").write_text(f"END = {end}")
+        assert len(values(rows(tmp_path, f"{tmp_path}/code.py:f"))) == min(end, 2500)
+
+
+def test_a_changed_hugging_face_dataset_is_mapped_again(tmp_path):
+    for last in (1.0, 2.0):
+        datasets.Dataset.from_dict({"id": [0.0] * 999 + [last]}).save_to_disk(tmp_path / "saved")
+        config = prepared(tmp_path, lambda: datasets.load_from_disk(tmp_path / "saved"), map=dict, shuffle=False)
+        assert values(joined(steps_of(config)))[-1] == last
+
+
+@pytest.mark.parametrize("first_copied", [0, 100], ids=["from the first row on", "only later"])
+def test_a_rows_copies_are_never_on_both_sides_of_the_held_out_fraction(tmp_path, first_copied):
+    def copies(batch):
+        return {"id": [each for each in batch["id"] for _ in range(3 if each >= first_copied else 1)]}
+
+    config = prepared(tmp_path, str(write(tmp_path / "t.parquet", id=range(300))), map=copies, valid=0.1)
+    train, valid = values(joined(steps_of(config))), values(validation_batches(config))
+    assert sorted(train + valid) == copies({"id": range(300)})["id"]
+    assert len(set(valid)) == 30 and not set(train) & set(valid)
+
+
+def test_held_out_rows_are_mapped_as_validation(tmp_path):
+    table = str(write(tmp_path / "t.parquet", id=range(10)))
+    config = prepared(tmp_path, table, map=lambda batch, training: {"id": [training] * len(batch["id"])}, valid=0.2)
+    assert (values(joined(steps_of(config))), values(validation_batches(config))) == ([True] * 8, [False] * 2)
+
+
+def test_a_function_that_makes_rows_large_is_given_few_at_a_time(tmp_path):
+    def decode(batch):
+        return {"given": [len(batch["id"])] * len(batch["id"]), "wave": np.zeros((len(batch["id"]), 5000), np.float32)}
+
+    assert max(values(rows(tmp_path, decode, {"id": range(100)}, memory="20MB"), "given")) * 20_000 < 20e6 / 100
+
+
+def test_columns_chooses_among_a_datasets_too(tmp_path):
+    config = prepared(tmp_path, lambda: [{"id": 1, "other": 2}], map=lambda batch: batch, columns=["id"])
+    assert joined(steps_of(config)) == [{"id": [1]}]
+
+
+def test_eval_maps_other_data_as_the_training_source_was(tmp_path):
+    (tmp_path / "code.py").write_text("def double(batch): return {'v': [2 * v for v in batch['v']]}")
+    data = {"train": {"from": "t.parquet", "map": "code.py:double"}}
+    run = Project(tmp_path, task="samples.py:Level", data=data, epochs=1, batch_size=2).table(v=[1, 2]).train()
+    assert distrain.evaluate(run.dir, data=str(tmp_path / "t.parquet"))["loss"] == 3

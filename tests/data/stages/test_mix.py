@@ -268,3 +268,21 @@ def test_a_source_may_move_but_not_change(tmp_path):
     pq.write_table(pq.read_table(moved).slice(1), moved)
     with pytest.raises(InputError, match="the data is not what the run was trained with"):
         project.train("steps=3", f"data.train.mix.big.from={moved}")
+
+
+def test_a_validation_row_over_the_budget_is_taken_alone_also_by_eval(tmp_path):
+    data = {"train": "t.parquet", "valid": "v.parquet", "transform": "code.py:only_v"}
+    Project(tmp_path).table(v=[1, 2], n=[1, 2]).table("v.parquet", v=[3, 5], n=[1, 50])
+    (tmp_path / "code.py").write_text("def only_v(batch): return {'v': batch['v']}")
+    run = Project(tmp_path, task="samples.py:Level", data=data, epochs=1, batch_size={"total": 30, "of": "n"}).train()
+    assert run.best.value == distrain.evaluate(run.dir)["loss"] == 4
+
+
+def test_a_subsets_lengths_may_be_those_of_its_datasets_tensors(tmp_path):
+    def halved():
+        whole = Numbered(1, 40)
+        whole.tokens = list(map(torch.tensor, whole.texts))
+        return torch.utils.data.Subset(whole, range(0, 40, 2))
+
+    batches = joined(steps_of(prepared(tmp_path, halved, batch_size={"total": 60, "of": "tokens"}, collate=pad)))
+    assert len(values(batches)) == 20 and all(len(each["id"]) * max(each["tokens_length"]) <= 60 for each in batches)

@@ -29,6 +29,7 @@ def test_every_token_is_kept_and_positions_restart_with_each_document_or_piece(l
     assert set(batches[0]) == {"tokens", "tokens_length", "tokens_position", "labels", "labels_length"}
     rows = unpadded(batches)
     assert joined(rows) == joined(texts) == [-label for label in joined(unpadded(batches, "labels"))]
+    assert set(joined(values(batches, "labels"))[sum(lengths) :]) <= {-100}
     assert {len(row) for row in values(batches, "tokens")} == {length} and len(rows) == -(-sum(lengths) // length)
     for row, positions in zip(values(batches, "tokens"), values(batches, "tokens_position"), strict=True):
         pieces = [list(piece) for _, piece in groupby(row, lambda token: token // 100)]  # padding is one more
