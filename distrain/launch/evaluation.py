@@ -112,6 +112,6 @@ def _for_validation(config: Config, weights: str) -> Config:
 
 def _one_row(folder: Location, column: str) -> From:
     """A table that stands in for the training data, which a launch needs and evaluation does not read."""
-    file = folder / layout.PREPARED / "one-row.jsonl"
+    file = folder / "one-row.jsonl"
     file.write(json.dumps({column: 1}).encode())
     return From(str(file), {"columns": None, "dtypes": {}, "map": None})

@@ -221,7 +221,7 @@ def test_an_edit_to_a_module_that_it_imports_when_called_is_seen(tmp_path, monke
 def test_a_changed_hugging_face_dataset_is_mapped_again(tmp_path):
     for last in (1.0, 2.0):
         datasets.Dataset.from_dict({"id": [0.0] * 999 + [last]}).save_to_disk(tmp_path / "saved")
-        config = prepared(tmp_path, lambda: datasets.load_from_disk(tmp_path / "saved"), map=dict, shuffle=False)
+        config = prepared(tmp_path, lambda: datasets.load_from_disk(tmp_path / "saved"), map=lambda b: b, shuffle=False)
         assert values(joined(steps_of(config)))[-1] == last
 
 
