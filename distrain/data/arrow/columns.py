@@ -79,6 +79,12 @@ def leaves(name: str, array: pa.Array) -> Iterator[tuple[str, pa.Array]]:
         yield name, array
 
 
+def largest_float(table: pa.Table) -> float:
+    """The greatest magnitude of any float64, at any depth."""
+    found = (leaf for column in table.columns for chunk in column.chunks for _, leaf in leaves("", chunk))
+    return max((pc.max(pc.abs(leaf)).as_py() or 0.0 for leaf in found if leaf.type == pa.float64()), default=0.0)
+
+
 def stored_leaves(name: str, stored: pa.Array) -> dict[str, pa.Array]:
     """The `leaves` of a column of any stored type, with floats as wide as they were stored."""
     return dict(leaves(name, _cast(stored, plain_type(stored.type, wide=True))))

@@ -148,16 +148,20 @@ def part_schema(
 
 
 def table_schema(
-    parts: Iterable[tuple[object, pa.Schema]], files: Sequence[object], options: ReadOptions, mix_numbers: bool = False
+    parts: Iterable[tuple[object, pa.Schema]], files: Sequence[object], options: ReadOptions, kind: str = "parquet"
 ) -> pa.Schema:
     """One schema for the `parts` of a table, which are those of its `files` that have rows.
 
-    A column of nothing but nulls takes the type of what fills it.
+    In JSON, a key that a part lacks is null there, unless it shares none. A column of nothing but nulls takes
+    the type of what fills it.
     """
     schema, first = None, None
     for file, own in parts:
         first = first or file
-        schema = own if schema is None else common_schema(schema, first, own, file, mix_numbers)
+        if kind == "json" and schema is not None and set(schema.names) & set(own.names):
+            nulls = dict.fromkeys([*schema.names, *own.names], pa.null())
+            schema, own = (pa.schema(nulls | {field.name: field.type for field in each}) for each in (schema, own))
+        schema = own if schema is None else common_schema(schema, first, own, file, kind in ("csv", "json"))
     if not schema:
         raise InputError(f"{files[0]} has no rows" + (", nor has any other of the files" if files[1:] else ""))
 

@@ -6,6 +6,7 @@ from contextlib import suppress
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from distrain.data.arrow.options import ReadOptions
 from distrain.errors import InputError
 
 _NULLS = ("", "na", "n/a", "#n/a", "<na>", "null", "none", "nil", "-", "?", "\\n")
@@ -48,26 +49,28 @@ def _values(cells: pa.Array) -> pa.Array:
 class Column:
     """What a column's cells have shown so far. The parts of a table share `padded`: numbers with needless zeros."""
 
-    def __init__(self, where: str, separator: str, decimal: str | None, padded: set[str]) -> None:
-        self._where, self._padded = where, padded
-        self._readings = _readings(decimal, ".," if separator == ";" else ".")
-        self._is_in_doubt = separator == ";" and not decimal
-        self._rows = self._filled = self._numbers = 0
+    def __init__(self, name: str, file: object, separator: str, options: ReadOptions, padded: set[str]) -> None:
+        self.name, self._where, self._padded = name, f"{file}: column {name}", padded
+        self._is_text, self._may_be_codes = name in options.csv.text, name not in options.dtypes
+        self._readings = _readings(options.csv.decimal, ".," if separator == ";" else ".")
+        self._is_in_doubt = separator == ";" and not options.csv.decimal
+        self._rows = self.filled = self._numbers = 0
         self._word = ""  # the first cell that is no number
 
     def add(self, cells: pa.Array) -> None:
+        self.filled += len(cells) - cells.null_count
+        if self._is_text:
+            return
         values = _values(cells)
         self._readings = {key: each for key, each in self._readings.items() if not _match(values, each).false_count}
         self._is_in_doubt = self._is_in_doubt and not _match(values, _IN_DOUBT).false_count
         is_value = values.is_valid() if self._readings else _match(values, f"{_NUMBER}|true|false")
-        if not self._readings and not self._word and (at := pc.index(is_value, False).as_py()) >= 0:
+        if not (self._readings or self._word) and (at := pc.index(is_value, False).as_py()) >= 0:
             self._word = f"{values[at].as_py()!r} in row {self._rows + at + 1}"
-        if self._readings and len(self._padded) < _MAX_PADDED:
+        if self._readings and self._may_be_codes and len(self._padded) < _MAX_PADDED:
             padded = values.filter(pc.match_substring_regex(values, r"^-?0[0-9]|[.,][0-9]+0$"))
             self._padded.update(padded.unique()[:_MAX_PADDED].to_pylist())
-        self._rows += len(cells)
-        self._filled += len(cells) - cells.null_count
-        self._numbers += is_value.true_count
+        self._rows, self._numbers = self._rows + len(cells), self._numbers + is_value.true_count
 
     @property
     def shown_mark(self) -> str | None:
@@ -77,8 +80,8 @@ class Column:
     def type(self, shown_marks: set[str | None]) -> pa.DataType:
         """`shown_marks` are those of all the file's columns."""
         keep = "if the column is text, list it in data.csv.text"
-        if not self._numbers or (self._word and 2 * self._numbers <= self._filled):
-            return pa.large_string() if self._filled else pa.null()
+        if not self._numbers or (self._word and 2 * self._numbers <= self.filled):
+            return pa.large_string() if self.filled or self._is_text else pa.null()
         if self._word:
             raise InputError(f"{self._where} has {self._word}, which is not a number like the others; {keep}")
         kind, mark = next(iter(self._readings), (None, None))
@@ -89,21 +92,15 @@ class Column:
             )
         return pa.type_for_alias(kind)
 
-    def check_codes(self, cells: pa.Array) -> None:
-        """Refuse numbers that differ only in their zeros, such as 01 and 1, or 1.10 and 1.1."""
-        codes = {re.sub(r"^(-?)0+(?=[0-9])|([.,][0-9]+?)0+$", r"\1\2", code): code for code in sorted(self._padded)}
-        twins = pa.array(self._padded.difference(codes.values()).union(codes), cells.type)
-        if codes and (found := cells.filter(pc.is_in(pc.utf8_trim_whitespace(cells), twins))):
-            raise InputError(
-                f"{self._where} has {found[0].as_py()!r}, and the same number with other zeros; "
-                "list it in data.csv.text if these are codes, or give its type in data.dtypes if they are numbers"
-            )
-
-    def convert(self, cells: pa.Array, as_floats: bool) -> pa.Array:
+    def convert(self, cells: pa.Array, wanted: pa.DataType) -> pa.Array:
+        """`wanted` is the column's type in the whole table."""
+        if wanted == pa.large_string():
+            return cells.fill_null("")
         (kind, mark), values = next(iter(self._readings)), _values(cells)
         if kind == "bool":
             return pc.equal(pc.utf8_lower(values), "true")
-        kind = "float64" if as_floats else kind
+        self._refuse_codes(values)
+        kind = "float64" if pa.types.is_floating(wanted) else kind
         if mark != ",":
             with suppress(pa.ArrowInvalid):  # numbers as programs write them need no more
                 return values.cast(kind)
@@ -112,3 +109,13 @@ class Column:
             return pc.replace_substring(pc.replace_substring(values, ",", "."), "\u2212", "-").cast(kind)
         except pa.ArrowInvalid as error:
             raise InputError(f"{self._where} does not fit {kind} ({error}); list it in data.csv.text") from None
+
+    def _refuse_codes(self, values: pa.Array) -> None:
+        """Refuse numbers that differ only in their zeros, such as 01 and 1, or 1.10 and 1.1."""
+        codes = {re.sub(r"^(-?)0+(?=[0-9])|([.,][0-9]+?)0+$", r"\1\2", code): code for code in sorted(self._padded)}
+        twins = self._padded.difference(codes.values()).union(codes)
+        if twins and (found := values.filter(pc.is_in(values, pa.array(twins, values.type)))):
+            raise InputError(
+                f"{self._where} has {found[0].as_py()!r}, and the same number with other zeros; "
+                "list it in data.csv.text if these are codes, or give its type in data.dtypes if they are numbers"
+            )

@@ -14,7 +14,7 @@ from distrain.data.arrow.budget import Budget
 from distrain.data.arrow.options import ReadOptions
 from distrain.data.arrow.schemas import refuse_slips, require_columns
 from distrain.data.formats.csv_cells import Column
-from distrain.data.formats.csv_layout import Row, find_header
+from distrain.data.formats.csv_layout import find_header
 from distrain.data.formats.files import File
 from distrain.data.formats.text import Piece, decoded, pieces
 from distrain.errors import InputError
@@ -27,11 +27,9 @@ class CsvFile:
     def __init__(self, file: File, options: ReadOptions, budget: Budget, padded: defaultdict[str, set[str]]) -> None:
         self._file, self._options, self._budget, self._padded = file, options, budget, padded
         self._encoding, self._quoted, self._has_escapes = options.csv.encoding or "utf-8", _DOUBLED, False
-        head = b"".join(
-            piece.text for piece in islice(pieces(decoded(file, _HEAD, self._encoding), file, budget.row), 2)
-        )
-        lines = [line.decode() for line in head.splitlines(keepends=True)]
-        self._separator, self._header = find_header(lines, file, options.csv) or (",", Row(0, 0, [], 0, False))
+        head = islice(pieces(decoded(file, _HEAD, self._encoding), file, budget.row), 2)
+        lines = [line.decode() for piece in head for line in piece.text.splitlines(keepends=True)]
+        self._separator, self._header = find_header(lines, file, options.csv)
         self._skip = sum(map(len, lines[: self._header.end]))
         self._names = [cell.strip() or f"column_{at + 1}" for at, cell in enumerate(self._header.cells)]
         refuse_slips("data.csv.text", options.csv.text, self._names, file)
@@ -39,48 +37,40 @@ class CsvFile:
             require_columns(options.columns or (), [*self._names, *file.partition], file)
 
     def survey(self) -> pa.Schema | None:
-        options, marks = self._options, (self._separator, self._options.csv.decimal)
+        wanted = {at: name for at, name in enumerate(self._names) if self._options.wants(name)}
         self._columns = {
-            name: Column(f"{self._file}: column {name}", *marks, self._padded[name])
-            for name in self._names
-            if options.wants(name) and name not in options.csv.text
+            at: Column(name, self._file, self._separator, self._options, self._padded[name])
+            for at, name in wanted.items()
         }
         rows = 0
         try:
             for cells in self._cells():
                 rows += len(cells)
-                for name, column in self._columns.items():
-                    column.add(cells.column(self._names.index(name)))
+                for at, column in self._columns.items():
+                    column.add(cells.column(at))
         except InputError:
             if self._quoted == _ESCAPED or not self._has_escapes:
                 raise
             self._quoted = _ESCAPED  # it is not standard CSV, so it may be as Spark writes it
             return self.survey()
         shown = {column.shown_mark for column in self._columns.values()}
-        types = {name: column.type(shown) for name, column in self._columns.items()}
-        is_trailing = {name: not cell.strip() for name, cell in zip(self._names, self._header.cells, strict=True)}
-        names = [name for name in self._names if not (is_trailing[name] and types.get(name) == pa.null())]
-        return pa.schema((name, types.get(name, pa.large_string())) for name in names) if rows else None
+        # A column with neither a name nor a value is only a separator at the end of each line.
+        real = [column for at, column in self._columns.items() if self._header.cells[at].strip() or column.filled]
+        return pa.schema((column.name, column.type(shown)) for column in real) if rows else None
 
     def batches(self, schema: pa.Schema) -> Iterator[pa.RecordBatch]:
+        kinds = {field.name: field.type for field in schema if field.type != pa.null()}
+        columns = {at: column for at, column in self._columns.items() if column.name in kinds}
         for cells in self._cells():
-            arrays = {"": pa.nulls(len(cells))}  # gives the length where only partition keys are wanted
-            for field in (field for field in schema if field.name in self._names):
-                name, array = field.name, cells.column(field.name)
-                if field.type == pa.large_string():
-                    arrays[name] = array.fill_null("")
-                    continue
-                if name not in self._options.dtypes:
-                    self._columns[name].check_codes(array)
-                arrays[name] = self._columns[name].convert(array, pa.types.is_floating(field.type))
-            yield pa.record_batch(arrays)
+            arrays = {each.name: each.convert(cells.column(at), kinds[each.name]) for at, each in columns.items()}
+            yield pa.record_batch(arrays or {"": pa.nulls(len(cells))})
 
     def _cells(self) -> Iterator[pa.RecordBatch]:
         """Every cell as text, and an empty one as null. Blank rows are left out."""
         texts = decoded(self._file, self._budget.text, self._encoding, self._skip) if self._names else iter(())
         end_of = self._end_of_rows if self._options.csv.quotes else None
         for piece in pieces(texts, self._file, self._budget.row, self._header.end + 1, end_of):
-            if piece.text.strip(b"\r\n") and len(cells := _without_blank_rows(self._parse(piece))):
+            if len(cells := _without_blank_rows(self._parse(piece))):
                 yield cells
 
     def _end_of_rows(self, piece: Piece) -> int:
@@ -121,16 +111,14 @@ class CsvFile:
         )
         if row := next((row for row in ragged if row.text.replace(self._separator, "").strip()), None):
             found = re.search(rb"(?<![^\r\n])%s(?![^\r\n])" % re.escape(row.text.encode()), text)
+            line, count = Piece(text, piece.line).line_at(found.start() if found else 0), row.actual_columns
+            which = f"none for column {self._names[count]}" if self._names[count:] else f"some after {self._names[-1]}"
             raise InputError(
-                f"{self._file}: line {Piece(text, piece.line).line_at(found.start() if found else 0)} has "
-                f"{row.actual_columns} cells where the header has {row.expected_columns}: {row.text[:80]!r}; "
-                "mend it, or set data.csv.separator or data.csv.header_line"
+                f"{self._file}: line {line} has {count} cells where the header has {len(self._names)} ({which}): "
+                f"{row.text[:80]!r}; mend it, or set data.csv.separator or data.csv.header_line"
             )
-        columns, later = (
-            [column.combine_chunks() for column in table.columns],
-            list(filter(None, self._header.cells[1:])),
-        )
-        if later and all(name.startswith(" ") for name in later):  # the spaces around cells are layout, not text
+        columns = [column.combine_chunks() for column in table.columns]
+        if self._header.is_spaced:
             columns = [pc.utf8_trim(column, " ") for column in columns]
         return pa.record_batch(columns, self._names)
 
@@ -141,11 +129,9 @@ def _unescaped(cell: re.Match[bytes]) -> bytes:
 
 def _without_blank_rows(cells: pa.RecordBatch) -> pa.RecordBatch:
     def is_blank(column: pa.Array) -> pa.Array:
-        # In a table of one column, "" is how a missing value is written so that it is no blank line.
-        return pc.match_substring_regex(column, r"^[\pZ\s]*$" if cells.num_columns > 1 else r"^[\pZ\s]+$").fill_null(
-            True
-        )
+        return pc.match_substring_regex(column, blank).fill_null(True)
 
+    blank = r"^[\pZ\s]*$" if cells.num_columns > 1 else r"^[\pZ\s]+$"  # a lone "" is a row whose value is missing
     if not is_blank(cells.column(0)).true_count:
         return cells
     return cells.filter(pc.invert(reduce(pc.and_, map(is_blank, cells.columns))))

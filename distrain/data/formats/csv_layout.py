@@ -23,24 +23,36 @@ class Row(NamedTuple):
     width: int  # without the empty cells that spreadsheets pad a title with
     has_numbers: bool
 
+    @property
+    def is_spaced(self) -> bool:
+        """Whether a space follows each separator. If so in the header, spaces around cells are no part of them."""
+        return any(self.cells[1:]) and all(cell.startswith(" ") for cell in self.cells[1:] if cell)
 
-def find_header(lines: list[str], file: File, options: Csv) -> tuple[str, Row] | None:
-    """The separator and the header, or None if there are only blank lines."""
-    hint = re.match(r'"?sep=([ -~\t])"?\s*$', lines[0])  # Excel's way of saying it
+
+def find_header(lines: list[str], file: File, options: Csv) -> tuple[str, Row]:
+    """The separator and the header, which has no cells if there are only blank lines."""
+    hint = re.match(r'"?sep=([ -~\t])"?\s*$', "".join(lines[:1]))  # Excel's way of saying it
     separators = options.separator or (hint[1] if hint else _SEPARATORS)
     start = options.header_line - 1 if options.header_line else int(bool(hint))
     tables = {mark: _rows(lines, start, mark, options.quotes) for mark in separators}
     if not all(tables.values()):
-        return None
+        if options.header_line:
+            raise InputError(f"{file} has no header in line {options.header_line}; check data.csv.header_line")
+        return ",", Row(0, 0, [], 0, False)
     titles = {mark: _title_length(rows) if options.header_line is None else 0 for mark, rows in tables.items()}
     separator = max(separators, key=lambda mark: _fit(tables[mark], titles[mark]))
     rows, at = tables[separator], titles[separator]
-    if len(rows[at].cells) == 1 and len(separators) > 1:  # one column: a separator only serves to tell a ragged row
-        separator = "\t" if file.suffix in (".tsv", ".tab") or options.decimal else ","
+    if len(rows[at].cells) == 1 and len(separators) == 1:  # nothing is split, so nothing tells a title
+        at = 0
+    elif len(rows[at].cells) == 1:  # one column: a separator only serves to tell a ragged row
+        usual = "\t" if file.suffix in (".tsv", ".tab") or options.decimal == "," else ","
+        separator = next((mark for mark in "\t;|" if all(row.cells[1:] for row in tables[mark][at + 1 :])), usual)
+        words = [row.cells[0].removeprefix("#").split() for row in rows[at:]]
+        if words[1:] and all(len(row) == len(words[0]) > 1 and all(map(is_number, row)) for row in words[1:]):
+            raise InputError(f'{file} has numbers with spaces between them; set data.csv.separator to " ", or to ","')
     if options.header_line == 0:
-        return separator, rows[0]._replace(
-            end=rows[0].start, cells=[f"column_{n + 1}" for n in range(len(rows[0].cells))]
-        )
+        names = [f"column_{index + 1}" for index in range(len(rows[0].cells))]
+        return separator, rows[0]._replace(end=rows[0].start, cells=names)
     if options.header_line is None and (doubt := _doubt(rows[:at], rows[at], rows[at + 1 :], file)):
         fix = "set data.csv.header_line to the line with the column names, or to 0 if there is none"
         raise InputError(f"{file}: line {rows[at].start + 1} {doubt}; {fix}")
@@ -61,7 +73,10 @@ def _rows(lines: list[str], start: int, separator: str, quotes: bool) -> list[Ro
 
 def _title_length(rows: list[Row]) -> int:
     """The rows above the header. It takes two signs: they are narrower, they are set apart, or numbers follow names."""
-    usual = max(multimode(row.width for row in rows if row.width > 1), default=1)
+    widths = [row.width for row in rows]
+    usual = max(multimode(widths))
+    if usual == 1 and widths.count(max(widths)) > 1:  # a long title over few rows
+        usual = max(widths)
     for at in reversed(range(1, len(rows) - 1)):
         title, row, below = rows[:at], rows[at], rows[at + 1 :]
         is_comment = all(each.cells[0].startswith("#") for each in title) and not row.cells[0].startswith("#")
@@ -69,11 +84,8 @@ def _title_length(rows: list[Row]) -> int:
         if all(each.width < usual for each in title):
             is_title = is_apart or below[0].has_numbers or len(title[-1].cells) > title[-1].width == 1
         else:
-            may_be_a_row = (
-                at >= _TITLE_ROWS
-                or row.end < below[0].start
-                or MISSING & set(row.cells[: row.width][1:] or row.cells[:1])
-            )
+            has_nulls = not MISSING.isdisjoint(map(str.strip, row.cells[1 : row.width] or row.cells[:1]))
+            may_be_a_row = has_nulls or at >= _TITLE_ROWS or row.end < below[0].start
             is_title = is_apart and not may_be_a_row and all(each.has_numbers for each in below)
         if is_title and row.width >= usual and not row.has_numbers:
             return at

@@ -2,16 +2,16 @@
 
 import json
 import re
+from bisect import bisect
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any, NoReturn
 
 import pyarrow as pa
-import pyarrow.compute as pc
 import pyarrow.json
 
 from distrain.data.arrow.budget import Budget
-from distrain.data.arrow.columns import leaves
+from distrain.data.arrow.columns import largest_float
 from distrain.data.arrow.options import ReadOptions
 from distrain.data.arrow.schemas import with_leaves
 from distrain.data.formats.files import File
@@ -28,126 +28,89 @@ class JsonFile:
         self._is_array = next(decoded(file, 4096), "").lstrip().startswith("[")
 
     def survey(self) -> pa.Schema | None:
-        """Its columns, or None if it has no rows."""
         self._schema, rows = pa.schema([]), 0
         for piece in self._pieces():
             table = self._parse(piece, None)
-            wanted = table.select(list(filter(self._wants, table.column_names)))
-            if any(map(_may_be_long_integers, wanted.columns)):
-                self._check_values(self._rows(piece))
-            found = {name: pa.null() for name in table.column_names} | {f.name: _undated(f.type) for f in wanted.schema}
-            self._schema = _unified(self._schema, pa.schema(found), f"{self._file}, after line {piece.line}")
+            found = pa.schema((field.name, with_leaves(field.name, field.type, _undated)) for field in table.schema)
+            found = pa.schema(field if self._wants(field.name) else field.with_type(pa.null()) for field in found)
+            try:
+                self._schema = pa.unify_schemas([self._schema, found], promote_options="permissive")
+            except pa.ArrowException as error:
+                self._refuse(piece.line, f"from here on, a column has another type ({error}); {_FIX}")
             rows += len(table)
         if rows == 1 and self._is_alone and self._file.suffix == ".json" and not self._is_array:
-            raise InputError(
-                f"{self._file} is one JSON object, which would be a single row; write an array of objects, "
-                'or one on each line, as pandas does with to_json(orient="records")'
-            )
+            self._refuse(1, "its one object would be a single row; write an array of rows, or one on each line")
         return self._schema if rows else None
 
     def batches(self, schema: pa.Schema) -> Iterator[pa.RecordBatch]:
-        own = pa.schema(field for field in self._schema if field.name in schema.names)
-        for piece in self._pieces():
-            yield from self._parse(piece, own).to_batches()
+        wanted = pa.schema(field for field in self._schema if self._wants(field.name))
+        return (batch for piece in self._pieces() for batch in self._parse(piece, wanted).to_batches())
 
     def _pieces(self) -> Iterator[Piece]:
         texts = decoded(self._file, self._budget.text)
-        lines = self._as_lines(texts) if self._is_array else texts
-        return (piece for piece in pieces(lines, self._file, self._budget.row) if not piece.text.isspace())
+        return pieces(self._as_lines(texts) if self._is_array else texts, self._file, self._budget.row)
 
     def _as_lines(self, texts: Iterator[str]) -> Iterator[str]:
         """An array's items, one on each line. It may be larger than memory."""
         rest, count, decoder = "", 0, json.JSONDecoder()
         for text in texts:
-            rest, end, lines = rest + text, 0, []
+            rest, end, lines = rest + text.replace("\n", " ").replace("\r", " "), 0, []
             with suppress(ValueError, RecursionError):  # the item may go on in the next text
                 while gap := _NEXT_ITEM.match(rest, end):
                     end = decoder.raw_decode(rest, gap.end())[1]
-                    lines.append(rest[gap.end() : end].replace("\n", " ").replace("\r", " ") + "\n")
+                    lines.append(rest[gap.end() : end] + "\n")
             yield "".join(lines)
             rest, count = rest[end:], count + len(lines)
             if len(rest) > self._budget.row:
-                self._refuse(count + 1, "is not valid JSON, or is too long for data.memory")
+                break
         if "".join(rest.split()) not in ("]", "[]"):
-            self._refuse(count + 1, f"is not valid JSON: {rest[:80]!r}")
+            self._refuse(count + 1, f"it is not valid JSON, or is too long for data.memory: {rest[:80]!r}")
 
     def _parse(self, piece: Piece, schema: pa.Schema | None) -> pa.Table:
-        with suppress(pa.ArrowException):
-            return _read(piece.text, schema)
-        # Row by row is slow, but it finds the broken one, gets past a column of mixed types that is not wanted,
-        # and takes the NaN and Infinity that Python writes and pyarrow 27 refuses.
-        rows = self._rows(piece)
-        text = "\n".join(map(json.dumps, rows.values()))
+        """pyarrow 27 refuses NaN and Infinity, takes an integer beyond int64 for a float, and names no line.
+
+        Python's slower parser then has the last word. It also gets past a column of mixed types that is not wanted.
+        """
+        whole = pyarrow.json.ReadOptions(use_threads=False, block_size=len(piece.text) + 1)
+        options = pyarrow.json.ParseOptions(schema, unexpected_field_behavior="infer" if schema is None else "ignore")
         try:
-            if re.search(r"[ \[-](NaN|Infinity)[,\]}]", text):
-                return pa.Table.from_struct_array(pa.array(rows.values(), schema and pa.struct(schema)))
-            return _read(text.encode(), schema)
-        except (pa.ArrowException, ValueError, OverflowError) as error:
-            self._check_values(rows)
-            at = re.search(r" in row (\d+)$", str(error))
-            self._refuse(list(rows)[int(at[1]) if at else 0], f"or one below it cannot be read ({error}); {_FIX}")
+            table = pyarrow.json.read_json(pa.py_buffer(piece.text), whole, options)
+            if largest_float(table) < 2**63:
+                return table
+        except pa.ArrowException as error:
+            if "specified twice" in str(error):
+                self._refuse(piece.line, f"from here on, {error}")
+        lines = enumerate(piece.text.splitlines(), piece.line)
+        rows = {number: self._row(number, line) for number, line in lines if line.strip()}
+        names = dict.fromkeys(name for row in rows.values() for name in row)
+        return pa.table(
+            {name: self._column(name, rows) if self._wants(name) else pa.nulls(len(rows)) for name in names}
+        )
 
-    def _rows(self, piece: Piece) -> dict[int, dict[str, Any]]:
-        rows = {}
-        for number, line in enumerate(piece.text.splitlines(), piece.line):
-            try:
-                if line.strip():
-                    rows[number] = json.loads(line, object_pairs_hook=_unique).items()
-            except (ValueError, RecursionError, AttributeError) as error:
-                self._refuse(number, f"is not valid JSON, or not one whole object ({getattr(error, 'msg', error)})")
-        return {at: {key: value if self._wants(key) else None for key, value in row} for at, row in rows.items()}
+    def _row(self, number: int, line: bytes) -> dict[str, Any]:
+        try:
+            return {**json.loads(line)}
+        except (ValueError, TypeError, RecursionError) as error:
+            self._refuse(number, f"it is not one whole JSON object ({getattr(error, 'msg', error)})")
 
-    def _check_values(self, rows: dict[int, dict[str, Any]]) -> None:
-        """Find an integer beyond int64, or text that ends in half an emoji. pyarrow 27 names no place for them."""
-        for number, row in rows.items():
-            for name, value in row.items():
-                try:
-                    pa.scalar(value)
-                except (pa.ArrowException, ValueError, OverflowError) as error:
-                    self._refuse(number, f"has a value in column {name} that no table can hold ({error}); {_FIX}")
+    def _column(self, name: str, rows: dict[int, dict[str, Any]]) -> pa.Array:
+        values = [row.get(name) for row in rows.values()]
+        if isinstance(array := _array_or_error(values), Exception):
+            at = bisect(range(len(rows)), False, key=lambda n: isinstance(_array_or_error(values[: n + 1]), Exception))
+            self._refuse(list(rows)[at], f"column {name} cannot hold {values[at]!a:.60} ({array}); {_FIX}")
+        return array
 
     def _refuse(self, number: int, problem: str) -> NoReturn:
-        raise InputError(f"{self._file}: {'row' if self._is_array else 'line'} {number} {problem}") from None
+        raise InputError(f"{self._file}: {'row' if self._is_array else 'line'} {number}: {problem}") from None
 
 
-def with_all_keys(parts: dict[File, pa.Schema]) -> dict[File, pa.Schema]:
-    """Give each part the keys of all, as one that a row lacks is null. A file that shares none is no part."""
-    whole = next(iter(parts.values()), None)
-    for file, own in parts.items():
-        if set(own.names).isdisjoint(whole.names):
-            return parts
-        whole = _unified(whole, own, file)
-    return dict.fromkeys(parts, whole)
-
-
-def _unified(known: pa.Schema, new: pa.Schema, where: object) -> pa.Schema:
+def _array_or_error(values: list[Any]) -> pa.Array | Exception:
     try:
-        return pa.unify_schemas([known, new], promote_options="permissive")
-    except pa.ArrowException as error:
-        raise InputError(f"{where}: a column changes its type ({error}); {_FIX}") from None
+        return pa.array(values)
+    except (pa.ArrowException, ValueError, OverflowError) as error:
+        return error
 
 
-def _read(text: bytes, schema: pa.Schema | None) -> pa.Table:
-    unexpected = "infer" if schema is None else "ignore"
-    return pyarrow.json.read_json(
-        pa.py_buffer(text),
-        pyarrow.json.ReadOptions(use_threads=False, block_size=len(text) + 1),
-        pyarrow.json.ParseOptions(explicit_schema=schema, unexpected_field_behavior=unexpected),
-    )
-
-
-def _may_be_long_integers(column: pa.ChunkedArray) -> bool:
-    """pyarrow 27 takes an integer that overflows, such as a 64-bit hash, for a float."""
-    floats = [leaf for chunk in column.chunks for _, leaf in leaves("", chunk) if leaf.type == pa.float64()]
-    return any((pc.max(pc.abs(leaf)).as_py() or 0) >= 2**63 for leaf in floats)
-
-
-def _unique(pairs: list[tuple[str, object]]) -> dict[str, object]:
-    if len(row := dict(pairs)) < len(pairs):
-        raise ValueError(f"it has {max(row, key=[name for name, _ in pairs].count)} twice")
-    return row
-
-
-def _undated(kind: pa.DataType) -> pa.DataType:
+def _undated(name: str, kind: pa.DataType) -> pa.DataType:
     """pyarrow takes text that looks like a date for a timestamp, in one piece of the file and not in the next."""
-    return with_leaves("", kind, lambda _, leaf: pa.string() if pa.types.is_timestamp(leaf) else leaf)
+    return pa.string() if pa.types.is_timestamp(kind) else kind

@@ -15,7 +15,7 @@ from distrain.data.arrow.schemas import part_schema, table_schema
 from distrain.data.formats.arrow_file import ArrowFile
 from distrain.data.formats.csv_file import CsvFile
 from distrain.data.formats.files import File
-from distrain.data.formats.json_file import JsonFile, with_all_keys
+from distrain.data.formats.json_file import JsonFile
 from distrain.data.formats.partitions import partition_values, with_partitions
 from distrain.data.formats.text import unpacked
 
@@ -34,21 +34,18 @@ class ScannedFiles:
             self._readers = [ArrowFile(file, budget) for file in files]
 
     @cached_property
-    def _stored(self) -> dict[File, pa.Schema]:
-        """The columns of each file that has rows."""
-        found = {file: own for file, reader in zip(self._files, self._readers, strict=True) if (own := reader.survey())}
-        return with_all_keys(found) if self._kind == "json" else found
-
-    @cached_property
     def schema(self) -> pa.Schema:
-        parts = {file: part_schema(own, self._partitions, file, self._options) for file, own in self._stored.items()}
-        return table_schema(parts.items(), self._files, self._options, mix_numbers=self._kind in ("csv", "json"))
+        stored = ((file, reader.survey()) for file, reader in zip(self._files, self._readers, strict=True))
+        self._parts = {
+            file: part_schema(own, self._partitions, file, self._options) for file, own in stored if own is not None
+        }
+        return table_schema(self._parts.items(), self._files, self._options, self._kind)
 
     def scan(self) -> Iterator[pa.RecordBatch]:
         precision = PrecisionCheck(self.schema, self._options)
         for index, (file, reader) in enumerate(zip(self._files, self._readers, strict=True)):
             row = 0
-            for stored in reader.batches(self.schema) if file in self._stored else ():
+            for stored in reader.batches(self.schema) if file in self._parts else ():
                 batch = with_partitions(stored, self._partitions, index)
                 yield conform(batch, self.schema, file, row, self._options)
                 precision.add(batch)

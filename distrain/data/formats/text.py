@@ -34,7 +34,8 @@ def unpacked(file: File, size: int) -> Iterator[bytes]:
     """The decompressed bytes, `size` at a time."""
 
     def contents() -> Iterator[bytes]:
-        codec, buffer = None if file.codec == "xz" else file.codec, min(size, file.size)
+        codec = None if file.codec == "xz" else file.codec  # pyarrow has no xz
+        buffer = min(file.size, size if file.location.local else min(64 * size, 4 << 20))
         with file.location.filesystem.open_input_stream(file.location.path, codec, buffer) as stream:
             source = lzma.LZMAFile(stream) if file.codec == "xz" else stream  # noqa: SIM115
             try:
@@ -68,16 +69,16 @@ def decoded(file: File, size: int, encoding: str = "utf-8", skip: int = 0) -> It
 def pieces(
     texts: Iterator[str], file: File, longest: int, line: int = 1, end_of: Callable[[Piece], int] | None = None
 ) -> Iterator[Piece]:
-    """Whole lines. If a row may span several, `end_of` finds where the last whole row ends."""
+    """Whole lines, not all blank. If a row may span several, `end_of` finds where the last whole row ends."""
     rest = b""
     for text in chain(filter(None, texts), [""]):
         rest += text.encode() or b"\n"
         end = max(rest.rfind(b"\n"), rest.rfind(b"\r", 0, -1)) + 1  # a last "\r" may be half of a line's end
         if end_of is not None:
             end = end_of(Piece(rest[:end], line, is_last=not text))
-        if end:
-            yield (piece := Piece(rest[:end], line))
-            line, rest = piece.line_at(end), rest[end:]
+        if (piece := Piece(rest[:end], line)).text.strip():
+            yield piece
+        line, rest = piece.line_at(end), rest[end:]
         if len(rest) > longest:
             fix = "look for a quote that is never closed, or raise data.memory"
             raise InputError(f"{file}: the row at line {line} is longer than {longest:,} bytes; {fix}")

@@ -1,5 +1,6 @@
 import gzip
 import os
+import re
 import resource
 import shutil
 
@@ -7,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from pyarrow import orc
 from tablekit import (
     cache_of,
     column,
@@ -65,9 +67,125 @@ def test_hive_partitions_are_columns(tmp_path, suffix):
     assert plain(whole(tmp_path, tmp_path / "t", columns=["id"])) == {"id": [1, 2]}
 
 
-def test_a_null_partition_is_refused(tmp_path):
+def test_a_null_partition_is_refused_or_filled(tmp_path):
     write(tmp_path / "t/year=__HIVE_DEFAULT_PARTITION__/part.parquet", id=[1])
     assert "column year has a null" in refusal(tmp_path, tmp_path / "t")
+    assert plain(whole(tmp_path, tmp_path / "t", fill={"year": 1999})) == {"id": [1], "year": [1999]}
+
+
+def test_partitions_that_would_become_one_number_are_refused(tmp_path):
+    for version in ("1.5", "1.50"):
+        write(tmp_path / f"t/version={version}/part.parquet", id=[1])
+    assert "data.dtypes" in refusal(tmp_path, tmp_path / "t")
+    assert plain(whole(tmp_path, tmp_path / "t", dtypes={"version": "float32"}))["version"] == [1.5, 1.5]
+
+
+@pytest.mark.parametrize(
+    "train, others",
+    [
+        (
+            ["data/train-00000-of-00002.parquet", "data/train-00001-of-00002.parquet"],
+            ["data/test-00000-of-00001.parquet"],
+        ),
+        (["train.parquet"], ["dev.parquet", "test.parquet"]),
+        (["en/train/0000.parquet", "fr/train/0000.parquet"], ["en/validation/0000.parquet"]),
+        (["split=train/part-0.parquet"], ["split=val/part-0.parquet"]),
+        (["c4-train.00000.parquet"], ["c4-validation.00000.parquet"]),
+        (["Digits_Training1.parquet"], ["Digits_Testing1.parquet"]),
+        (["train-00000-of-00001.parquet"], ["unsupervised-00000-of-00001.parquet"]),
+    ],
+)
+def test_a_folder_of_several_splits_is_refused_with_globs_that_work(tmp_path, train, others):
+    for name in train + others:
+        write(tmp_path / "t" / name, id=[int(name in train)])
+    message = refusal(tmp_path, tmp_path / "t")
+    one, everything = re.findall(r"\S+/\*\*[^ )]*", message)
+    assert "several splits" in message and whole(tmp_path, one)["id"].tolist() == [1] * len(train)
+    assert len(whole(tmp_path, everything)["id"]) == len(train + others)
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ("train-0", "train-1"),
+        ("latest", "contest"),
+        ("vehicle=train/a", "vehicle=car/a"),
+        ("dev_train_0", "dev_train_1"),
+    ],
+)
+def test_names_that_only_look_like_splits_are_one_table(tmp_path, names):
+    for name in names:
+        write(tmp_path / "test" / f"{name}.parquet", id=[1])
+    assert whole(tmp_path, tmp_path / "test")["id"].tolist() == [1, 1]
+
+
+def test_the_glob_for_one_of_several_formats_works(tmp_path):
+    write(tmp_path / "t/a.parquet", id=[1])
+    (tmp_path / "t/b.csv").write_text("id\n2\n")
+    assert plain(whole(tmp_path, refusal(tmp_path, tmp_path / "t").split()[-1])) == {"id": [1]}
+
+
+def _ipc(new):
+    def save(table, path):
+        with new(path, table.schema, options=pa.ipc.IpcWriteOptions(compression="zstd")) as writer:
+            writer.write_table(table, max_chunksize=7000)
+
+    return save
+
+
+@pytest.mark.parametrize("rows", [3, 30_000])
+@pytest.mark.parametrize(
+    "name, save",
+    [
+        ("t.arrow", _ipc(pa.ipc.new_stream)),
+        ("t.arrow", _ipc(pa.ipc.new_file)),
+        ("t.feather", _ipc(pa.ipc.new_file)),
+        ("t.orc", orc.write_table),
+        ("000000_0", orc.write_table),
+    ],
+)
+def test_arrow_and_orc_files_are_read(tmp_path, name, save, rows):
+    stored = {"id": list(range(rows)), "note": [f"w{row}" if row % 3 else None for row in range(rows)]}
+    save(pa.table(stored | {"unread": [None, 1.5, 1e39] * (rows // 3)}), str(tmp_path / name))
+    source = opened(tmp_path, tmp_path / name, shuffle=False, memory="500kB", columns=["id", "note"])
+    assert {key: column(epoch_of(source, 1000), key) for key in stored} == stored
+
+
+def test_a_folder_saved_by_hugging_face_is_read_without_its_caches(tmp_path):
+    datasets = pytest.importorskip("datasets")
+    splits = {"train": {"id": [1, 2, 3]}, "test": {"id": [4]}}
+    saved = datasets.DatasetDict({name: datasets.Dataset.from_dict(rows) for name, rows in splits.items()})
+    saved.save_to_disk(tmp_path / "t", num_shards={"train": 2, "test": 1})
+    datasets.load_from_disk(tmp_path / "t")["train"].map(lambda row: {"id": -1}, new_fingerprint="0123456789abcdef")
+    assert list(tmp_path.glob("t/train/cache-*.arrow"))
+    assert f"{tmp_path}/t/**/train " in refusal(tmp_path, tmp_path / "t")
+    assert (
+        plain(whole(tmp_path, f"{tmp_path}/t/**/train"))
+        == plain(whole(tmp_path, tmp_path / "t/train"))
+        == splits["train"]
+    )
+
+
+@pytest.mark.parametrize("index", [{}, {"__index_level_0__": ["a"]}])
+def test_a_writers_index_is_left_out_where_parts_differ_in_it(tmp_path, index):
+    write(tmp_path / "t/1.parquet", id=[1], __index_level_0__=[7])
+    write(tmp_path / "t/2.parquet", id=[2], **index)
+    write(tmp_path / "t/3.parquet", id=[3], __index_level_0__=[9])
+    assert plain(whole(tmp_path, tmp_path / "t")) == {"id": [1, 2, 3]}
+
+
+def test_times_in_other_units_come_in_the_finest(tmp_path):
+    write(tmp_path / "t/1.parquet", at=pa.array([2], pa.timestamp("ms", "UTC")), took=pa.array([5], pa.duration("ns")))
+    write(tmp_path / "t/2.parquet", at=pa.array([3], pa.timestamp("us", "CET")), took=pa.array([1], pa.duration("us")))
+    assert plain(whole(tmp_path, tmp_path / "t")) == {"at": [2000, 3], "took": [5, 1000]}
+
+
+def test_a_footer_that_counts_no_rows_does_not_hide_those_of_its_row_groups(tmp_path):
+    path = write(tmp_path / "t.parquet", id=range(6))
+    count, none = b"\x16\x0c\x19\x1c", b"\x16\x00\x19\x1c"  # in Thrift: the count, and then a list of one row group
+    path.write_bytes(path.read_bytes().replace(count, none))
+    assert pq.read_metadata(path).num_rows == 0
+    assert plain(whole(tmp_path, path)) == {"id": list(range(6))}
 
 
 @pytest.mark.parametrize(
@@ -135,7 +253,9 @@ def test_a_corrupt_part_is_named(tmp_path, damage):
         ({"t/part-0.csv": b"v\n1", "t/part-1.txt": b"v\n2"}, "t", "part-1.txt may hold rows"),
         ({"t/000000_0": b"PAR1", "t/000001_0": bytes(4)}, "t", "000001_0 may hold rows"),
         ({"t/a.jsonl": b'{"v":1}', "t/b.json": b'{"v":2}\n{"v":3}'}, "t", "b.json may hold rows"),
-        ({"t/data-0.arrow": b"A", "t/dataset_info.json": b"{}"}, "t", "datasets:load_from_disk"),
+        ({"t/data-0.arrow": b"A", "t/dataset_info.json": b"{}"}, "t", "data-0.arrow cannot be read"),
+        ({"t/a.csv": b"v\n1", "t/b.orc": b"ORC"}, "t", "b.orc may hold rows"),
+        ({"t.arrow": b"version https://git-lfs.github.com/spec/v1"}, "t.arrow", "git lfs pull"),
     ],
 )
 def test_what_is_no_table_is_refused_with_the_reason(tmp_path, files, train, words):

@@ -11,7 +11,11 @@ from hypothesis import strategies as st
 from tablekit import column, epoch_of, opened, plain, refusal, whole, write
 
 from distrain.data.arrow.batches import cut
+from distrain.data.arrow.budget import Budget
+from distrain.data.arrow.options import ReadOptions
+from distrain.data.tables.cache import TableCache
 from distrain.errors import InputError
+from distrain.storage import Location
 
 
 @pytest.mark.parametrize(
@@ -127,15 +131,144 @@ def test_an_unknown_column_gets_the_nearest_name(tmp_path):
         ([9007199254740993, None], "amount"),
         ([[9007199254740993], [1, None]], "amount"),
         ([[1], None], "amount"),
-        ([None, None], "amount"),
-        (["a", None], "amount"),
+        ([{"net": 1, "unit": "kg"}, {"net": None, "unit": "kg"}], "amount.net"),
+        ([{"net": 1}, None], "amount.net"),
         ([[{"net": 1}], [{"net": None}]], "amount.net"),
     ],
 )
-def test_a_null_is_refused_by_file_and_column(tmp_path, values, name, statistics):
+def test_a_null_number_is_refused_by_file_and_column_with_a_remedy_that_works(tmp_path, values, name, statistics):
     pq.write_table(pa.table({"v": [1, 2], "amount": values}), tmp_path / "holes.parquet", write_statistics=statistics)
     message = refusal(tmp_path, tmp_path / "holes.parquet")
-    assert "holes.parquet" in message and f"column {name} has a null" in message
+    assert (
+        "holes.parquet" in message and f"column {name} has a null" in message and f"data.fill={{{name}: 0}}" in message
+    )
+    assert "None" not in str(plain(whole(tmp_path, tmp_path / "holes.parquet", fill={name: 0})))
+    assert plain(whole(tmp_path, tmp_path / "holes.parquet", columns=["v"])) == {"v": [1, 2]}
+
+
+@pytest.mark.parametrize(
+    "values, batch",
+    [
+        (["a", None], {"v": ["a", None]}),
+        (pa.array(["a", None]).dictionary_encode(), {"v": ["a", None]}),
+        ([None, b"b"], {"v": [None, b"b"]}),
+        ([None, None], {"v": [None, None]}),
+        ([["a", None], None], {"v": [["a", None], None], "v_length": [2, 0]}),
+        ([{"bytes": b"b", "path": None}, None], {"v": {"bytes": [b"b", None], "path": [None, None]}}),
+        ([[{"box": 1}], None], {"v": {"box": [[1], [0]]}, "v_length": [1, 0]}),
+        (
+            [[{"name": "a", "x": [1]}], [{"name": "b"}]],
+            {"v": {"name": [["a"], ["b"]], "x": [[[1]], [None]], "x_length": [[1], [0]]}, "v_length": [1, 1]},
+        ),
+    ],
+    ids=range(8),
+)
+def test_nulls_in_text_and_bytes_arrive_as_none(tmp_path, values, batch):
+    assert plain(whole(tmp_path, write(tmp_path / "t.parquet", v=values))) == batch
+
+
+@pytest.mark.parametrize("first", [0, 1, 2])
+def test_only_the_micro_batch_with_a_null_number_in_a_message_gets_lists(tmp_path, first):
+    rows = [[{"text": "a", "score": None if row == 3 else row}] for row in range(6)]
+    batches = epoch_of(opened(tmp_path, write(tmp_path / "t.parquet", m=rows), shuffle=False), 2, first=first)
+    scores = [batch["m"]["score"] for batch in batches]
+    assert [isinstance(each, torch.Tensor) for each in scores] == [True, False, True][first:]
+    assert list(map(plain, scores)) == [[[0], [1]], [[2], [None]], [[4], [5]]][first:]
+
+
+@pytest.mark.parametrize(
+    "values, fill, batch",
+    [
+        ([1.5, None], 6, {"v": [1.5, 6]}),
+        ([1.5, None], float("-inf"), {"v": [1.5, float("-inf")]}),
+        ([None, None], 2.5, {"v": [2.5, 2.5]}),
+        (["a", None], "", {"v": ["a", ""]}),
+        (pa.array([5, None], pa.timestamp("ms")), 0, {"v": [5, 0]}),
+        ([[1, None], None], -1, {"v": [[1, -1], [0, 0]], "v_length": [2, 0]}),
+        (pa.array([None, [1, None]], pa.list_(pa.int8(), 2)), 9, {"v": [[9, 9], [1, 9]], "v_length": [2, 2]}),
+    ],
+    ids=range(7),
+)
+def test_nulls_are_filled(tmp_path, values, fill, batch):
+    assert plain(whole(tmp_path, write(tmp_path / "t.parquet", v=values), fill={"v": fill})) == batch
+
+
+@pytest.mark.parametrize(
+    "settings, words",
+    [
+        ({"fill": {"amuont": 0}}, "did you mean amount?"),
+        ({"dtypes": {"point.xx": "float64"}}, "did you mean point.x?"),
+        ({"fill": {"point": 0}}, "name a field, such as point.x"),
+        ({"fill": {"amount": "none"}}, "column amount holds int64, which 'none' is not"),
+        ({"fill": {"amount": 0.5}}, "data.dtypes={amount: float32}"),
+        ({"fill": {"amount": [0]}}, "give one number or text"),
+        ({"dtypes": {"name": "int64"}}, "holds text, not numbers"),
+        ({"dtypes": {"point.x": "int64"}, "fill": {"amount": 0}}, "column point does not fit"),
+    ],
+)
+def test_a_type_or_fill_that_cannot_be_meant_is_refused(tmp_path, settings, words):
+    path = write(tmp_path / "t.parquet", amount=[1, None], point=[{"x": 0.5}] * 2, name=["a", "b"])
+    assert words in refusal(tmp_path, path, **settings)
+
+
+def test_dtypes_give_the_types_of_columns_and_fields(tmp_path):
+    path = write(tmp_path / "t.parquet", amount=[1, None], id=[2.0**40 + 1, 3.0], p=[[{"x": 0.1, "y": 0.1}], []])
+    dtypes = {"amount": "float32", "id": "int64", "p.x": "float64", "of_another_table": "int64"}
+    batch = whole(tmp_path, path, dtypes=dtypes, fill={"amount": 0.5})
+    assert (batch["amount"].tolist(), batch["id"].tolist()) == ([1, 0.5], [2**40 + 1, 3])
+    assert (batch["p"]["x"].dtype, batch["p"]["y"].dtype) == (torch.float64, torch.float32)
+    assert batch["p"]["x"].tolist() == [[0.1], [0]]
+
+
+RANDOM = np.random.default_rng(0)
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        1.7e9 + RANDOM.uniform(0, 3e7, 100),
+        np.append(1.7e12 + RANDOM.uniform(0, 1e9, 99), 0),
+        2e7 + np.arange(100.0),
+        np.append(np.arange(98.0), [2**24 + 3, 2**24 + 4]),
+        1000 + RANDOM.uniform(0, 1e-3, 100),
+        RANDOM.uniform(0, 1e-50, 100),
+        np.append(np.ones(99), -1e39),
+    ],
+    ids=["seconds", "milliseconds", "ids", "few ids", "narrow", "tiny", "huge"],
+)
+def test_floats_that_float32_would_spoil_are_refused_until_their_type_is_given(tmp_path, values):
+    path = write(tmp_path / "t.parquet", 30, s=[{"v": [value]} for value in values])
+    assert "data.dtypes={s.v: float64}" in refusal(tmp_path, path)
+    assert whole(tmp_path, path, dtypes={"s.v": "float64"})["s"]["v"][:, 0].tolist() == values.tolist()
+    rounded = whole(tmp_path, path, dtypes={"s.v": "float32"})["s"]["v"][:, 0]
+    torch.testing.assert_close(rounded, torch.tensor(values).float(), rtol=0, atol=0)
+
+
+def test_ordinary_floats_need_no_setting_even_if_sorted(tmp_path):
+    rows = 100_000
+    columns = {
+        "feature": RANDOM.normal(size=rows),
+        "price": RANDOM.lognormal(16, 1, rows).round(2),
+        "population": RANDOM.lognormal(16, 2, rows).round(),
+        "latitude": RANDOM.normal(40.7, 0.01, rows),
+        "sorted": np.linspace(1000, 1000.2, rows),
+        "constant": np.full(rows, 0.1),
+        "noise": np.resize([0.3, 0.1 + 0.2], rows),
+        "infinite": np.resize([np.inf, np.nan, 0.1], rows),
+    }
+    batch = whole(tmp_path, write(tmp_path / "t.parquet", **columns))
+    torch.testing.assert_close(
+        batch, {name: torch.tensor(each).float() for name, each in columns.items()}, equal_nan=True
+    )
+
+
+@pytest.mark.parametrize("suffix", ["parquet", "csv", "jsonl"])
+def test_a_raw_table_keeps_its_nulls_and_its_float64(tmp_path, suffix):
+    path = write(tmp_path / f"t.{suffix}", t=[1700000000.5, None], n=[None, 2])
+    if suffix != "parquet":
+        path.write_text("t,n\n1700000000.5,\n,2\n" if suffix == "csv" else '{"t": 1700000000.5}\n{"n": 2}\n')
+    cache = TableCache(Location(str(tmp_path / "prepared")), Budget(10**9), ReadOptions(fill={"n": 0}, raw=True), True)
+    assert cache.table(str(path)).read(0).to_pydict() == {"t": [1700000000.5, None], "n": [0, 2]}
 
 
 def test_a_null_deep_in_a_large_table_is_named_with_its_row_when_read_or_converted(tmp_path):
