@@ -129,6 +129,20 @@ class TestOnOneRay:
         project.dir = Path(f"{project.dir}-alone")
         assert_same_run(distrain.open(f"{sweep.dir}/trials/003"), finish(project, ranks=2, words=words))
 
+    def test_trials_share_a_mapped_mixture_and_are_judged_across_budgets(self, tmp_path):
+        (tmp_path / "code.py").write_text("def scale(batch, by): return {**batch, 'v': [by * v for v in batch['v']]}")
+        mix = {name: {"from": f"{name}.parquet", "weight": 1} for name in "ab"}
+        data = {"train": {"mix": mix}, "valid": "a.parquet", "map": {"use": "code.py:scale", "by": 1}}
+        space = {"data.map.by": {"grid": [1, 5]}, "batch_size.total": {"grid": [20, 40]}}
+        search = {"space": space, "scheduler": "asha", "grace": 0.25, "concurrent": 1}
+        settings = {"batch_size": {"total": 20, "of": "n"}, "cluster": {"workers": 2, "gpus": 0}, "tune": search}
+        project = Project(tmp_path, task="samples.py:Level", data=data, epochs=4, **settings)
+        project.table("a.parquet", v=[1, 3] * 10, n=[2, 9] * 10).table("b.parquet", v=[7] * 6, n=range(1, 7))
+        trials = distrain.tune(project.config).ranking()
+        assert [(trial.params["data.map.by"], trial.value) for trial in trials] == [(1, 2), (1, 2), (5, 10), (5, 10)]
+        assert [trial.run.epoch for trial in trials] == [3, 3, 0, 0]
+        assert len([path for path in (project.dir / "prepared").iterdir() if path.is_dir()]) == 4  # tables x factors
+
     def test_optuna_on_two_groups_at_once_with_nothing_leaking_and_more_trials_later(self, tmp_path):
         options = {"space": {"task.x": {"uniform": [0, 9]}}, "search": "optuna", "trials": 10, "concurrent": None}
         project = bowl(tmp_path, **options, epochs=2)
