@@ -33,7 +33,7 @@ def conform(
         stored = batch.column(field.name) if field.name in present else pa.nulls(len(batch))
         try:
             array = _cast(stored, field.type)
-            if array.type != stored.type:
+            if array.type not in (stored.type, plain_type(stored.type, wide=True)):
                 _check_values(field.name, stored, array, where, options)
         except pa.ArrowException as error:
             raise InputError(

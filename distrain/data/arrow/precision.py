@@ -79,7 +79,7 @@ class _Rounding:
         if errors.max() > self.error:
             self.error, self.worst = errors.max(), float(values[errors.argmax()])
         large = values[np.abs(values) > _EXACT]
-        self.nonzero += np.count_nonzero(values)
+        self.nonzero += int(np.count_nonzero(values))
         self.inexact += len(large)
         self.large = np.concatenate([self.large, large[: _KEPT - len(self.large)]])
 

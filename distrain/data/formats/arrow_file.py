@@ -36,6 +36,7 @@ class ArrowFile:
             stream.seek(0)
             if start == LFS_POINTER:
                 raise InputError(f"{self._file} is a Git LFS pointer; fetch the content with `git lfs pull`")
+            batches: Iterator[pa.RecordBatch]
             if start.startswith(b"ARROW1"):
                 reader = pa.ipc.open_file(stream)
                 batches = map(reader.get_batch, range(reader.num_record_batches))

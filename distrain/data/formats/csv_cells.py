@@ -39,6 +39,17 @@ def _match(cells: pa.Array, pattern: str) -> pa.Array:
     return pc.match_substring_regex(cells, f"^[-+\u2212]?(?:{pattern})$", ignore_case=True)
 
 
+def _fits(values: pa.Array, reading: tuple[str, str], pattern: str) -> bool:
+    """Arrow tells plain digits, and floats as programs write them, many times faster than a pattern does."""
+    if not pc.ascii_is_decimal(values).false_count:
+        return reading[0] != "bool" or values.null_count == len(values)
+    if reading == ("float64", "."):
+        with suppress(pa.ArrowInvalid):
+            values.cast(pa.float64())
+            return True
+    return not _match(values[:8], pattern).false_count and not _match(values, pattern).false_count
+
+
 def _values(cells: pa.Array) -> pa.Array:
     """Without spaces around them, and null where a word such as NA says so."""
     cells = pc.utf8_trim_whitespace(cells)
@@ -62,7 +73,7 @@ class Column:
         if self._is_text:
             return
         values = _values(cells)
-        self._readings = {key: each for key, each in self._readings.items() if not _match(values, each).false_count}
+        self._readings = {key: each for key, each in self._readings.items() if _fits(values, key, each)}
         self._is_in_doubt = self._is_in_doubt and not _match(values, _IN_DOUBT).false_count
         is_value = values.is_valid() if self._readings else _match(values, f"{_NUMBER}|true|false")
         if not (self._readings or self._word) and (at := pc.index(is_value, False).as_py()) >= 0:
@@ -100,15 +111,17 @@ class Column:
         if kind == "bool":
             return pc.equal(pc.utf8_lower(values), "true")
         self._refuse_codes(values)
-        kind = "float64" if pa.types.is_floating(wanted) else kind
+        if kind == "float64" and wanted == pa.int64():  # not by way of a float, which would round a long id
+            values = pc.replace_substring_regex(values, f"[{mark}]0*$", "")
+        exact = pa.float64() if pa.types.is_floating(wanted) else pa.int64()
         if mark != ",":
             with suppress(pa.ArrowInvalid):  # numbers as programs write them need no more
-                return values.cast(kind)
+                return values.cast(exact)
         values = pc.replace_substring_regex(values, f"^[+]|[{_THOUSANDS[mark]}]", "")
         try:
-            return pc.replace_substring(pc.replace_substring(values, ",", "."), "\u2212", "-").cast(kind)
+            return pc.replace_substring(pc.replace_substring(values, ",", "."), "\u2212", "-").cast(exact)
         except pa.ArrowInvalid as error:
-            raise InputError(f"{self._where} does not fit {kind} ({error}); list it in data.csv.text") from None
+            raise InputError(f"{self._where} does not fit {exact} ({error}); list it in data.csv.text") from None
 
     def _refuse_codes(self, values: pa.Array) -> None:
         """Refuse numbers that differ only in their zeros, such as 01 and 1, or 1.10 and 1.1."""

@@ -90,6 +90,10 @@ class CsvFile:
         return end
 
     def _parse(self, piece: Piece) -> pa.RecordBatch:
+        def set_aside(row: csv.InvalidRow) -> str:
+            ragged.append(row)
+            return "skip"
+
         text, ragged = piece.text, list[csv.InvalidRow]()
         if self._quoted == _ESCAPED:  # pyarrow's `escape_char` would also take the backslashes of unquoted cells
             text = re.sub(rb'(?<![^%s\r\n])%s"' % (re.escape(self._separator.encode()), _ESCAPED), _unescaped, text)
@@ -100,7 +104,7 @@ class CsvFile:
                 delimiter=self._separator,
                 quote_char=self._options.csv.quotes and '"',
                 newlines_in_values=True,
-                invalid_row_handler=lambda row: ragged.append(row) or "skip",
+                invalid_row_handler=set_aside,
             ),
             csv.ConvertOptions(
                 column_types=dict.fromkeys(self._names, pa.large_string()),

@@ -164,7 +164,11 @@ def _format(file: File) -> str | None:
 
 
 def _start(file: File, size: int) -> bytes:
-    return bytes(retrying(file, lambda: file.location.filesystem.open_input_file(file.location.path).read(size)))
+    def fetch() -> bytes:
+        with file.location.open() as stream:
+            return stream.read(size)
+
+    return retrying(file, fetch)
 
 
 def _natural(file: File) -> tuple[list[str | int], str]:

@@ -97,7 +97,8 @@ class JsonFile:
         values = [row.get(name) for row in rows.values()]
         if isinstance(array := _array_or_error(values), Exception):
             at = bisect(range(len(rows)), False, key=lambda n: isinstance(_array_or_error(values[: n + 1]), Exception))
-            self._refuse(list(rows)[at], f"column {name} cannot hold {values[at]!a:.60} ({array}); {_FIX}")
+            after = f" after {values[at - 1]!a:.60}" if at else ""
+            self._refuse(list(rows)[at], f"column {name} cannot hold {values[at]!a:.60}{after} ({array}); {_FIX}")
         return array
 
     def _refuse(self, number: int, problem: str) -> NoReturn:

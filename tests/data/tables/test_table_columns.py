@@ -119,6 +119,11 @@ def test_only_the_wanted_columns_and_fields_are_looked_at(tmp_path):
     assert plain(batch) == {"label": [3, 4], "image": {"bytes": [b"png", b"jpg"]}, "a.b": [5, 6]}
 
 
+def test_fields_of_the_structs_in_a_list_can_be_chosen(tmp_path):
+    path = write(tmp_path / "t.parquet", boxes=[[{"x": 1, "y": None}], [{"x": 2, "y": 3}]])
+    assert plain(whole(tmp_path, path, columns=["boxes.x"])) == {"boxes": {"x": [[1], [2]]}, "boxes_length": [1, 1]}
+
+
 def test_an_unknown_column_gets_the_nearest_name(tmp_path):
     message = refusal(tmp_path, write(tmp_path / "t.parquet", label=[1]), columns=["lable"])
     assert "data.train" in message and "t.parquet" in message and "did you mean label?" in message
