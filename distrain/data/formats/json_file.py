@@ -25,7 +25,9 @@ _NEXT_ITEM = re.compile(r"\s*[\[,]\s*")
 class JsonFile:
     def __init__(self, file: File, options: ReadOptions, budget: Budget, is_alone: bool) -> None:
         self._file, self._wants, self._budget, self._is_alone = file, options.wants, budget, is_alone
-        self._is_array = next(decoded(file, 4096), "").lstrip().startswith("[")
+        # `data.csv.encoding` counts only if it is one that JSON may have.
+        self._encoding = options.csv.encoding if re.match(r"(?i)utf.?(16|32)", options.csv.encoding or "") else None
+        self._is_array = next(decoded(file, 4096, self._encoding or "utf-8"), "").lstrip().startswith("[")
 
     def survey(self) -> pa.Schema | None:
         self._schema, rows = pa.schema([]), 0
@@ -47,7 +49,7 @@ class JsonFile:
         return (batch for piece in self._pieces() for batch in self._parse(piece, wanted).to_batches())
 
     def _pieces(self) -> Iterator[Piece]:
-        texts = decoded(self._file, self._budget.text)
+        texts = decoded(self._file, self._budget.text, self._encoding or "utf-8")
         return pieces(self._as_lines(texts) if self._is_array else texts, self._file, self._budget.row)
 
     def _as_lines(self, texts: Iterator[str]) -> Iterator[str]:

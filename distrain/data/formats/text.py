@@ -62,7 +62,7 @@ def decoded(file: File, size: int, encoding: str = "utf-8", skip: int = 0) -> It
             line, skip = line + text.count("\n"), max(0, skip - len(text))
     except UnicodeError as error:
         line += error.object.count(b"\n", 0, error.start) if isinstance(error, UnicodeDecodeError) else 0
-        fix = "save it as UTF-8, or for CSV set data.csv.encoding, such as cp1252 or utf-16"
+        fix = "save it as UTF-8, or set data.csv.encoding, to utf-16 or, for CSV, to another such as cp1252"
         raise InputError(f"{file}: line {line} is not {encoding} text; {fix}") from None
 
 

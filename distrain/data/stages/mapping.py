@@ -4,8 +4,7 @@ import contextlib
 import hashlib
 import itertools
 import traceback
-from collections.abc import Callable, Generator, Iterable, Iterator
-from dataclasses import replace
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
@@ -136,17 +135,26 @@ class _Widened(Exception):
 
 def _write(mapper: Mapper, selection: Selection, cache: TableCache, folder: Location) -> None:
     schema, where = None, f"{mapper.giver}'s output"
-    options = replace(cache.options, columns=None, raw=False)
     while True:
         with contextlib.closing(mapper.outputs(selection, cache.budget)) as outputs:
             if (first := next(outputs, None)) is None:
                 raise InputError(f"{mapper.giver} left no row of {mapper.key}")
+            options = _for_output(cache.options, first.schema)
             schema = schema or plain_schema(first.schema, where, options)
             try:
                 rows = _conformed(itertools.chain([first], outputs), schema, where, options)
                 return write_copy(folder, schema, rows, None, cache.budget)
             except _Widened as widened:
                 schema = widened.schema
+
+
+def _for_output(options: ReadOptions, schema: pa.Schema) -> ReadOptions:
+    """Without the names that are only the input's, which would be taken for slips."""
+
+    def own(by_name: Mapping[str, Any]) -> dict[str, Any]:
+        return {name: value for name, value in by_name.items() if {name, name.partition(".")[0]} & set(schema.names)}
+
+    return ReadOptions(dtypes=own(options.dtypes), fill=own(options.fill))
 
 
 def _conformed(

@@ -375,3 +375,9 @@ def test_what_pythons_csv_module_writes_is_read_back(tmp_path_factory, rows, sep
 def test_a_bad_option_is_named(tmp_path, options):
     with pytest.raises(InputError, match=f"data.csv.{next(iter(options))}"):
         config_for(tmp_path, "t.csv", csv=options)
+
+
+def test_json_in_utf_16_is_read_once_that_is_said_and_follows_no_other_encoding(tmp_path):
+    for saved, said in (("utf-16", "utf-16"), ("utf-8", "cp1252")):
+        (tmp_path / "t.jsonl").write_bytes('{"a": "é"}\n'.encode(saved))
+        assert whole(tmp_path, tmp_path / "t.jsonl", csv={"encoding": said}) == {"a": ["é"]}

@@ -259,3 +259,13 @@ def test_eval_maps_other_data_as_the_training_source_was(tmp_path):
     data = {"train": {"from": "t.parquet", "map": "code.py:double"}}
     run = Project(tmp_path, task="samples.py:Level", data=data, epochs=1, batch_size=2).table(v=[1, 2]).train()
     assert distrain.evaluate(run.dir, data=str(tmp_path / "t.parquet"))["loss"] == 3
+
+
+def test_fill_and_dtypes_may_name_columns_of_the_input_or_of_the_output(tmp_path):
+    def late(batch):
+        return {"labels": batch["label"], "time": [1_700_000_000.5, 1_700_000_001.5]}
+
+    with pytest.raises(InputError, match="time seems to hold Unix times"):
+        rows(tmp_path, late, {"label": [1, None]}, fill={"label": 7})
+    found = rows(tmp_path, late, {"label": [1, None]}, fill={"label": 7}, dtypes={"time": "float64"})
+    assert found == [{"labels": [1, 7], "time": [1_700_000_000.5, 1_700_000_001.5]}]
