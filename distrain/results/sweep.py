@@ -58,7 +58,8 @@ class Trial:
     def summary(self, metric: str) -> dict[str, Any]:
         """What `show --json` prints of it: a run's fields, even if it has no run. Paths are relative to its `dir`."""
         blank: dict[str, Any] = {"step": 0, "steps": None, "epoch": 0, "updates": 0, "skipped": 0, "rollbacks": 0}
-        blank |= {"metric": metric, "best": None, "latest": None, "progress": {}, "changes": [], "attempts": []}
+        blank |= {"metric": metric, "best": None, "latest": None, "progress": {}, "sources": {}}
+        blank |= {"changes": [], "attempts": []}
         return (self.run.summary() if self.run else blank) | {
             "status": self.status,
             "reason": self.reason,

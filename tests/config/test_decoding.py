@@ -107,7 +107,7 @@ def test_any_value_is_refused_with_a_message_or_stored_and_read_back_the_same(ke
 def test_the_declarations_give_a_json_schema():
     schema = pydantic.TypeAdapter(Config).json_schema()
     assert schema["required"] == ["task", "data", "batch_size"]
-    batch_size = schema["properties"]["batch_size"]
-    assert (batch_size["type"], batch_size["minimum"]) == ("integer", 1)
-    assert batch_size["description"] == settings_of(Config)["batch_size"].doc
+    keep = schema["$defs"]["Checkpointing"]["properties"]["keep"]
+    assert (keep["type"], keep["minimum"]) == ("integer", 1)
+    assert schema["properties"]["batch_size"]["description"] == settings_of(Config)["batch_size"].doc
     assert schema["$defs"]["Validate"]["properties"]["mode"]["enum"] == ["min", "max"]

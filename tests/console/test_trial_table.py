@@ -14,6 +14,7 @@ from distrain.console.sweep_progress import SweepProgress
 from distrain.runs.metadata import TrialRecord
 from distrain.runs.outcome import Outcome
 from distrain.runs.owner import OwnedRun
+from distrain.schedule.plan import Extent
 from distrain.sweeps.sweep_state import SweepState
 
 DATA = {"train": "t.parquet", "valid": "t.parquet"}
@@ -25,7 +26,7 @@ def test_a_resumed_trials_best_includes_what_came_before(tmp_path, capsys):
     config, entry = load_config(project.config, ["epochs=2"]), TrialRecord("000", {}, {})
     board = SweepProgress(Console(), config.validate)
     with OwnedRun(config, str(tmp_path), print) as run:
-        run.meet_data(2, {})
+        run.meet_data(Extent(2), {})
         with board.watcher(entry).showing(run.attempt(1, 1), "cpu"):
             board.ended(entry, Outcome("finished"))
     assert "trial 000 finished at step 2/4, best loss 2.5" in capsys.readouterr().out

@@ -19,6 +19,7 @@ from distrain.ray.workers.hub_actor import HubActor
 from distrain.ray.workers.outbox import Outbox
 from distrain.results.run import open_run
 from distrain.runs.owner import OwnedRun
+from distrain.schedule.plan import Extent
 from distrain.schedule.progress import Counts, Position
 from distrain.storage import Location
 
@@ -28,7 +29,7 @@ def run(tmp_path):
     settings = {"task": "t.py:T", "data": {"train": "t", "valid": "v"}, "optimizer": "torch.optim:SGD"}
     config = load_config(settings | {"batch_size": 2, "epochs": 1, "dir": tmp_path / "out"})
     with OwnedRun(config, str(tmp_path), print) as run:
-        run.meet_data(10, {})
+        run.meet_data(Extent(10), {})
         yield run
 
 

@@ -22,6 +22,7 @@ from distrain.hub.messages import Mark, Report
 from distrain.launch import hub_thread
 from distrain.metrics.totals import Totals
 from distrain.runs.owner import OwnedRun
+from distrain.schedule.plan import Extent
 
 EVERYWHERE = [0, 1, 2, "v2", 3, 4, 5, "v5", 6, 7, "v7", 8, 9, "v9"]
 SCHEDULED = {
@@ -283,7 +284,7 @@ def test_a_resumed_run_says_that_it_keeps_its_micro_batch_size(tmp_path, capsys)
 def test_worker_0_gives_up_on_a_peer_whose_report_never_comes(tmp_path, monkeypatch):
     monkeypatch.setattr(hub_thread, "PEER_SECONDS", 0.05)
     with OwnedRun(load_config(fragile(tmp_path).config), str(tmp_path), print) as run:
-        run.meet_data(36, {})
+        run.meet_data(Extent(36), {})
         hub = Hub(run.attempt(2, 2), print)
         host = hub_thread.HostLink(hub, bool, 2, torch.distributed.HashStore())
         decision = host.ask(Report(0, 0, Totals(), Totals(), valid={}, mark=Mark(hub.position)))

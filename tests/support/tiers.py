@@ -23,7 +23,7 @@ def require_slow_tier():
 
 
 def _audit(event, arguments):
-    if event == "subprocess.Popen" and "python" in str(arguments[0]):  # Ray's daemons lie below a Python's folder
+    if event == "subprocess.Popen" and "python" in str(arguments[:2]):  # in a shell's line, or in a Ray daemon's path
         require_slow_tier()
 
 

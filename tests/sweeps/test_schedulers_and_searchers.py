@@ -25,6 +25,7 @@ from distrain.runs.attempt import plan_of
 from distrain.runs.config_file import stored_config
 from distrain.runs.metadata import SweepMetadata
 from distrain.runs.outcome import Outcome
+from distrain.schedule.plan import Extent
 from distrain.storage import Location
 from distrain.sweeps.stopping import LaggedMedian
 from distrain.sweeps.sweep_state import SweepState
@@ -48,7 +49,7 @@ class Trial:
 def ends(curves, warmups=None, **tune):
     """The step at which each trial ends, when they run in turn. A trial has 16 steps, each with a validation."""
     config = config_of(tune=tune)
-    scheduler = build_scheduler(SweepState(config, ".", print), Space(config.tune.space), plan_of(config, 1))
+    scheduler = build_scheduler(SweepState(config, ".", print), Space(config.tune.space), plan_of(config, Extent(1)))
     found = []
     for number, curve in enumerate(curves):
         scheduler.on_trial_add(None, trial := Trial(str(number)))
@@ -123,7 +124,7 @@ def staircase(optimizer):
 )
 def test_the_warm_up_of_a_curve_or_a_torch_scheduler_is_known(settings, steps):
     config = config_of(**settings)
-    assert warmup_steps(config, plan_of(config, 10)) == steps
+    assert warmup_steps(config, plan_of(config, Extent(10))) == steps
 
 
 def test_a_sweep_stored_under_another_default_goes_on_but_never_turns_into_pbt(tmp_path):

@@ -259,6 +259,7 @@ def test_large_data_and_runs_stay_even_when_named_and_keep_their_paths(tmp_path,
         assert f'{key}="{tmp_path / name}"' in work.command
 
 
+@pytest.mark.processes
 def test_a_job_needs_none_of_the_senders_files_and_resumes_from_another_working_directory(tmp_path, monkeypatch):
     home, label = tmp_path / "laptop", "it's $(touch pwned) `x` é"
     files = {"lib/scaled.py": SCALED, "lib/layers/scale.py": "FACTOR = 10", "lib/more.txt": "0.5", "here/o.txt": "100"}
@@ -286,6 +287,7 @@ def test_a_job_needs_none_of_the_senders_files_and_resumes_from_another_working_
     assert not list(tmp_path.rglob("pwned"))
 
 
+@pytest.mark.processes
 def test_a_secret_override_reaches_the_job_but_not_its_command(tmp_path):
     secret = "made-up-key-4711"
     project = Project(tmp_path / "p", **LEVEL | {"task": "keyed.py:Keyed"}).table(v=[1.0])
