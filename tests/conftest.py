@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 import socket
@@ -29,6 +30,14 @@ def pytest_runtest_protocol(item):
         return (yield)
     finally:
         tiers.watch(None)
+
+
+def pytest_ignore_collect(collection_path, config):
+    return True if config.option.quick and collection_path == tiers.SYSTEM else None
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each collection, in the tests and in their forks, goes through all that the tests have imported
 
 
 def pytest_collection_modifyitems(config, items):

@@ -84,6 +84,7 @@ def augment(batch, library: str):
     ("library", "flaw", "kept", "tried"),
     [("torch", "", True, True), ("torch", "plain", False, True), ("numpy", "", True, True)],
 )
+@pytest.mark.slow
 def test_a_random_transform_is_named_and_is_no_flaw_of_the_task(tmp_path, library, flaw, kept, tried):
     given = {"data.transform": {"use": augment, "library": library}}
     split, _ = distrain.check(flawed(tmp_path, flaw).config, given)

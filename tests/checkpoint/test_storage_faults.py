@@ -50,6 +50,7 @@ def flip(file):
     ],
     ids=["flipped", "manifest", "truncated", "missing", "uncommitted"],
 )
+@pytest.mark.slow
 def test_a_bad_checkpoint_is_named_and_passed_over(tmp_path, calm, capsys, harm):
     project = crashed(tmp_path)
     harm(project.dir / "checkpoints/step-8")
@@ -192,6 +193,7 @@ def test_a_live_lease_on_another_host_is_respected(tmp_path, elsewhere):
     assert lease.is_held(Location(str(tmp_path)))
 
 
+@pytest.mark.slow
 def test_a_silent_lease_on_another_host_expires_and_its_holder_may_not_write(tmp_path, elsewhere):
     elsewhere._done.set()
     elsewhere._renewer.join()

@@ -1,15 +1,18 @@
 """Keeps the quick tier quick: a test that starts another Python, or Ray, must carry one of the slow tier's marks."""
 
 import sys
+from pathlib import Path
 
 import pytest
 
-SLOW_MARKS = ("processes", "ray", "hosts")
+SLOW_MARKS = ("slow", "processes", "ray", "hosts")
+SYSTEM = Path(__file__).resolve().parent.parent / "system"
 _quick_test_under_way = []
 
 
 def is_slow(item):
-    return any(map(item.get_closest_marker, SLOW_MARKS)) or "moto_server" in item.fixturenames
+    has_mark = any(map(item.get_closest_marker, SLOW_MARKS))
+    return has_mark or "moto_server" in item.fixturenames or item.path.is_relative_to(SYSTEM)
 
 
 def watch(item):

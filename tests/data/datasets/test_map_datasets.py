@@ -69,6 +69,7 @@ def test_resuming_in_a_later_epoch_goes_on_with_that_epochs_order(tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["dataset", "table", "streamed table"])
+@pytest.mark.processes
 def test_loaders_never_change_a_batch(tmp_path, kind):
     train, options = {"use": Noisy, "rows": 200}, {"collate": noisy_collate}
     if kind != "dataset":
@@ -208,6 +209,7 @@ def _count(batch):
 
 
 @pytest.mark.skipif(not hasattr(psutil.Process(), "memory_maps"), reason="needs proportional memory")
+@pytest.mark.processes
 def test_loaders_do_not_come_to_hold_their_own_copies_of_a_text_table(tmp_path):
     rows, size = 100_000, 100_000 * 2000
     path = write(tmp_path / "t.parquet", 5000, text=[f"{row:02000}" for row in range(rows)])

@@ -36,6 +36,8 @@ from distrain.errors import InputError
 from distrain.schedule.plan import MicroBatch
 from distrain.seeding import Purpose, derive, seed_globals
 
+pytestmark = pytest.mark.processes  # a Dataset is checked, and loaded, in forks
+
 ROWS = 12
 GLOBAL = np.random.default_rng(0)
 

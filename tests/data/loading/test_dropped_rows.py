@@ -68,6 +68,7 @@ def by_id(batch):
 
 @pytest.mark.parametrize("processes", [0, 1])
 @pytest.mark.parametrize("kind", ["None rows", "collate", "transform", "table", "table, giving None"])
+@pytest.mark.processes
 def test_dropped_rows_are_counted_through_loaders_and_pinning(tmp_path, kind, processes, monkeypatch):
     table = write(tmp_path / "t.parquet", id=range(16), x=[[1.0] * (1 + index % 3) for index in range(16)])
     train, options = {

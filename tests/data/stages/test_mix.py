@@ -156,6 +156,7 @@ def test_a_mistake_names_its_source(tmp_path, source, message):
 
 
 @pytest.mark.parametrize("kind", ["in memory", "streamed", "Dataset"])
+@pytest.mark.slow
 def test_batches_by_a_budget_hold_every_row_once_and_differ_between_epochs(tmp_path, kind):
     settings = {"memory": "200kB"} if kind == "streamed" else {"collate": pad} if kind == "Dataset" else {}
     train = {"use": Numbered, "first": 1, "rows": 1500} if kind == "Dataset" else table(tmp_path, 1, 1500)
@@ -175,6 +176,7 @@ def test_batches_by_a_budget_hold_every_row_once_and_differ_between_epochs(tmp_p
 
 
 @MEMORIES
+@pytest.mark.slow
 def test_a_mixture_by_a_budget_keeps_its_shares_over_an_epoch(tmp_path, memory):
     train = mix(big=(table(tmp_path, 1, 1700), 1), little=(table(tmp_path, 10_001, 300), 1))
     drawn = joined(assert_same_anywhere(prepared(tmp_path, train, batch_size=BUDGET, memory=memory)))
@@ -232,6 +234,7 @@ def language_project(folder, shape):
 
 
 @pytest.mark.parametrize("shape", ["packed", "by a budget"])
+@pytest.mark.slow
 def test_a_run_resumes_exactly_and_says_what_it_drew_and_skipped(tmp_path, shape):
     unbroken, project = language_project(tmp_path / "a", shape).train(), language_project(tmp_path / "b", shape)
     for steps in (7, unbroken.step - 2, "null"):

@@ -118,6 +118,7 @@ def test_fp16_gradients_that_no_scale_mends_do_raise_alarms(tmp_path):
     assert (project.open().events[0]["step"], project.open().step) == (17, 16 + 32)
 
 
+@pytest.mark.slow
 def test_a_rare_class_keeps_its_recall(tmp_path):
     """Digits with 8 a hundred times rarer. `running_mean` flags its batches, and so shows what skipping them costs."""
     train, valid = (pq.read_table(ROOT / "examples" / "data" / f"digits-{name}.parquet") for name in ("train", "valid"))
