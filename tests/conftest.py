@@ -20,7 +20,8 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_addoption(parser):
-    parser.addoption("--quick", action="store_true", help="only the tests that start no process of Python or Ray")
+    parser.addoption("--quick", action="store_true", help="only the short tests that start no Python and no Ray")
+    parser.addoption("--slow", action="store_true", help="only the others")
 
 
 @pytest.hookimpl(wrapper=True)
@@ -43,9 +44,9 @@ def pytest_collection_finish():
 def pytest_collection_modifyitems(config, items):
     import torch
 
-    if config.option.quick:
-        config.hook.pytest_deselected(items=[item for item in items if tiers.is_slow(item)])
-        items[:] = [item for item in items if not tiers.is_slow(item)]
+    if config.option.quick or config.option.slow:
+        config.hook.pytest_deselected(items=[item for item in items if tiers.is_slow(item) != config.option.slow])
+        items[:] = [item for item in items if tiers.is_slow(item) == config.option.slow]
     for item in items:
         if (cuda := item.get_closest_marker("cuda")) and torch.cuda.device_count() < max([1, *cuda.args]):
             item.add_marker(pytest.mark.skip(reason="needs more GPUs than there are"))

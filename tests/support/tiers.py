@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-SLOW_MARKS = ("slow", "processes", "ray", "hosts")
+SLOW_MARKS = ("slow", "processes", "ray", "hosts", "cuda")
 SYSTEM = Path(__file__).resolve().parent.parent / "system"
 _quick_test_under_way = []
 

@@ -141,7 +141,7 @@ class TestOnOneRay:
         trials = distrain.tune(project.config).ranking()
         assert [(trial.params["data.map.by"], trial.value) for trial in trials] == [(1, 2), (1, 2), (5, 10), (5, 10)]
         assert [trial.run.epoch for trial in trials] == [3, 3, 0, 0]
-        assert len([path for path in (project.dir / "prepared").iterdir() if path.is_dir()]) == 4  # tables x factors
+        assert len([path for path in (project.dir / "prepared").iterdir() if path.is_dir()]) == 3 * 2  # sets x factors
 
     def test_optuna_on_two_groups_at_once_with_nothing_leaking_and_more_trials_later(self, tmp_path):
         options = {"space": {"task.x": {"uniform": [0, 9]}}, "search": "optuna", "trials": 10, "concurrent": None}
