@@ -107,6 +107,7 @@ def test_a_dir_that_workers_do_not_share_is_refused_with_the_jobs_own_status(hos
 def test_a_wrong_or_missing_token_is_refused(hosts, tmp_path, monkeypatch):
     project = Project(hosts.local / "token", task="samples.py:Level", data={"train": "t.csv"}, steps=1, batch_size=1)
     monkeypatch.delenv("RAY_AUTH_TOKEN_PATH")
+    monkeypatch.delenv("RAY_AUTH_TOKEN", raising=False)
     monkeypatch.setenv("HOME", str(tmp_path))  # a plain ray.init in another test leaves a token in the real one
     missing = submit(project.config)
     monkeypatch.setenv("RAY_AUTH_TOKEN", SECRET)
