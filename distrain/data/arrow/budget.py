@@ -56,8 +56,8 @@ class Budget:
 
     @property
     def block(self) -> int:
-        """The size of the blocks that distrain writes itself."""
-        return min(self.window(32), 4 << 20)
+        """The size of the blocks that distrain writes itself. A share has fewer lanes, or its index would be large."""
+        return min(self.window(32 if self.fraction == 1 else _MIN_LANES), 4 << 20)
 
     @property
     def chunk(self) -> int:

@@ -166,7 +166,9 @@ class EpochOrder:
         """The number of each window's first row, in ascending order, and that window's lane and number."""
         lanes = np.argsort(self._stretches[:, 0], kind="stable").tolist()
         starts = np.concatenate([self._stretches[lane, 0] + self._lane(lane).starts[:-1] for lane in lanes])
-        return starts, np.array([(lane, number) for lane in lanes for number in range(self.windows(lane))])
+        counts = [self.windows(lane) for lane in lanes]
+        numbers = np.concatenate([np.arange(count) for count in counts])
+        return starts, np.column_stack([np.repeat(lanes, counts), numbers]).astype(np.int32)
 
     def _lane(self, lane: int) -> _Lane:
         if lane not in self._lanes:

@@ -3,8 +3,8 @@
 A block is an Arrow IPC message, compressed with zstd where that pays. Parquet would need a footer parsed for each.
 """
 
+import base64
 import hashlib
-import json
 import zlib
 from array import array
 from collections.abc import Callable, Iterable, Iterator
@@ -31,9 +31,13 @@ _BLOCKS_BETWEEN_RELEASES = 64
 
 class CopiedTable(Table):
     def __init__(self, folder: Location, manifest: dict[str, Any]) -> None:
-        blocks = np.array(manifest["blocks"], np.int64).reshape(-1, 7)
+        stored = manifest["blocks"]  # a list in format 1, which takes five times the memory to parse
+        numbers = (
+            np.frombuffer(base64.b64decode(stored), "<i8") if isinstance(stored, str) else np.array(stored, np.int64)
+        )
+        blocks = numbers.reshape(-1, 7)
         super().__init__(read_schema(manifest["schema"]), blocks[:, 0], blocks[:, 1], manifest["digest"])
-        self._folder, self._places = folder, blocks[:, 2:]
+        self._folder, self._places = folder, blocks[:, 2:].copy()  # or it would keep the other columns too
         self.remote = not folder.local
 
     def read(self, block: int, column: str | None = None) -> pa.RecordBatch:
@@ -88,9 +92,9 @@ def write_blocks(
     manifest = {
         "schema": write_schema(schema),
         "digest": (digest or own_digest.hexdigest)(),
-        "blocks": entries.tolist(),
+        "blocks": base64.b64encode(np.asarray(entries, "<i8").tobytes()).decode(),
     }
-    (folder / MANIFEST).write(json.dumps(manifest).encode())  # indenting it would hold a string for each number
+    (folder / MANIFEST).write_json(manifest)
 
 
 def _compressed(message: pa.Buffer) -> tuple[pa.Buffer, int]:
