@@ -33,7 +33,7 @@ def conform(
         stored = batch.column(field.name) if field.name in present else pa.nulls(len(batch))
         try:
             array = _cast(stored, field.type)
-            if array.type not in (stored.type, plain_type(stored.type, wide=True)):
+            if _may_have_lost_values(stored.type, field.type):
                 _check_values(field.name, stored, array, where, options)
         except pa.ArrowException as error:
             raise InputError(
@@ -45,6 +45,12 @@ def conform(
             refuse_null(where, found[1], first_row + found[0])
         arrays.append(array)
     return pa.RecordBatch.from_arrays(arrays, schema=schema)
+
+
+def _may_have_lost_values(stored: pa.DataType, kind: pa.DataType) -> bool:
+    while is_list(stored) and is_list(kind):
+        stored, kind = stored.value_type, kind.value_type
+    return stored != kind and plain_type(stored, wide=True) != kind
 
 
 def _cast(array: pa.Array, kind: pa.DataType) -> pa.Array:
@@ -159,6 +165,11 @@ def takes_nulls(kind: pa.DataType) -> bool:
 
 def _first_null(name: str, array: pa.Array) -> tuple[int, str] | None:
     """The row and the dotted name of the first null that a batch cannot hold."""
+    items = array
+    while not items.null_count and is_list(items.type):
+        items = items.values
+    if not items.null_count and not items.type.num_fields:  # the usual case, told at the least cost
+        return None
     if types.is_struct(array.type):
         fields = zip(array.type.names, array.flatten(), strict=True)
         return next(filter(None, (_first_null(f"{name}.{key}", child) for key, child in fields)), None)
