@@ -60,6 +60,7 @@ def flawed(folder, flaw):
         ("global", "Resume", "a global variable"),
     ],
 )
+@pytest.mark.slow
 def test_each_flaw_breaks_its_own_promise_and_is_named(tmp_path, flaw, promise, cause):
     [broken] = [finding for finding in distrain.check(flawed(tmp_path, flaw).config) if not finding.kept]
     assert broken.promise == promise and cause in broken.detail

@@ -82,6 +82,7 @@ def test_a_kill_in_the_middle_of_saving_goes_back_to_the_checkpoint_before(tmp_p
 
 
 @pytest.mark.parametrize("gone", [False, True])
+@pytest.mark.slow
 def test_a_run_never_starts_again_from_zero_silently(tmp_path, gone):
     project = crashed(tmp_path)
     for folder in (project.dir / "checkpoints").iterdir():

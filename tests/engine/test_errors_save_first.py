@@ -83,6 +83,7 @@ PLACES = ["validation", "mid-epoch", "on_step", "on_validation", "on_epoch_end",
 
 
 @pytest.mark.parametrize("place", PLACES)
+@pytest.mark.slow
 def test_in_one_process_the_exception_is_the_users_own_and_no_step_is_taken_twice(tmp_path, place):
     steps = 6 if place == "on_end" else 9
     calm, hit = (slipping(tmp_path / name, steps=steps) for name in "ab")

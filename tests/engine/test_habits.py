@@ -287,6 +287,7 @@ def tensors(run):
 
 
 @pytest.mark.parametrize("how", KEPT_AS)
+@pytest.mark.slow
 def test_state_of_any_kind_survives_a_restart_and_validations(tmp_path, how):
     job = project(tmp_path, Centred, how, validate={"every": 1})
     job.train("steps=4")

@@ -129,6 +129,7 @@ def notes(run):
         ("padding", "change the"),
     ],
 )
+@pytest.mark.slow
 def test_a_loss_that_the_split_changes_is_refused_unless_the_split_is_set(tmp_path, how, cause):
     job = project(tmp_path, Varied, how, **SPLIT)
     with pytest.raises(distrain.InputError, match=f"(?s){cause}.*micro_batch_size"):
@@ -158,6 +159,7 @@ HARMLESS = {
 
 
 @pytest.mark.parametrize("extra", HARMLESS)
+@pytest.mark.slow
 def test_noise_and_statistics_train_with_one_note_and_the_probe_leaves_no_trace(tmp_path, extra, monkeypatch):
     probed, other = (project(tmp_path / name, Varied, f"rows+{extra}", **SPLIT) for name in "ab")
     [note] = notes(run := probed.train())
@@ -338,6 +340,7 @@ class Language(distrain.Task):
 
 
 @pytest.mark.parametrize("seed", range(4))
+@pytest.mark.slow
 def test_in_bf16_a_small_error_of_weights_is_told_from_rounding(tmp_path, seed):
     project(tmp_path / "a", Language, "weighted", seed=seed, **SPLIT).train()
     with pytest.raises(distrain.InputError, match="mean over tokens"):

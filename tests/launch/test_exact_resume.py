@@ -118,6 +118,7 @@ def test_a_scheduler_and_the_history_go_on_from_the_checkpoint(tmp_path):
     assert series(project.train("clip=0.01"), "lr") == [(n + 1, 0.8 / 2**n) for n in range(8)]
 
 
+@pytest.mark.slow
 def test_a_longer_run_follows_its_curve_to_the_new_end_and_records_the_change(tmp_path):
     project = fragile(tmp_path, log={"every": 1})
     project.train()

@@ -37,6 +37,7 @@ def table(tmp_path_factory):
     order=st.sampled_from([{}, {"shuffle": False}, {"weights": "w"}, {"group_by_length": "w"}, {"valid": 0.3}]),
     resume=st.floats(0, 0.99),
 )
+@pytest.mark.slow
 def test_workers_however_many_and_from_wherever_read_one_order(
     tmp_path_factory, rows, group, batch_size, workers, size, memory, order, resume
 ):
@@ -151,6 +152,7 @@ def test_text_and_lists_are_grouped_by_their_own_length(tmp_path, values):
 
 
 @both
+@pytest.mark.slow
 def test_excluded_rows_are_left_out_and_the_rest_keep_their_indices(tmp_path, table, memory):
     gone = [*range(95, 310), 7, 7, ROWS - 1]
     skips = tmp_path / "skip_batches.json"

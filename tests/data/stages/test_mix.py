@@ -74,6 +74,7 @@ def assert_same_anywhere(config):
 
 @MEMORIES
 @pytest.mark.parametrize("little", ["table", "Dataset"])
+@pytest.mark.slow
 def test_each_step_is_in_proportion_and_each_source_makes_its_own_passes(tmp_path, memory, little):
     origin = table(tmp_path, 10_001, 300) if little == "table" else {"use": Numbered, "first": 10_001, "rows": 300}
     config = prepared(

@@ -143,6 +143,7 @@ def failing(monkeypatch):
 
 
 @pytest.mark.parametrize("kind", ["streamed", "one row group", "text"])
+@pytest.mark.slow
 def test_passing_storage_errors_change_nothing(tmp_path, table, failing, caplog, kind):
     path = table if kind == "streamed" else write(tmp_path / "t.parquet", id=np.arange(ROWS * 4))
     if kind == "text":

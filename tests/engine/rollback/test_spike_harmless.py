@@ -91,6 +91,7 @@ def test_a_callbacks_edit_does_not_shield_other_damage(tmp_path, reset_at, by):
     assert regression(tmp_path, 64 * 199, batch_size=64, callbacks=callbacks).train().rollbacks == 1
 
 
+@pytest.mark.slow
 def test_with_several_optimizers_a_loss_may_rise_at_anothers_cost(tmp_path):
     optimizers = {name: {"use": "torch.optim:SGD", "lr": 1.0, "module": name} for name in ("first", "second")}
     pair = {"task": use("Pair"), "optimizer": None, "optimizers": optimizers}

@@ -260,6 +260,7 @@ def test_a_stand_in_that_is_damaged_on_storage_gives_way_to_the_one_before(tmp_p
 
 
 @pytest.mark.parametrize("every, crashes", [(44, [46]), (7, [44, 51, 66, 99, 125])], ids=["one checkpoint", "many"])
+@pytest.mark.slow
 def test_streaks_counters_and_history_come_through_restarts_unchanged(tmp_path, every, crashes):
     """A burst, a NaN, a new level, and a rollback to a snapshot that is newer than the last restart."""
     upsets = {"v": {range(41, 56): 900, 60: NAN, range(90, 171): 3}, "hurt": [155], "spike": OFTEN}

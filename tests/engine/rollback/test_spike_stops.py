@@ -40,6 +40,7 @@ def test_a_signal_in_a_streak_that_may_yet_pass_resumes_exactly(tmp_path, troubl
 
 
 @pytest.mark.parametrize("by, saved", [(1000, 65), (1000, 66), (math.nan, 65), (2, 70)])
+@pytest.mark.slow
 def test_a_kill_after_the_first_checkpoint_of_damaged_weights_resumes_exactly(tmp_path, by, saved):
     calm = gauge(tmp_path / "calm", 80, hurt=[65], by=by, spike=OFTEN).train()
     hit = gauge(tmp_path / "hit", 80, hurt=[65], by=by, crash=[saved + 1], spike=OFTEN, checkpoint={"every": saved})
