@@ -23,7 +23,7 @@ class Mixture:
 
     def locate(self, epoch: int, places: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The source of each place, and which of that source's draws it is."""
-        size, earlier = self._plan.batch_size * self._plan.factor(epoch), self._steps_before(epoch)
+        size, earlier = self._step_rows(epoch), self._steps_before(epoch)
         steps, offsets = np.divmod(places % self._plan.epoch_rows, size)
         sources, draws = np.empty_like(places), np.empty_like(places)
         for run in np.split(np.arange(len(places)), np.flatnonzero(np.diff(steps)) + 1):
@@ -36,8 +36,12 @@ class Mixture:
 
     def drawn(self, epoch: int, place: int) -> list[int]:
         """How many rows each source has given up to `place`, which is where a step begins or ends."""
-        size = self._plan.batch_size * self._plan.factor(epoch)
+        size = self._step_rows(epoch)
         return self._drawn(self._steps_before(epoch), size, place).tolist()
+
+    def _step_rows(self, epoch: int) -> int:
+        """The rows of a full step in that epoch."""
+        return self._plan.batch_size * self._plan.factor(epoch)
 
     def _drawn(self, earlier: Counter[int], size: int, place: int) -> np.ndarray:
         """Steps of each size go through a cycle of their own, so an epoch's short last step is in proportion too."""
@@ -54,7 +58,7 @@ class Mixture:
         """How many steps of each size the earlier epochs had."""
         steps = Counter[int]()
         for first, end in self._plan.stretches_before(epoch):
-            size = self._plan.batch_size * self._plan.factor(first)
+            size = self._step_rows(first)
             whole, rest = divmod(self._plan.epoch_rows, size)
             steps.update({size: whole * (end - first), rest: end - first})
         return steps
