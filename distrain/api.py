@@ -10,7 +10,8 @@ from distrain.config.overrides import check_placement, check_single_run
 from distrain.config.references import Use
 from distrain.config.sections.run import Config
 from distrain.errors import InputError
-from distrain.results.run import Run, Which, open_run
+from distrain.results.choice import Which
+from distrain.results.run import Run, open_run
 from distrain.results.sweep import Sweep
 from distrain.runs.config_file import stored_config
 from distrain.runs.metadata import SweepMetadata
@@ -65,9 +66,12 @@ def open(dir: Dir) -> Run | Sweep:
     return Sweep(folder, metadata) if metadata else open_run(folder)
 
 
-def evaluate(dir: Dir, overrides: Overrides = (), *, which: Which = None, data: Any = None) -> dict[str, float]:
+def evaluate(
+    dir: Dir, overrides: Overrides = (), *, which: Which = None, average: int | None = None, data: Any = None
+) -> dict[str, float]:
     """A checkpoint's exact metrics on `data`, or on the run's validation data. For a sweep, the best trial's.
 
+    `which` is best, latest or a step, and `average` asks for the mean of that many of the best checkpoints.
     It runs in this process, unless `overrides` give `cluster.workers`. A named set's metrics are keyed `set/metric`.
     `init_from` among them scores those weights, and one that would have no effect is refused.
     """
@@ -80,7 +84,7 @@ def evaluate(dir: Dir, overrides: Overrides = (), *, which: Which = None, data: 
         if "data.valid" in changes:
             raise InputError("data.valid: it names what to evaluate on, and so does --data; leave one of them out")
         changes = {"data.valid": data} | changes
-    return evaluation.evaluate(run, changes, which, _on_ray)
+    return evaluation.evaluate(run, changes, which, average, _on_ray)
 
 
 def check(config: Given, overrides: Overrides = ()) -> "list[Finding]":

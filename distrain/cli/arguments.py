@@ -1,6 +1,6 @@
 """Arguments that several commands take."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any
 
 import typer
 
@@ -11,6 +11,12 @@ Overrides = Annotated[
     typer.Argument(metavar="[KEY=VALUE]...", help="Dotted keys with YAML values, such as optimizer.lr=1e-3."),
 ]
 Which = Annotated[
-    Literal["best", "latest"] | None, typer.Option(help="Default: the best checkpoint, or the latest if none is.")
+    Any,
+    typer.Option(
+        parser=lambda text: int(text) if text.isdecimal() else text,
+        metavar="best|latest|STEP",
+        help="A kept checkpoint. Default: the best, or the latest if none is.",
+    ),
 ]
+Average = Annotated[int | None, typer.Option(metavar="N", help="Take the mean of the N best checkpoints' weights.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print it as JSON.")]

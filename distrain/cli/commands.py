@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 import distrain
-from distrain.cli.arguments import AsJson, ConfigFile, Folder, Overrides, Which
+from distrain.cli.arguments import AsJson, Average, ConfigFile, Folder, Overrides, Which
 
 
 def train(config: ConfigFile, overrides: Overrides = None) -> None:
@@ -41,6 +41,7 @@ def evaluate(
     folder: Folder,
     overrides: Overrides = None,
     which: Which = None,
+    average: Average = None,
     data: Annotated[
         str | None, typer.Option(help="A table, file.py:Name or {use: ...}; default the run's data.valid.")
     ] = None,
@@ -53,7 +54,7 @@ def evaluate(
     from distrain.metrics.totals import finite_or_none
 
     origin = text.parse(data, "--data") if data and data.startswith("{") else data
-    metrics = distrain.evaluate(folder, overrides or (), which=which, data=origin)
+    metrics = distrain.evaluate(folder, overrides or (), which=which, average=average, data=origin)
     if torchrun.is_first():
         lines = "\n".join(f"{name}  {value:.6g}" for name, value in metrics.items())
         print(json.dumps(finite_or_none(metrics), indent=2) if as_json else printable(lines))
@@ -76,11 +77,13 @@ def export(
     folder: Folder,
     out: Annotated[str, typer.Argument(metavar="OUT", help="The safetensors file to write.", show_default=False)],
     which: Which = None,
+    average: Average = None,
     module: Annotated[str | None, typer.Option(help="Only this attribute of the task, under its own names.")] = None,
 ) -> None:
     """Write the task's state_dict as safetensors; for a sweep, the best trial's."""
-    checkpoint = distrain.open(folder).export(out, which, module=module)
-    print(f"wrote the weights of step {checkpoint.step} to {out}")
+    opened = distrain.open(folder)
+    opened.export(out, which, average=average, module=module)
+    print(f"wrote {opened.choose(which, average)} to {out}")
 
 
 def report(folder: Folder) -> None:

@@ -15,7 +15,8 @@ from distrain.config.throwaway import for_throwaway_run
 from distrain.console.progress import Console
 from distrain.errors import InputError
 from distrain.launch import preflight, torchrun, training
-from distrain.results.run import Run, Which
+from distrain.results.choice import Which
+from distrain.results.run import Run
 from distrain.runs import code_digests
 from distrain.runs.attempt import Evaluating
 from distrain.runs.config_file import stored_config
@@ -23,7 +24,9 @@ from distrain.runs.horizon import length_at
 from distrain.storage import Location
 
 
-def evaluate(run: Run, overrides: dict[str, Any], which: Which, on_ray: training.Launcher) -> dict[str, Any]:
+def evaluate(
+    run: Run, overrides: dict[str, Any], which: Which, average: int | None, on_ray: training.Launcher
+) -> dict[str, Any]:
     """With `init_from` among the overrides, those weights stand in for the checkpoint's."""
     folder = Location.given(run.dir)
     metadata = run.metadata
@@ -35,9 +38,11 @@ def evaluate(run: Run, overrides: dict[str, Any], which: Which, on_ray: training
     if "data.valid" in overrides:
         config = replace(config, data=_read_as_in_training(config.data))
     other_weights = config.init_from if "init_from" in overrides else None
-    if other_weights and which:
-        raise InputError("init_from: it names the weights to score, and so does --which; leave one of them out")
-    checkpoint = run.checkpoint(which)
+    if other_weights and (which is not None or average is not None):
+        option = "--average" if which is None else "--which"
+        raise InputError(f"init_from: it names the weights to score, and so does {option}; leave one of them out")
+    chosen = run.choose(which, average)
+    checkpoint = chosen.checkpoint
     own_fraction = isinstance(config.data.valid, float) and "data.valid" not in overrides
     held_out = metadata.data.get("data.valid") if own_fraction else None
     position = checkpoint.manifest.position
@@ -45,12 +50,13 @@ def evaluate(run: Run, overrides: dict[str, Any], which: Which, on_ray: training
     where = Evaluating(checkpoint.step, position.epoch, length_at(checkpoint.step, metadata), held_out, cache)
     if config.micro_batch_size == "auto":
         config = replace(config, micro_batch_size=position.micro_batch_size)
-    config = _for_validation(config, other_weights or checkpoint.path)
+    config = _for_validation(config)
     edited = code_digests.edited(metadata.code or {}, code_digests.digests(preflight.check_code(config)))
     if edited and torchrun.is_first():
         Console(quiet=True).warn(f"code has been edited since this run was trained: {', '.join(edited)}")
     try:
-        outcome = training.run_to_end(config, base, on_ray, where)
+        weights = other_weights or chosen.as_init_from(Location(str(config.dir)), write=torchrun.is_first())
+        outcome = training.run_to_end(replace(config, init_from=weights), base, on_ray, where)
     finally:
         if torchrun.is_first():
             Location(str(config.dir)).remove()
@@ -93,7 +99,7 @@ def _implied(overrides: dict[str, Any]) -> dict[str, Any]:
     return implied
 
 
-def _for_validation(config: Config, weights: str) -> Config:
+def _for_validation(config: Config) -> Config:
     if not config.data.valid:
         raise InputError(f"{config.dir} was trained with no data.valid; say what to evaluate on, with --data")
     shared, alone = Location(str(config.dir)), config.cluster.workers == 0 and not torchrun.is_active()
@@ -106,7 +112,7 @@ def _for_validation(config: Config, weights: str) -> Config:
             first = _one_row(folder, config.batch_size.of)
         data = replace(data, train=first, weights=None, group_by_length=None, exclude=None)
     # A checkpoint's weights are the averaged ones already.
-    config = replace(for_throwaway_run(config, str(folder)), ema=None, init_from=weights)
+    config = replace(for_throwaway_run(config, str(folder)), ema=None)
     return replace(config, data=replace(data, drop_last=False), callbacks=[])
 
 

@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 
@@ -15,6 +15,7 @@ from distrain.config.sections.run import Config
 from distrain.errors import InputError
 from distrain.metrics.ranking import ranked, watched
 from distrain.redaction import redact
+from distrain.results.choice import ChosenWeights, Which, choose
 from distrain.runs import exploit, journal, lease
 from distrain.runs.config_file import register_secrets, stored_config
 from distrain.runs.metadata import RunMetadata
@@ -23,8 +24,6 @@ from distrain.storage import Location
 
 if TYPE_CHECKING:
     import torch
-
-Which = Literal["best", "latest"] | None
 
 
 class Run:
@@ -58,8 +57,8 @@ class Run:
         self.metric: str = metadata.metric
         self.checkpoints = store.committed(folder)
         self.latest = self.checkpoints[-1] if self.checkpoints else None
-        kept = [*self.checkpoints, *exploit.set_aside(folder)]
-        self.best = next(iter(store.best(kept, metadata.mode)), None)
+        self._aside = exploit.set_aside(folder)
+        self.best = next(iter(store.best([*self.checkpoints, *self._aside], metadata.mode)), None)
 
     def __repr__(self) -> str:
         return f"Run({self.dir!r}, status={self.status!r}, step={self.step}, best={self.best})"
@@ -97,23 +96,30 @@ class Run:
         scores = [{"step": x["step"], "epoch": x["epoch"], "value": x["metrics"].get(self.metric)} for x in lines]
         return ranked(scores, lambda score: score["value"], self.metadata.mode)
 
-    def checkpoint(self, which: Which = None) -> Checkpoint:
-        """The chosen checkpoint: by default the best, or the latest if no validation has given a score."""
-        if which not in ("best", "latest", None):
-            raise InputError(f"which: it is {which!r}; the choices are best and latest")
-        if not self.latest:
-            raise InputError(f"{self.dir} has no checkpoint yet")
-        if which == "best" and not self.best:
-            raise InputError(f"{self.dir} has no best checkpoint, as no validation has given a score; ask for latest")
-        return self.best if self.best and which != "latest" else self.latest
+    def choose(self, which: Which = None, average: int | None = None) -> ChosenWeights:
+        """`which` is best, latest or a step: by default the best, or the latest if no validation has given a score.
 
-    def weights(self, which: Which = None) -> "dict[str, torch.Tensor]":
+        `average` asks for the mean of that many of the best checkpoints.
+        """
+        return choose(self, self._aside, which, average)
+
+    def checkpoint(self, which: Which = None) -> Checkpoint:
+        return self.choose(which).checkpoint
+
+    def weights(self, which: Which = None, *, average: int | None = None) -> "dict[str, torch.Tensor]":
         """The task's `state_dict`."""
         from distrain.checkpoint.serialization import unpack
 
-        return dict(unpack(self.checkpoint(which).load(store.WEIGHTS)))
+        return dict(unpack(dict(self.choose(which, average).load())))
 
-    def task(self, which: Which = None, *, use: Callable[..., Any] | None = None, **arguments: Any) -> Any:
+    def task(
+        self,
+        which: Which = None,
+        *,
+        average: int | None = None,
+        use: Callable[..., Any] | None = None,
+        **arguments: Any,
+    ) -> Any:
         """The task in eval mode, with its weights. This imports its code.
 
         Pass `use` if the class is in no file, and any `arguments` that were given as Python objects, or that are
@@ -124,19 +130,24 @@ class Run:
         reference = self.config.task if use is None else replace(self.config.task, use=use)
         if isinstance(reference.use, str) and (reference.use.startswith("__main__:") or "<" in reference.use):
             raise InputError(f"{reference.name} was given as a class, not in a file; pass it again: task(use=...)")
+        chosen = self.choose(which, average)
         built = replace(reference, args=reference.args | arguments).build()
-        checkpoint = self.checkpoint(which)
-        load_into(built, checkpoint.load(store.WEIGHTS), checkpoint.path)
+        load_into(built, chosen.load(), chosen.checkpoint.path)
         return built.eval()
 
-    def export(self, out: str | os.PathLike[str], which: Which = None, *, module: str | None = None) -> Checkpoint:
-        """Write the `state_dict` of the task, or of one `module` in it, as safetensors. Returns the checkpoint used."""
+    def export(
+        self, out: str | os.PathLike[str], which: Which = None, *, average: int | None = None, module: str | None = None
+    ) -> Checkpoint:
+        """Write the `state_dict` of the task, or of one `module` in it, as safetensors.
+
+        Returns the checkpoint used, or the best of those averaged.
+        """
         from distrain.checkpoint.export import part_of, write_safetensors
 
-        chosen = self.checkpoint(which)
-        weights = chosen.load(store.WEIGHTS)
-        write_safetensors(part_of(weights, module) if module else weights, Location.given(out), chosen.step)
-        return chosen
+        chosen = self.choose(which, average)
+        weights = chosen.load()
+        write_safetensors(part_of(weights, module) if module else weights, Location.given(out), chosen.checkpoint.step)
+        return chosen.checkpoint
 
     def summary(self) -> dict[str, Any]:
         """What `show --json` prints. Paths are relative to the run's folder."""

@@ -13,7 +13,8 @@ from distrain.checkpoint.store import Checkpoint
 from distrain.errors import InputError
 from distrain.metrics.ranking import ranked
 from distrain.redaction import redact, redacted
-from distrain.results.run import Run, Which
+from distrain.results.choice import ChosenWeights, Which
+from distrain.results.run import Run
 from distrain.runs import lease
 from distrain.runs.config_file import register_secrets
 from distrain.runs.metadata import RunMetadata, SweepMetadata, TrialRecord
@@ -125,14 +126,19 @@ class Sweep:
             raise InputError(f"{self.dir} has no best trial, as no validation has given a score yet")
         return self.best.run
 
-    def weights(self, which: Which = None) -> "dict[str, torch.Tensor]":
-        return self.best_run().weights(which)
+    def choose(self, which: Which = None, average: int | None = None) -> ChosenWeights:
+        return self.best_run().choose(which, average)
 
-    def task(self, which: Which = None, *, use: Any = None, **arguments: Any) -> Any:
-        return self.best_run().task(which, use=use, **arguments)
+    def weights(self, which: Which = None, *, average: int | None = None) -> "dict[str, torch.Tensor]":
+        return self.best_run().weights(which, average=average)
 
-    def export(self, out: str | os.PathLike[str], which: Which = None, *, module: str | None = None) -> Checkpoint:
-        return self.best_run().export(out, which, module=module)
+    def task(self, which: Which = None, *, average: int | None = None, use: Any = None, **arguments: Any) -> Any:
+        return self.best_run().task(which, average=average, use=use, **arguments)
+
+    def export(
+        self, out: str | os.PathLike[str], which: Which = None, *, average: int | None = None, module: str | None = None
+    ) -> Checkpoint:
+        return self.best_run().export(out, which, average=average, module=module)
 
     def summary(self) -> dict[str, Any]:
         """What `show --json` prints."""
