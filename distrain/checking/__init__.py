@@ -66,9 +66,8 @@ def _snapshots_of_given_objects(config: Config) -> Afresh:
     def objects(*uses: Use) -> list[Any]:
         return [each for use in uses for each in (use.load(), use.args)]
 
-    makers = [each.maker for each in (*config.turns.values(), config.lr_scheduler) if each]
     loading = [*(getattr(each, "origin", each) for each in config.data.sources.values()), *config.data.functions]
-    learning = ObjectSnapshot(*objects(config.task, *config.callbacks, *makers))
+    learning = ObjectSnapshot(*objects(config.task, *config.callbacks, *config.optimizer_makers))
     data_objects = ObjectSnapshot(*objects(*(each for each in loading if isinstance(each, Use))), lazy=True)
 
     @contextlib.contextmanager

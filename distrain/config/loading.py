@@ -12,6 +12,7 @@ from distrain.config.direction import lower_is_better
 from distrain.config.references import Use, name_of, stand_in
 from distrain.config.schema import Place, Section, describe, plain
 from distrain.config.sections.data import From, Mix
+from distrain.config.sections.optimizers import Group, Optimizer, Scheduler
 from distrain.config.sections.run import Config
 from distrain.errors import InputError
 from distrain.redaction import is_secret, register
@@ -121,8 +122,10 @@ def map_uses(value: Any, change: Callable[[Use], Use]) -> Any:
     """A config in which each `use` has been passed through `change`."""
     if isinstance(value, Use):
         return change(value)
-    if hasattr(value, "maker"):
-        return replace(value, maker=change(value.maker))
+    if isinstance(value, Group | Scheduler):
+        return replace(value, maker=map_uses(value.maker, change))
+    if isinstance(value, Optimizer):
+        return replace(value, maker=change(value.maker), groups=map_uses(value.groups, change))
     if isinstance(value, Section | Mix | From):
         return type(value)(**map_uses(vars(value), change))
     if isinstance(value, dict):

@@ -11,7 +11,7 @@ from distrain.schedule.curves import ONE_ENDED, TWO_ENDED, Curve
 SHAPES = (*TWO_ENDED, *ONE_ENDED)
 
 
-def read_curve(value: Any, place: Place, options: tuple[str, ...] = ("warmup",)) -> Curve:
+def read_curve(value: Any, place: Place, options: tuple[str, ...] = ("warmup", "cooldown")) -> Curve:
     if not isinstance(value, Mapping):
         number = read_value(float, value, place)
         return Curve("constant", number, number)
@@ -28,23 +28,23 @@ def read_curve(value: Any, place: Place, options: tuple[str, ...] = ("warmup",))
     first, last = (read_value(float, end, at) for end in ends)
     if shape == "exponential" and first * last <= 0:
         at.fail("the ends must have the same sign, and neither may be 0")
-    warmup = _read_warmup(value.get("warmup", 0), place / "warmup")
+    warmup, cooldown = (_read_span(value.get(name, 0), place / name) for name in ("warmup", "cooldown"))
     in_validation = read_value(float | None, value.get("eval"), place / "eval")
-    return Curve(shape, first, last, warmup, in_validation)
+    return Curve(shape, first, last, warmup, in_validation, cooldown)
 
 
-def _read_warmup(value: Any, place: Place) -> float:
-    warmup = read_value(float, value, place)
-    if warmup >= 0 and warmup.is_integer():
-        return int(warmup)
-    if not 0 < warmup < 1:
-        place.fail(f"it is {warmup:g}; give a whole number of steps, or a share of the run below 1")
-    return warmup
+def _read_span(value: Any, place: Place) -> float:
+    span = read_value(float, value, place)
+    if span >= 0 and span.is_integer():
+        return int(span)
+    if not 0 < span < 1:
+        place.fail(f"it is {span:g}; give a whole number of steps, or a share of the run below 1")
+    return span
 
 
 def read_param(value: Any, place: Place) -> Curve:
     """A curve of `params`, which may have another value during validation."""
-    return read_curve(value, place, ("warmup", "eval"))
+    return read_curve(value, place, ("warmup", "cooldown", "eval"))
 
 
 def read_accumulate(value: Any, place: Place) -> dict[int, int]:

@@ -18,7 +18,7 @@ from distrain.task import Callback, Task
 
 def check_code(config: Config) -> Config:
     """Imports the user's code and checks its arguments. In the result, those annotated `Path` are absolute."""
-    fed = [each.maker for each in (*config.turns.values(), config.lr_scheduler) if each]
+    fed = config.optimizer_makers
 
     def checked(use: Use) -> Use:
         if any(use is each for each in config.data.functions):

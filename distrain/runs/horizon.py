@@ -1,13 +1,11 @@
 """What in a config depends on the run's length: curves, which follow it, and schedulers, which have their own."""
 
 import warnings
-from collections.abc import Iterator
 
 from distrain.config.sections.optimizers import Scheduler
 from distrain.config.sections.run import Config
 from distrain.errors import InputError
 from distrain.runs.metadata import RunMetadata
-from distrain.schedule.curves import TWO_ENDED, Curve
 from distrain.schedule.plan import Plan
 
 # Schedulers' arguments, as torch, transformers and their like name them. The first say where the whole schedule ends.
@@ -17,15 +15,8 @@ _HORIZONS = (*_ENDS, "total_iters", "epochs")
 HORIZON_KEYS = tuple(f"lr_scheduler.{name}" for name in _HORIZONS)
 
 
-def _curves(config: Config) -> Iterator[Curve]:
-    yield from config.params.values()
-    for optimizer in config.turns.values():
-        for options in (optimizer.maker.args, *(group.options for group in optimizer.groups)):
-            yield from (value for value in options.values() if isinstance(value, Curve))
-
-
 def follows_length(config: Config) -> bool:
-    return any(curve.shape in TWO_ENDED or 0 < curve.warmup < 1 for curve in _curves(config))
+    return any(curve.follows_length for curve in config.curves)
 
 
 def length_at(step: int, metadata: RunMetadata) -> int:

@@ -12,7 +12,7 @@ TWO_ENDED = ("linear", "cosine", "exponential")
 class Curve:
     """A value that changes over the run, such as a learning rate.
 
-    `warmup` is a number of steps, or below 1 a share of the run. `eval` is the value during validation.
+    `warmup` and `cooldown` are numbers of steps, or below 1 shares of the run. `eval` is the value during validation.
     """
 
     shape: str
@@ -20,11 +20,31 @@ class Curve:
     last: float
     warmup: float = 0
     eval: float | None = None
+    cooldown: float = 0
+
+    @property
+    def follows_length(self) -> bool:
+        return self.shape in TWO_ENDED or 0 < self.warmup < 1 or self.cooldown > 0
+
+    def warmup_steps(self, length: int) -> int:
+        return _in_steps(self.warmup, length)
+
+    def cooldown_steps(self, length: int) -> int:
+        """However small its share, a cooldown has the last step."""
+        return min(max(_in_steps(self.cooldown, length), 1), length) if self.cooldown else 0
 
     def at(self, step: int, length: int) -> float:
-        """The value at a step (from 0) of a run of `length` steps. Past the end it holds its last value."""
-        step = min(step, length - 1)
-        warmup = round(self.warmup * length) if self.warmup < 1 else int(self.warmup)
+        """The value at a step (from 0) of a run of `length` steps. Past the end it holds its last value.
+
+        A cooldown leaves the steps before it as they are, and goes from the last of them straight down to 0.
+        """
+        step, cooldown = min(step, length - 1), self.cooldown_steps(length)
+        if step < length - cooldown:
+            return self._without_cooldown(step, length)
+        return self._without_cooldown(max(length - cooldown - 1, 0), length) * (length - 1 - step) / cooldown
+
+    def _without_cooldown(self, step: int, length: int) -> float:
+        warmup = self.warmup_steps(length)
         if step < warmup:
             return self.first * (step + 1) / warmup
         if self.shape == "inverse_sqrt":
@@ -38,7 +58,12 @@ class Curve:
 
     def as_plain(self) -> Any:
         options = {"warmup": self.warmup} if self.warmup else {}
+        options |= {"cooldown": self.cooldown} if self.cooldown else {}
         options |= {} if self.eval is None else {"eval": self.eval}
         if self.shape == "constant" and not options:
             return self.first
         return {self.shape: self.first if self.shape in ONE_ENDED else [self.first, self.last], **options}
+
+
+def _in_steps(span: float, length: int) -> int:
+    return round(span * length) if span < 1 else int(span)

@@ -2,13 +2,11 @@
 
 import contextlib
 import warnings
-from collections.abc import Iterator
 
 import torch
 
 from distrain.config.sections.optimizers import Optimizer, Scheduler
 from distrain.config.sections.run import Config
-from distrain.schedule.curves import Curve
 from distrain.schedule.plan import Plan
 
 LONGEST_PLATEAU = 10_000  # a rate that has not risen for this many of its scheduler's steps is taken to have peaked
@@ -16,18 +14,11 @@ LONGEST_PLATEAU = 10_000  # a rate that has not risen for this many of its sched
 
 def warmup_steps(config: Config, plan: Plan) -> int:
     """The longest of its curves' warm-ups and its `lr_scheduler`'s."""
-    steps = [round(each.warmup * plan.length if each.warmup < 1 else each.warmup) for each in _curves(config)]
+    steps = [curve.warmup_steps(plan.length) for curve in config.curves]
     if scheduler := config.lr_scheduler:
         for optimizer in config.turns.values():
             steps.append(_in_steps(_steps_to_peak(scheduler, optimizer, plan.length), scheduler, config, plan))
     return min(max(steps, default=0), plan.length)
-
-
-def _curves(config: Config) -> Iterator[Curve]:
-    yield from config.params.values()
-    for optimizer in config.turns.values():
-        for options in (optimizer.maker.args, *(group.options for group in optimizer.groups)):
-            yield from (value for value in options.values() if isinstance(value, Curve))
 
 
 def _in_steps(advances: int, scheduler: Scheduler, config: Config, plan: Plan) -> int:

@@ -23,20 +23,27 @@ def _with_curves(options: Mapping[str, Any], place: Place) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class Group(Readable):
-    """Parameters whose names match a pattern, and the optimizer's options that differ for them."""
+    """Parameters whose names match a pattern, with the `options` that differ for them, or their own optimizer."""
 
     match: list[str]
     options: dict[str, Any]
+    maker: Use | None = None
 
     @classmethod
     def read(cls, value: Any, place: Place) -> "Group":
         options = read_value(dict, value, place)
         if "match" not in options:
             place.fail('a group needs `match`: patterns for parameter names, such as ["*.bias", "*norm*"]')
-        return cls(read_value(ListOf[str], options.pop("match"), place / "match"), _with_curves(options, place))
+        match = read_value(ListOf[str], options.pop("match"), place / "match")
+        if "use" not in options:
+            return cls(match, _with_curves(options, place))
+        for name in options.keys() & {"groups", "module"}:
+            (place / name).fail("a group cannot have this; list more groups beside it, each with `match` and `use`")
+        maker = Use.read(options, place)
+        return cls(match, {}, replace(maker, args=_with_curves(maker.args, place)))
 
     def as_plain(self) -> dict[str, Any]:
-        return {"match": self.match, **self.options}
+        return {"match": self.match, **(self.maker.as_plain() if self.maker else self.options)}
 
 
 @dataclass(frozen=True)
@@ -62,9 +69,19 @@ class Optimizer(Readable):
         return self.maker.as_plain() | {name: value for name, value in extras.items() if value}
 
     @property
+    def makers(self) -> list[Use]:
+        """Its own, and those of the groups that have one."""
+        return [self.maker, *(group.maker for group in self.groups if group.maker)]
+
+    @property
+    def curves(self) -> list[tuple[str, Curve]]:
+        """Each with the name of its option."""
+        options = [*(maker.args for maker in self.makers), *(group.options for group in self.groups)]
+        return [(name, value) for each in options for name, value in each.items() if isinstance(value, Curve)]
+
+    @property
     def lr_is_curve(self) -> bool:
-        options = [self.maker.args, *(group.options for group in self.groups)]
-        return any(isinstance(each.get("lr"), Curve) for each in options)
+        return any(name == "lr" for name, _ in self.curves)
 
 
 @dataclass(frozen=True)

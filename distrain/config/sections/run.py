@@ -206,6 +206,16 @@ class Config(Section):
         return {"": self.optimizer} if self.optimizer else self.optimizers
 
     @property
+    def optimizer_makers(self) -> list[Use]:
+        """The optimizers and their scheduler, to each of which distrain passes its first argument."""
+        makers = [maker for optimizer in self.turns.values() for maker in optimizer.makers]
+        return [*makers, self.lr_scheduler.maker] if self.lr_scheduler else makers
+
+    @property
+    def curves(self) -> list[Curve]:
+        return [*self.params.values(), *(curve for each in self.turns.values() for _, curve in each.curves)]
+
+    @property
     def batch_total(self) -> int:
         """`batch_size` as a number, in the unit of `micro_batch_size`: rows, or else rows x longest."""
         return self.batch_size.total if isinstance(self.batch_size, BatchBudget) else self.batch_size

@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from fnmatch import fnmatchcase
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -19,6 +19,7 @@ from distrain.config.references import Use
 from distrain.config.schema import Place
 from distrain.config.sections.optimizers import Optimizer, Scheduler
 from distrain.config.sections.run import Config
+from distrain.engine.optim.combined_optimizer import CombinedOptimizer
 from distrain.engine.optim.master_weights import MasterWeights
 from distrain.errors import InputError, suggest
 from distrain.schedule.curves import Curve
@@ -50,10 +51,19 @@ def trained_parameters(task: nn.Module, settings: Optimizer) -> dict[str, nn.Par
     return parameters
 
 
+class _Group(NamedTuple):
+    """One of torch's parameter groups. Those with the very same `maker` belong to one optimizer."""
+
+    maker: Use
+    parameters: dict[str, nn.Parameter]
+    options: dict[str, Any]
+
+
 class ScheduledOptimizer:
     """The torch optimizer `inner`, with its curves, its scheduler and any master weights.
 
     `parameters` are the task's that it trains, by name. `length` is the number of steps that the curves span.
+    `optimizers` are those that do the work: `inner` itself, or several where groups have their own.
     """
 
     def __init__(
@@ -63,33 +73,24 @@ class ScheduledOptimizer:
         self.masters = MasterWeights(trained)
         scheduler = config.lr_scheduler
         self._length, self.every = length, scheduler.every if scheduler else None
-        maker = replace(settings.maker, args=_starting(settings.maker.args))
-        if _can_fuse(maker, map(self.masters.of, trained)):
-            maker.args["fused"] = True
-        rest, *matched = ([*map(self.masters.of, own)] for own in _grouped(task, settings, trained))
-        groups: list[tuple[list[nn.Parameter], Mapping[str, Any]]] = [(rest, {})] if rest else []
-        for index, (own, group) in enumerate(zip(matched, settings.groups, strict=True)):
-            _check_group(replace(maker, place=maker.place / "groups" / index), own, _starting(group.options))
-            if own:
-                groups.append((own, group.options))
-        self.inner: torch.optim.Optimizer = _build(maker, [{"params": own, **_starting(o)} for own, o in groups])
-        # Schedule-free optimizers take their steps at one point, and stand for another.
-        self.has_modes = all(callable(getattr(self.inner, name, None)) for name in ("train", "eval"))
+        groups = _groups(task, settings, parameters, self.masters)
+        owners = _build_optimizers(groups)
+        self.optimizers = list(dict.fromkeys(owners))
+        self.inner = CombinedOptimizer(owners) if len(self.optimizers) > 1 else self.optimizers[0]
+        self.has_modes = any(map(_has_modes, self.optimizers))
         self.set_mode(training=True)
-        if isinstance(self.inner, torch.optim.LBFGS):
-            maker.place.fail("LBFGS computes the loss again within its step, which is not supported")
         self._curves = [
             (index, name, value)
-            for index, (_, options) in enumerate(groups)
-            for name, value in {**settings.maker.args, **options}.items()
+            for index, group in enumerate(groups)
+            for name, value in (group.maker.args | group.options).items()
             if isinstance(value, Curve)
         ]
         self._configured = [_options(group) for group in self.inner.param_groups]
         self._scheduler: Any = _build_scheduler(scheduler, self.inner, config.validate.mode) if scheduler else None
 
     def set_mode(self, training: bool) -> None:
-        if self.has_modes:
-            getattr(self.inner, "train" if training else "eval")()
+        for optimizer in filter(_has_modes, self.optimizers):
+            getattr(optimizer, "train" if training else "eval")()
 
     def follow_curves(self, step: int) -> float:
         """Returns the first group's learning rate for this step."""
@@ -145,25 +146,84 @@ class ScheduledOptimizer:
         Some optimizers, such as Prodigy, learn in their groups too, under names that are not their arguments.
         """
         learned = unpack_into(self.inner.state_dict(), state["optimizer"], "the optimizer's state")
-        bases = type(self.inner).__mro__
-        arguments = {name for base in bases for name in inspect.signature(base.__init__).parameters}  # type: ignore[misc]
-        kept = arguments.union(["lr", "initial_lr"], (name for _, name, _ in self._curves))
+        groups = []
         pairs = zip(learned["param_groups"], self.inner.state_dict()["param_groups"], strict=True)
-        groups = [then | {name: value for name, value in now.items() if name in kept} for then, now in pairs]
+        for index, (then, now) in enumerate(pairs):
+            owner = self.inner.owners[index] if isinstance(self.inner, CombinedOptimizer) else self.inner
+            kept = _argument_names(owner).union(["lr", "initial_lr"], (name for _, name, _ in self._curves))
+            groups.append(then | {name: value for name, value in now.items() if name in kept})
         self.inner.load_state_dict({**learned, "param_groups": groups})
 
 
-def _grouped(task: nn.Module, settings: Optimizer, parameters: list[nn.Parameter]) -> list[list[nn.Parameter]]:
-    """The parameters that no group matches, and then each group's."""
-    left, groups = parameters, []
+def _argument_names(optimizer: torch.optim.Optimizer) -> set[str]:
+    bases = type(optimizer).__mro__
+    return {name for base in bases for name in inspect.signature(base.__init__).parameters}  # type: ignore[misc]
+
+
+def _has_modes(optimizer: torch.optim.Optimizer) -> bool:
+    """Schedule-free optimizers take their steps at one point, and stand for another."""
+    return all(callable(getattr(optimizer, name, None)) for name in ("train", "eval"))
+
+
+def _groups(
+    task: nn.Module, settings: Optimizer, parameters: dict[str, nn.Parameter], masters: MasterWeights
+) -> list[_Group]:
+    """The parameters that no group matches, and then each group's, as their masters. Empty groups are left out."""
+    left, groups = {name: masters.of(each) for name, each in parameters.items()}, []
     for index, group in enumerate(settings.groups):
-        place = settings.maker.place / "groups" / index / "match"
-        matched = matching(task, group.match, place)
-        groups.append([each for each in left if each in matched])
-        left = [each for each in left if each not in matched]
-        if not groups[-1] and matched & set(parameters):
-            place.fail("earlier groups have taken all that this matches; put the narrower group first")
-    return [left, *groups]
+        place = settings.maker.place / "groups" / index
+        matched = matching(task, group.match, place / "match")
+        names = [name for name, each in parameters.items() if each in matched]
+        taken = {name: left.pop(name) for name in names if name in left}
+        if names and not taken:
+            (place / "match").fail("earlier groups have taken all that this matches; put the narrower group first")
+        if not group.maker:
+            inherited = replace(settings.maker, args=_starting(settings.maker.args), place=place)
+            _check_group(inherited, list(taken.values()), _starting(group.options))
+        groups.append(_Group(group.maker or settings.maker, taken, group.options))
+    return [group for group in (_Group(settings.maker, left, {}), *groups) if group.parameters]
+
+
+def _build_optimizers(groups: list[_Group]) -> list[torch.optim.Optimizer]:
+    """The optimizer of each group."""
+    built: dict[int, torch.optim.Optimizer] = {}
+    for maker in (group.maker for group in groups):
+        if id(maker) not in built:
+            built[id(maker)] = _build_optimizer(maker, [group for group in groups if group.maker is maker])
+    owners = [built[id(group.maker)] for group in groups]
+    for group, owner in zip(groups, owners, strict=True):
+        if len(built) > 1 and len(owner.param_groups) != owners.count(owner):
+            group.maker.place.fail(f"{group.maker.name} regroups its parameters, so it cannot go with other optimizers")
+    return owners
+
+
+def _build_optimizer(maker: Use, groups: list[_Group]) -> torch.optim.Optimizer:
+    maker = replace(maker, args=_starting(maker.args))
+    if _can_fuse(maker, (each for group in groups for each in group.parameters.values())):
+        maker.args["fused"] = True
+    given = [{"params": list(group.parameters.values()), **_starting(group.options)} for group in groups]
+    try:
+        optimizer: torch.optim.Optimizer = _build(maker, given)
+    except InputError as error:
+        raise InputError(f"{error}{_unsuited_parameters(maker, groups)}") from None
+    if isinstance(optimizer, torch.optim.LBFGS):
+        maker.place.fail("LBFGS computes the loss again within its step, which is not supported")
+    return optimizer
+
+
+def _unsuited_parameters(maker: Use, groups: list[_Group]) -> str:
+    """For a refusal's end, if the optimizer takes only some of its parameters, as Muon takes only matrices."""
+    refused = []
+    for group in groups:
+        for name, parameter in group.parameters.items():
+            try:
+                maker.build([{"params": [parameter], **_starting(group.options)}])
+            except (ValueError, TypeError):
+                refused.append(name)
+    if not 0 < len(refused) < sum(len(group.parameters) for group in groups):
+        return ""
+    names = ", ".join(refused[:3]) + (f" and {len(refused) - 3} more" if len(refused) > 3 else "")
+    return f". It cannot train {names}; with `groups`, leave such parameters to another optimizer"
 
 
 def _check_group(maker: Use, parameters: list[nn.Parameter], options: dict[str, Any]) -> None:
