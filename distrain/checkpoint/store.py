@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import pickle
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -49,17 +48,19 @@ class Checkpoint:
                 return f"{name} does not match its checksum"
         return None
 
-    def load(self, name: str, check: bool = True) -> Any:
-        """One of its files, on the CPU. torch's restricted loader builds tensors and plain values, and runs no code."""
-        import torch
+    def open(self, part: str, check: bool = True) -> Any:
+        """One of its parts, packed, with a `LazyTensor` for each dense tensor."""
+        from distrain.checkpoint import format_1
 
-        if check and (damage := self.damage([name])):
+        if check and (damage := self.damage([part])):
             raise InputError(f"the checkpoint {self.path} is damaged: {damage}")
-        with (self.folder / name).open() as file:
-            try:
-                return torch.load(file, map_location="cpu", weights_only=True)
-            except pickle.UnpicklingError:
-                raise InputError(f"{self.folder / name} holds more than tensors, so it was not loaded") from None
+        return format_1.open_file(self.folder / part)
+
+    def load(self, part: str, check: bool = True) -> Any:
+        """One of its parts, packed, with all its tensors on the CPU."""
+        from distrain.checkpoint.lazy import read_all
+
+        return read_all(self.open(part, check))
 
 
 def _checksum(body: dict[str, Any]) -> str:

@@ -3,11 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
-import safetensors
 from pyarrow import fs
 
 from distrain.checkpoint import store
-from distrain.checkpoint.export import read_safetensors
+from distrain.checkpoint.export import open_safetensors
 from distrain.errors import InputError
 from distrain.results.run import open_run
 from distrain.storage import Location
@@ -29,9 +28,10 @@ def find_weights(source: Location) -> store.Checkpoint | None:
 
 
 def read_weights(source: Location) -> Mapping[str, Any]:
+    """Packed, with a `LazyTensor` for each dense tensor."""
     if checkpoint := find_weights(source):
-        return dict(checkpoint.load(store.WEIGHTS))
+        return dict(checkpoint.open(store.WEIGHTS))
     try:
-        return read_safetensors(source)
-    except safetensors.SafetensorError as error:
-        raise InputError(f"init_from: {source} is damaged: {error}") from None
+        return open_safetensors(source)
+    except InputError as error:
+        raise InputError(f"init_from: {error}") from None
