@@ -12,7 +12,7 @@ from distrain.errors import InputError
 
 _EVALUATED = (
     *("task", "data", "init_from", "seed", "batch_size", "micro_batch_size", "precision", "compile", "params"),
-    *("derived", "validate.metric", "validate.mode", "cluster"),
+    *("derived", "validate.metric", "validate.mode", "cluster", "shard"),
 )
 _OF_TRAINING_ROWS = ("data.shuffle", "data.drop_last", "data.weights", "data.group_by_length", "data.exclude")
 _OFF_IN_EVAL = ("callbacks", "log.to", "profile", "tune", "spike.exclude_batches_path")

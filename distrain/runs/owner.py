@@ -21,7 +21,7 @@ from distrain.runs.lease import claim
 from distrain.runs.metadata import RunMetadata
 from distrain.runs.outcome import PATIENCE, SCHEDULER, TIME_LIMIT, Outcome
 from distrain.runs.status import RunStatus
-from distrain.schedule.plan import Extent, Plan, ceil_div
+from distrain.schedule.plan import Extent, Plan
 from distrain.storage import Location
 
 Log = Callable[[str], None]
@@ -121,7 +121,7 @@ class OwnedRun:
         step = self.checkpoint.step if self.checkpoint else 0
         self._keep_found_size()
         given = self.config.micro_batch_size
-        size = given if isinstance(given, int) else ceil_div(self.config.batch_total, max_workers)
+        size = given if isinstance(given, int) else self.config.default_micro_batch_size(max_workers)
         self.config = replace(self.config, micro_batch_size=given or size)
         self._changelog.record_settings(step)
         self._changelog.record_length(step, self.length, horizon.follows_length(self.config))

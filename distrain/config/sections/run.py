@@ -19,6 +19,7 @@ from distrain.config.units import Duration, read_steps_or_time
 from distrain.schedule.curves import Curve
 
 ENGINE_METRICS = ("lr", "grad_norm", "batch_rows", "loss_scale")
+EXACT_PARTS = 8  # micro-batches in a batch under `exact`, whatever the workers
 
 
 def _read_micro_batch_size(value: Any, place: Place) -> int | Literal["auto"]:
@@ -31,6 +32,18 @@ def _read_micro_batch_size(value: Any, place: Place) -> int | Literal["auto"]:
 
 
 MicroBatchSize = Annotated[int | Literal["auto"], Reader(_read_micro_batch_size, "integer or `auto`")]
+
+
+def _read_blocks(value: Any, place: Place) -> bool | list[str]:
+    if isinstance(value, bool):
+        return value
+    patterns = [value] if isinstance(value, str) else value
+    if not (isinstance(patterns, list | tuple) and all(isinstance(each, str) for each in patterns)):
+        place.fail("expected true, false, or patterns that name the model's blocks, such as [net.layers.*]")
+    return list(patterns) or False
+
+
+Blocks = Annotated[bool | list[str], Reader(_read_blocks, "boolean or patterns")]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -100,8 +113,8 @@ class Config(Section):
     micro_batch_size: MicroBatchSize | None = setting(
         None,
         may_change=True,
-        doc="Most rows in one forward pass, or their budget; default `batch_size` / workers, at the first start. "
-        "`auto` fits the GPU.",
+        doc="Most rows in one forward pass, or their budget; default `batch_size` / workers, at the first start, or an "
+        "eighth of it with `exact`. `auto` fits the GPU.",
     )
     optimizer: Optimizer | None = setting(
         None, doc="`{use: torch.optim:AdamW, lr: ...}`. An argument that is one number may be a curve. Takes `groups`."
@@ -127,6 +140,13 @@ class Config(Section):
     )
     precision: Literal["fp32", "bf16", "fp16"] = setting("fp32", doc="Autocast type; `fp16` also scales the loss.")
     compile: bool = setting(False, doc="Run the task's `loss` through `torch.compile`.")
+    exact: bool = setting(False, doc="Give the same bits on any number of workers, sharded or not, at a cost in speed.")
+    shard: Blocks = setting(
+        False, may_change=True, doc="Divide the model among the workers with FSDP2, gathering one block at a time."
+    )
+    recompute: Blocks = setting(
+        False, may_change=True, doc="Compute each block again in the backward pass, and keep none of its activations."
+    )
     find_unused_parameters: bool = setting(
         False, may_change=True, doc="Allow a forward pass to leave out some trained parameters, at some cost in speed."
     )
@@ -158,6 +178,9 @@ class Config(Section):
         if self.data.exclude and self.data.exclude == self.spike.skips_copy:
             (place / "data" / "exclude").fail("spike.exclude_batches_path would overwrite this file; give it a copy")
         self._check_logged_names(place)
+        if self.micro_batch_size == "auto" and (self.exact or self.shard):
+            why = "`exact`, whose bits must not depend on the GPU's size" if self.exact else "`shard`"
+            (place / "micro_batch_size").fail(f"`auto` cannot go with {why}; give a number, or leave it out")
         if isinstance(self.batch_size, BatchBudget):
             self._check_batch_budget(place)
         if not self.data.valid:
@@ -219,6 +242,9 @@ class Config(Section):
     def batch_total(self) -> int:
         """`batch_size` as a number, in the unit of `micro_batch_size`: rows, or else rows x longest."""
         return self.batch_size.total if isinstance(self.batch_size, BatchBudget) else self.batch_size
+
+    def default_micro_batch_size(self, workers: int) -> int:
+        return -(-self.batch_total // (EXACT_PARTS if self.exact else workers))
 
     @property
     def factors(self) -> dict[int, int]:
