@@ -13,6 +13,7 @@ LAYERS = [
     *("redaction", "errors", "extras", "storage", "layout", "installed", "objects", "torch_internals", "seeding"),
     "trees",
     *("schedule", "config", "metrics", "spikes", "checkpoint", "runs", "results", "hub", "task", "data", "engine"),
+    "hf",
     *("console", "report", "trackers", "launch", "checking", "sweeps", "ray", "api", "cli", "__init__", "__main__"),
 ]
 FILES = {
