@@ -10,9 +10,11 @@ import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NewType
 
 Key = tuple[Any, ...]
+# Annotates an argument that is a folder if the config has one there, and otherwise a name, such as a model's on a hub.
+NameOrPath = NewType("NameOrPath", str)
 
 
 @dataclass(frozen=True)
@@ -61,7 +63,7 @@ def _is_input(key: Key) -> bool:
     if key[:2] in (("data", "train"), ("data", "valid")):
         is_named_set = key[1] == "valid" and len(key) == 3 and key[2] != "use"
         return len(key) == 2 or is_named_set or key[-1] == "from"
-    return key[:2] in (("data", "exclude"), ("init_from",), ("cluster", "include"))
+    return key[0] == "init_from" or key[:2] in (("data", "exclude"), ("cluster", "include"))
 
 
 def relative(path: str, root: str) -> str:
