@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from distrain.errors import DistrainError, InputError, Interrupted, RunFailed, SpikeError
     from distrain.results.run import Run
     from distrain.results.sweep import Sweep, Trial
-    from distrain.task import Callback, Context, Mean, State, Task
+    from distrain.task import Callback, Context, Mean, State, Sum, Task
 
 __all__ = [
     "Callback",
@@ -27,6 +27,7 @@ __all__ = [
     "RunFailed",
     "SpikeError",
     "State",
+    "Sum",
     "Sweep",
     "Task",
     "Trial",

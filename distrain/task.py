@@ -20,6 +20,15 @@ class Mean(NamedTuple):
     count: torch.Tensor | float  # type: ignore[assignment]
 
 
+class Sum(NamedTuple):
+    """A metric that is added up and not averaged, such as a number of tokens. A tensor counts with all its elements.
+
+    Training also logs its total since the first step, and its rate.
+    """
+
+    value: torch.Tensor | float
+
+
 @dataclass(frozen=True)
 class Context:
     """The `ctx` that `loss` is given.
@@ -51,7 +60,7 @@ class Task(nn.Module):
         """Serves training and validation; `self.training` tells which.
 
         Return a scalar, or a mapping whose "loss" is optimised and whose other entries are metrics.
-        A plain value is a mean over the micro-batch's rows. A `Mean` states its own weight.
+        A plain value is a mean over the micro-batch's rows. A `Mean` states its own weight. A `Sum` is added up.
         """
         raise NotImplementedError
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from distrain.config.changes import Change
 from distrain.config.sections.run import ENGINE_METRICS
+from distrain.metrics.totals import rate_of
 from distrain.redaction import MASK, redact
 
 
@@ -16,6 +17,11 @@ def number(value: float | None) -> str:
     if value == 0 or (value % 1 == 0 and abs(value) < 1e7):
         return f"{value:.0f}"
     return f"{value:#.4g}".rstrip(".") if 1e-3 <= abs(value) < 1e4 else f"{value:.3e}"
+
+
+def amount(value: float | None) -> str:
+    """A total or a rate, with all its digits if it is large."""
+    return f"{value:,.0f}" if value and abs(value) >= 1000 else number(value)
 
 
 def setting(value: Any) -> str:
@@ -57,6 +63,15 @@ def metrics(values: Mapping[str, float | None]) -> str:
     return "  ".join(f"{name} {number(value)}" for name, value in values.items())
 
 
+def totals(line: Mapping[str, Any]) -> list[str]:
+    """Each sum's total since the first step, and its rate over the line's steps."""
+    found = []
+    for name, total in line.get("totals", {}).items():
+        rate = line["time"].get(rate_of(name))
+        found.append(f"{amount(total)} {name}" if rate is None else f"{amount(total)} {name} at {amount(rate)}/s")
+    return found
+
+
 def run_change(record: Mapping[str, Any]) -> str:
     """One of a run's `changes`."""
     if record["key"] == "code":
@@ -79,7 +94,8 @@ def history_line(line: Mapping[str, Any], steps: int) -> str:
     label = "epoch mean" if line.get("summary") else f"{line['phase']} {line.get('set', '')}".strip()
     hidden = ENGINE_METRICS if line.get("summary") else ("batch_rows",)
     shown = {name: value for name, value in line["metrics"].items() if name.rpartition("/")[2] not in hidden}
+    shown = {name: value for name, value in shown.items() if name not in line.get("totals", {})}
     speed = line.get("time", {}).get("rows_per_second")
     where = f"epoch {line['epoch']:<3} step {line['step']:>{len(str(steps))}}/{steps}"
-    text = f"{where}  {label:<10}  {metrics(shown)}"
+    text = "  ".join([where, f"{label:<10}", metrics(shown), *totals(line)])
     return f"{text}  {speed:,.0f} rows/s" if speed else text

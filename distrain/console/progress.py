@@ -30,6 +30,7 @@ class Console:
         self._bar: Progress | None = None
         self._steps = 0
         self._recent: deque[tuple[float, int, int]] = deque(maxlen=100)
+        self._totals: list[str] = []  # as of the last training window
         self._signals = signals
 
     def log(self, message: str, style: str = "") -> None:
@@ -55,6 +56,7 @@ class Console:
         self.log(f"{doing} {what}, {size}, in {formatting.short_path(str(attempt.folder))}", "bold")
         self._steps = plan.length
         self._recent.clear()
+        self._totals = []
         if self._quiet or not self.screen.is_interactive:
             yield
             return
@@ -87,6 +89,7 @@ class Console:
     def _log_line(self, line: dict[str, Any], is_best: bool) -> None:
         is_window = line["phase"] != "valid" and not line.get("summary")
         if is_window and self._bar:  # the bar shows the loss
+            self._totals = [formatting.printable(each) for each in formatting.totals(line)]
             return
         text = formatting.history_line(line, self._steps)
         if is_best:
@@ -103,6 +106,7 @@ class Console:
         if not self._recent or event["step"] > self._recent[-1][1]:
             self._recent.append((event["seconds"], event["step"], event["rows_seen"]))
         figures = [] if event["loss"] is None else [f"loss {formatting.number(event['loss'])}"]
+        figures += self._totals
         seconds, steps, rows = (now - then for then, now in zip(self._recent[0], self._recent[-1], strict=True))
         if seconds > 0 and steps:
             left = (self._steps - event["step"]) * seconds / steps

@@ -3,7 +3,7 @@
 import sys
 
 from distrain.console import sparklines
-from distrain.console.formatting import counted, duration, number, run_change, short_path, status
+from distrain.console.formatting import amount, counted, duration, number, run_change, short_path, status
 from distrain.results import excerpts
 from distrain.results.run import Run
 from distrain.results.series import History
@@ -26,18 +26,24 @@ def outcome(run: Run) -> list[str]:
 
 
 def details(run: Run) -> list[str]:
-    lines = [
+    history = History(excerpts.sample(run, 2 * sparklines.WIDTH))
+    lines = [_total(history, name) for name in history.totals]
+    lines += [
         f"  source  {name}: {each['drawn']:,} rows drawn of {each['rows']:,}, {each['passes']:.2f} passes"
         for name, each in run.sources.items()
     ]
     lines += [f"  from step {each['step']} on, {run_change(each)}" for each in run.changes]
     lines += [f"  restarted from step {each['step']}: {each['reason']}" for each in run.attempts if each["reason"]]
-    history = History(excerpts.sample(run, 2 * sparklines.WIDTH))
     curves = sparklines.curves(history, run.metric, getattr(sys.stdout, "encoding", None) or "ascii")
     for paragraph in (curves, _events(run), [run.error.rstrip()] if run.error else []):
         if paragraph:
             lines += ["", *paragraph]
     return lines
+
+
+def _total(history: History, name: str) -> str:
+    total, rate = f"  total   {amount(history.totals[name].values[-1])} {name}", history.usual_rate(name)
+    return total if rate is None else f"{total}, {amount(rate)} a second"
 
 
 def _events(run: Run) -> list[str]:

@@ -117,10 +117,10 @@ class Hub:
             self._records.add_skip(skip)
         if mark.closes_window and self._window.train:
             self._write(self._window.line(position))
-            self._window = MetricWindow(position.rows_seen, position.seconds)
+            self._window = self._window.following(position)
         if mark.closes_epoch and self._epoch.train:
             self._write(self._epoch.line(position) | {"summary": True})
-            self._epoch = MetricWindow(position.rows_seen, position.seconds)
+            self._epoch = self._epoch.following(position)
         if reports[0].valid is not None:
             self.decisions[index] = self._merge_validation(position, [report.valid or {} for report in reports])
         if mark.saves:

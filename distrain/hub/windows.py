@@ -1,9 +1,9 @@
-"""Training means over a stretch of steps."""
+"""Training means and sums over a stretch of steps."""
 
 from typing import Any
 
 from distrain.hub.messages import Report
-from distrain.metrics.totals import Totals
+from distrain.metrics.totals import Totals, rate_of
 from distrain.schedule.progress import Position
 
 
@@ -13,6 +13,18 @@ class MetricWindow:
     def __init__(self, rows: int = 0, seconds: float = 0.0) -> None:
         self.train, self._time, self._gpu_memory = Totals(), Totals(), 0.0
         self._rows, self._seconds = rows, seconds
+        self._earlier_sums = Totals()
+
+    def following(self, position: Position) -> "MetricWindow":
+        """The window that opens where this one closes."""
+        window = MetricWindow(position.rows_seen, position.seconds)
+        window._earlier_sums = self._sums_since_start()
+        return window
+
+    def _sums_since_start(self) -> Totals:
+        sums = self._earlier_sums.only_sums()
+        sums.merge(self.train.only_sums())
+        return sums
 
     def add(self, report: Report) -> None:
         self.train.merge(report.train)
@@ -21,15 +33,21 @@ class MetricWindow:
 
     def line(self, position: Position) -> dict[str, Any]:
         seconds = position.seconds - self._seconds
-        speed = (position.rows_seen - self._rows) / seconds if seconds > 0 else None
-        time = {"seconds": seconds, "rows_per_second": speed, **self._time.means()}
+        amounts = self.train.only_sums().means() | {"rows": position.rows_seen - self._rows}
+        rates = {rate_of(name): amount / seconds if seconds > 0 else None for name, amount in amounts.items()}
+        time = {"seconds": seconds, **rates, **self._time.means()}
         if self._gpu_memory:
             time["gpu_memory_gb"] = self._gpu_memory / 1e9
         where = {"phase": "train", "step": position.step, "epoch": position.epoch, "rows": position.rows_seen}
-        return where | {"metrics": self.train.means(), "counts": self.train.counts(), "time": time}
+        line = where | {"metrics": self.train.means(), "counts": self.train.counts()}
+        if sums := self._sums_since_start():
+            line["totals"] = sums.means()
+        return line | {"time": time}
 
     def state_dict(self) -> dict[str, Any]:
         totals = {"train": self.train.state_dict(), "time": self._time.state_dict()}
+        if self._earlier_sums:
+            totals["earlier_sums"] = self._earlier_sums.state_dict()
         return totals | {"gpu_memory": self._gpu_memory, "rows": self._rows, "seconds": self._seconds}
 
     @classmethod
@@ -37,4 +55,5 @@ class MetricWindow:
         window = cls(state["rows"], state["seconds"])
         window.train, window._time = Totals.from_state_dict(state["train"]), Totals.from_state_dict(state["time"])
         window._gpu_memory = state["gpu_memory"]
+        window._earlier_sums = Totals.from_state_dict(state.get("earlier_sums", {}))
         return window

@@ -4,6 +4,8 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+_SUM = "sum"  # in a stored entry, after its numbers
+
 
 def _add(terms: list[float]) -> list[float]:
     """A sum as two floats, the second holding what the first rounds away.
@@ -18,23 +20,26 @@ def _add(terms: list[float]) -> list[float]:
 
 
 class Totals:
-    """Named means in the making, in first-seen order. Workers need not report the same names."""
+    """Named means and sums in the making, in first-seen order. Workers need not report the same names."""
 
     def __init__(self) -> None:
         self._parts: dict[str, list[float]] = {}  # the sum's two floats, then the count's
+        self._summed: set[str] = set()  # the names that are not divided by their count
 
     def __bool__(self) -> bool:
         return bool(self._parts)
 
-    def add(self, name: str, sums: Sequence[float], counts: Sequence[float], strict: bool = False) -> None:
-        """Add to a weighted mean. Non-finite entries are left out or, if `strict`, make the mean NaN."""
+    def add(
+        self, name: str, sums: Sequence[float], counts: Sequence[float], strict: bool = False, is_sum: bool = False
+    ) -> None:
+        """Add to a weighted mean, or a sum. Non-finite entries are left out or, if `strict`, make it NaN."""
         if 0 in counts or not math.isfinite(sum(sums) + sum(counts)):
             weighty = [(total, count) for total, count in zip(sums, counts, strict=True) if count != 0]
             usable = [pair for pair in weighty if math.isfinite(pair[0]) and math.isfinite(pair[1])]
             if strict and len(usable) < len(weighty):
                 usable.append((math.nan, 0.0))
             sums, counts = [total for total, _ in usable], [count for _, count in usable]
-        self._extend(name, sums, counts)
+        self._extend(name, sums, counts, is_sum)
 
     def add_plain(self, name: str, values: Iterable[float]) -> None:
         """Add to an unweighted mean. NaN is left out; an infinity is kept."""
@@ -44,31 +49,50 @@ class Totals:
     def discard(self, names: Iterable[str]) -> None:
         for name in names:
             del self._parts[name]
+            self._summed.discard(name)
 
     def merge(self, other: "Totals") -> None:
         for name, parts in other._parts.items():
-            self._extend(name, parts[:2], parts[2:])
+            self._extend(name, parts[:2], parts[2:], name in other._summed)
 
-    def _extend(self, name: str, sums: Sequence[float], counts: Sequence[float]) -> None:
+    def _extend(self, name: str, sums: Sequence[float], counts: Sequence[float], is_sum: bool = False) -> None:
+        """Edited code may turn a mean into a sum or back while a run is stopped. What was there then does not count."""
         parts = self._parts.get(name, [])
+        if is_sum != (name in self._summed):
+            parts = []
+            self._summed ^= {name}
         self._parts[name] = _add([*parts[:2], *sums]) + _add([*parts[2:], *counts])
 
+    def only_sums(self) -> "Totals":
+        sums = Totals()
+        sums._parts = {name: parts for name, parts in self._parts.items() if name in self._summed}
+        sums._summed = set(self._summed)
+        return sums
+
     def means(self) -> dict[str, float]:
-        """NaN where nothing usable was added, or where the weights sum to 0."""
-        return {name: total / count if count else math.nan for name, (total, _, count, _) in self._parts.items()}
+        """A sum stands as it is. A mean is NaN where nothing usable was added, or where the weights sum to 0."""
+        means = {name: total / count if count else math.nan for name, (total, _, count, _) in self._parts.items()}
+        return means | {name: self._parts[name][0] for name in self._summed}
 
     def counts(self) -> dict[str, float]:
         return {name: int(count) if count % 1 == 0 else count for name, (_, _, count, _) in self._parts.items()}
 
     def state_dict(self) -> dict[str, list[str]]:
         """As text, because JSON has no NaN."""
-        return {name: [repr(part) for part in parts] for name, parts in self._parts.items()}
+        state = {name: [repr(part) for part in parts] for name, parts in self._parts.items()}
+        return state | {name: [*state[name], _SUM] for name in self._summed}
 
     @classmethod
     def from_state_dict(cls, state: dict[str, Any]) -> "Totals":
         totals = cls()
-        totals._parts = {name: [float(part) for part in parts] for name, parts in state.items()}
+        totals._parts = {name: [float(part) for part in parts[:4]] for name, parts in state.items()}
+        totals._summed = {name for name, parts in state.items() if _SUM in parts}
         return totals
+
+
+def rate_of(name: str) -> str:
+    """What a sum's rate is called among a line's timings."""
+    return f"{name}_per_second"
 
 
 def finite_or_none(value: Any) -> Any:

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from distrain import layout
-from distrain.console.formatting import clock, counted, number, run_change
+from distrain.console.formatting import amount, clock, counted, number, run_change
+from distrain.metrics.totals import rate_of
 from distrain.report import drawing
 from distrain.report.drawing import Marks, PlottedCurve
 from distrain.report.gallery import Gallery, Plot
@@ -21,6 +22,7 @@ from distrain.spikes.guard import SKIPPING
 from distrain.storage import Location
 
 MAX_EVENTS = 100  # of the common kinds, and as many again of the rarer ones
+MAX_TOTALS = 4  # sums that get a tile, and plots of their total and rate
 TITLES = {
     "lr": "learning rate",
     "grad_norm": "gradient norm",
@@ -53,6 +55,7 @@ def run_page(run: Run, gallery: Gallery) -> str:
         loss=history.get(TRAIN, "loss"),
         task_plots=[plot for plot in plots if not is_engine_metric(plot.name)],
         engine_plots=[plot for plot in plots if is_engine_metric(plot.name)],
+        totals=_totals(history),
         time_spent=_time_spent(run, history),
         speed_plots=_speed_plots(history, marks, gallery),
         timeline=_timeline(run, listed_events),
@@ -126,12 +129,25 @@ def _time_spent(run: Run, history: History) -> list[TimeSpent]:
     return [TimeSpent(what, seconds, seconds / total, colour) for what, seconds, colour in parts]
 
 
+def _totals(history: History) -> list[tuple[str, str, str]]:
+    """The sums' tiles: each one's name, total and rate."""
+    tiles = []
+    for name, series in list(history.totals.items())[:MAX_TOTALS]:
+        rate = history.usual_rate(name)
+        tiles.append((name, amount(series.values[-1]), "" if rate is None else f"{amount(rate)} a second"))
+    return tiles
+
+
 def _speed_plots(history: History, marks: Marks, gallery: Gallery) -> list[Plot]:
+    wanted = {name: (TITLES[name], history.get(TIME, name)) for name in ("rows_per_second", "gpu_memory_gb")}
+    for name, totals in list(history.totals.items())[:MAX_TOTALS]:
+        wanted[rate_of(name)] = (f"{name} per second", history.get(TIME, rate_of(name)))
+        wanted[f"totals/{name}"] = (f"{name} in all", totals)
     plots = []
-    for name in ("rows_per_second", "gpu_memory_gb"):
-        if series := history.get(TIME, name):
-            png = drawing.curves(TITLES[name], [PlottedCurve(TRAIN, series, drawing.BLUE, width=1.2)], marks)
-            plots.append(gallery.add(name, png, f"{name}, last: {number(series.values[-1])}"))
+    for name, (title, series) in wanted.items():
+        if series:
+            png = drawing.curves(title, [PlottedCurve(TRAIN, series, drawing.BLUE, width=1.2)], marks)
+            plots.append(gallery.add(name, png, f"{name}, last: {amount(series.values[-1])}"))
     return plots
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from distrain.config.sections.run import ENGINE_METRICS
+from distrain.metrics.totals import rate_of
 
 TRAIN, EPOCH, TIME = "train", "epoch mean", "time"
 
@@ -19,13 +20,21 @@ class Series:
     def __init__(self) -> None:
         self.steps, self.values = array("q"), array("d")
 
+    def append(self, step: int, value: float | None) -> None:
+        self.steps.append(step)
+        self.values.append(math.nan if value is None else value)
+
 
 class History:
-    """A run's series by group: train, epoch mean, time, and valid or `valid SET`. `watched` is the first valid one."""
+    """A run's series by group: train, epoch mean, time, and valid or `valid SET`. `watched` is the first valid one.
+
+    `totals` has each sum's total since the first step.
+    """
 
     def __init__(self, lines: Iterable[dict[str, Any]]) -> None:
         self.groups: dict[str, dict[str, Series]] = {}
         self.watched: str | None = None
+        self.totals: dict[str, Series] = defaultdict(Series)
         for line in lines:
             if line["phase"] == "valid":
                 group = f"valid {line['set']}" if "set" in line else "valid"
@@ -35,18 +44,24 @@ class History:
             self._add(group, line["step"], line["metrics"])
             if group == TRAIN:
                 self._add(TIME, line["step"], line.get("time", {}))
+                for name, total in line.get("totals", {}).items():
+                    self.totals[name].append(line["step"], total)
 
     def _add(self, group: str, step: int, values: dict[str, float | None]) -> None:
         if group not in self.groups:
             self.groups[group] = defaultdict(Series)
         known = self.groups[group]
         for name, value in values.items():
-            series = known[name]
-            series.steps.append(step)
-            series.values.append(math.nan if value is None else value)
+            known[name].append(step, value)
 
     def get(self, group: str | None, name: str) -> Series | None:
         return self.groups.get(group or "", {}).get(name)
+
+    def usual_rate(self, name: str) -> float | None:
+        """The median over the windows of how much a sum grew in a second."""
+        series = self.get(TIME, rate_of(name))
+        rates = [rate for rate in series.values if not math.isnan(rate)] if series else []
+        return float(np.median(rates)) if rates else None
 
     def of(self, name: str) -> dict[str, Series]:
         """A metric's series by group, training first."""

@@ -37,16 +37,19 @@ class LoggedValues(NamedTuple):
         return {name: value if value is not None and math.isfinite(value) else math.nan for name, value in pairs}
 
     @property
-    def timings(self) -> dict[str, float]:
+    def progress(self) -> dict[str, float]:
+        """The epoch, the timings and the totals of sums, which go with the training windows."""
         if self.group != "train":
             return {}
-        return {f"time/{name}": value for name, value in self.line.get("time", {}).items() if value is not None}
+        values = {"epoch": self.line["epoch"]}
+        for part in ("time", "totals"):
+            values |= {f"{part}/{name}": value for name, value in self.line.get(part, {}).items() if value is not None}
+        return values
 
     @property
     def flat(self) -> dict[str, float]:
         """All values by their full names, for a tracker that has one set of names for the whole run."""
-        epoch = {"epoch": self.line["epoch"]} if self.group == "train" else {}
-        return {f"{self.group}/{name}": value for name, value in self.metrics.items()} | self.timings | epoch
+        return {f"{self.group}/{name}": value for name, value in self.metrics.items()} | self.progress
 
 
 class TrackedRun:

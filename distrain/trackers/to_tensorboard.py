@@ -37,8 +37,7 @@ class Client:
         for logged in batch:
             if logged.group not in self._files:
                 self._files[logged.group] = _EventFile(self._folder / self._names.of(logged.group), logged.at)
-            epoch = {"epoch": logged.line["epoch"]} if logged.group == "train" else {}
-            values = epoch | logged.timings | logged.metrics
+            values = logged.progress | logged.metrics
             summary = Summary(value=[Summary.Value(tag=name, simple_value=value) for name, value in values.items()])
             self._files[logged.group].add(Event(wall_time=logged.at, step=logged.step, summary=summary))
         if self._folder.local or time.monotonic() - self._flushed >= REMOTE_SECONDS:

@@ -13,7 +13,7 @@ from distrain.engine.metrics.torchmetrics import is_torchmetric
 from distrain.engine.parallel.strategy import Loss, Scalar
 from distrain.errors import InputError
 from distrain.metrics.totals import Totals
-from distrain.task import Mean
+from distrain.task import Mean, Sum
 
 MAX_WAITING = 4096
 NO_LOSS = Loss(None, 1, 0.0, 0.0)
@@ -56,6 +56,7 @@ class LossOutputs:
         self._waiting: dict[str, list[Scalar]] = {}  # value, weight and count of each entry, in a row
         self._entries = 0
         self._settled: dict[str, int] = {}  # the lengths of those lists before the present step
+        self._is_sum: dict[str, bool] = {}
         self.torchmetrics: dict[str, Any] = {}
         self._totals = Totals()
 
@@ -73,9 +74,12 @@ class LossOutputs:
                 continue
             if isinstance(value, Mean):
                 entry = (self._scalar(value.sum, name), 1, self._scalar(value.count, name))
+            elif isinstance(value, Sum):
+                entry = (self._total(value, name), 1, rows)
             else:
                 entry = (self._scalar(value, name), rows, rows)
             self._list(prefix, name).extend(entry)
+            self._require_one_kind(prefix + name, isinstance(value, Sum))
             if name == "loss":
                 scalar, weight, count = entry
         self._entries += 1
@@ -95,6 +99,23 @@ class LossOutputs:
                 why = "distrain logs a value of its own under that name" if isinstance(name, str) else "it is not text"
                 raise InputError(f"{self._task}.loss returned a metric called {name!r}, but {why}") from None
             return self._waiting.setdefault(prefix + name, [])
+
+    def _require_one_kind(self, name: str, is_sum: bool) -> None:
+        if self._is_sum.setdefault(name, is_sum) != is_sum:
+            raise InputError(
+                f"{self._task}.loss returned {name!r} once as a distrain.Sum and once as a mean; "
+                "where there is nothing to add, return distrain.Sum(0) or None"
+            )
+
+    def _total(self, given: Sum, name: str) -> Scalar:
+        if name == "loss":
+            raise InputError(
+                f"{self._task}.loss returned a distrain.Sum as the loss; a Sum is only for metrics. "
+                "Return distrain.Mean(sum=..., count=...)"
+            )
+        if isinstance(given.value, torch.Tensor):
+            return self._scalar(given.value.detach().sum(dtype=torch.float64), name)
+        return self._scalar(given.value.sum() if isinstance(given.value, np.ndarray) else given.value, name)
 
     def _scalar(self, value: Any, name: str) -> Scalar:
         if isinstance(value, torch.Tensor):
@@ -144,7 +165,7 @@ class LossOutputs:
         for name, entries in self._waiting.items():
             own, start = flat[start : start + len(entries)], start + len(entries)
             sums = [value * weight for value, weight in zip(own[0::3], own[1::3], strict=True)]
-            self._totals.add(name, sums, own[2::3], self._strict)
+            self._totals.add(name, sums, own[2::3], self._strict, self._is_sum[name])
         self._waiting, self._settled, self._entries = {}, {}, 0
 
     def drain(self) -> Totals:
