@@ -5,9 +5,18 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from distrain.config.loading import Given, Overrides, load_config, map_uses, parse_overrides
+from distrain.config.loading import (
+    Given,
+    Overrides,
+    given_in_python,
+    load_config,
+    map_uses,
+    parse_overrides,
+    with_given,
+)
 from distrain.config.overrides import check_placement, check_single_run
 from distrain.config.references import Use
+from distrain.config.schema import is_within
 from distrain.config.sections.run import Config
 from distrain.errors import InputError
 from distrain.results.choice import Which
@@ -43,20 +52,25 @@ def tune(config: Given, overrides: Overrides = ()) -> Sweep:
     return _tune(load_config(config, overrides), _base(config))
 
 
-def resume(dir: Dir, overrides: Overrides = ()) -> Run | Sweep:
-    """Continue a run or a sweep, failed trials included, under the config stored with it."""
-    folder, overrides = Location.given(dir), parse_overrides(overrides)
+def resume(dir: Dir | Run | Sweep, overrides: Overrides = ()) -> Run | Sweep:
+    """Continue a run or a sweep, failed trials included, under the config stored with it.
+
+    Here and in `evaluate`, `dir` may be what `train` or `tune` returned, which still has the objects that it was given.
+    """
+    (folder, given), overrides = _folder_and_given(dir), parse_overrides(overrides)
     if (other := overrides.get("dir")) and Location.given(str(other)) != folder:
         raise InputError(f"dir: a run goes on in its own folder; copy {folder} to {other}, and resume that")
     if metadata := SweepMetadata.read(folder):
-        return _tune(*stored_config(folder, metadata, overrides))
+        config, base = stored_config(folder, metadata, overrides)
+        return _tune(with_given(config, given), base)
     check_single_run(overrides)
     run = open_run(folder)
     if run.latest and overrides.get("micro_batch_size", 1) in (None, "auto"):
         raise InputError("micro_batch_size: it is worked out only for a new run; give a number, or leave it out")
     if not run.latest and not run.metadata.micro_batch_size_is_set and run.config.micro_batch_size != "auto":
         overrides = {"micro_batch_size": None} | overrides  # the stored one was worked out, and is not the user's
-    return _train(*stored_config(folder, run.metadata, overrides), overrides)
+    config, base = stored_config(folder, run.metadata, overrides)
+    return _train(with_given(config, given), base, overrides)
 
 
 def open(dir: Dir) -> Run | Sweep:
@@ -67,7 +81,12 @@ def open(dir: Dir) -> Run | Sweep:
 
 
 def evaluate(
-    dir: Dir, overrides: Overrides = (), *, which: Which = None, average: int | None = None, data: Any = None
+    dir: Dir | Run | Sweep,
+    overrides: Overrides = (),
+    *,
+    which: Which = None,
+    average: int | None = None,
+    data: Any = None,
 ) -> dict[str, float]:
     """A checkpoint's exact metrics on `data`, or on the run's validation data. For a sweep, the best trial's.
 
@@ -77,8 +96,7 @@ def evaluate(
     """
     from distrain.launch import evaluation
 
-    opened = open(dir)
-    run = opened if isinstance(opened, Run) else opened.best_run()
+    run = _best_run(dir)
     changes = parse_overrides(overrides)
     if data is not None:
         if "data.valid" in changes:
@@ -92,6 +110,19 @@ def check(config: Given, overrides: Overrides = ()) -> "list[Finding]":
     from distrain import checking
 
     return checking.check(load_config(config, overrides), _base(config))
+
+
+def _folder_and_given(dir: Dir | Run | Sweep) -> tuple[Location, dict[str, Any]]:
+    return (Location(dir.dir), dir.given) if isinstance(dir, Run | Sweep) else (Location.given(dir), {})
+
+
+def _best_run(dir: Dir | Run | Sweep) -> Run:
+    """A run as its folder is now, or a sweep's best."""
+    folder, given = _folder_and_given(dir)
+    opened = open(str(folder))
+    run = opened if isinstance(opened, Run) else opened.best_run()
+    run.given = given
+    return run
 
 
 def _base(config: Given) -> str:
@@ -121,4 +152,6 @@ def _tune(config: Config, base: str) -> Sweep:
 
     from distrain.ray.tune.sweep import run_sweep
 
-    return run_sweep(config, typical, base)
+    sweep, searched = run_sweep(config, typical, base), config.tune.space if config.tune else {}
+    sweep.keep_given({key: each for key, each in given_in_python(config).items() if not is_within(key, searched)})
+    return sweep

@@ -9,6 +9,7 @@ from typing import Any
 from distrain.config import text
 from distrain.config.decoding import read_value
 from distrain.config.direction import lower_is_better
+from distrain.config.objects.given import DESCRIPTION, GivenObject, with_objects_marked
 from distrain.config.references import Use, name_of, stand_in
 from distrain.config.schema import Place, Section, describe, plain
 from distrain.config.sections.data import From, Mix
@@ -37,7 +38,7 @@ def load_config(given: Given, overrides: Overrides = ()) -> Config:
 def decode(values: Any, place: Place, overrides: Overrides = ()) -> Config:
     """A checked config from values that were written at `place`."""
     try:
-        values = plain(values)
+        values = plain(values if place.file else with_objects_marked(values))
     except RecursionError:
         place.fail("the config contains itself, or is nested too deeply")
     if not isinstance(values, dict):
@@ -45,7 +46,7 @@ def decode(values: Any, place: Place, overrides: Overrides = ()) -> Config:
     written_metric = _in_validate(values, "metric")
     changes = parse_overrides(overrides)
     for key, value in changes.items():
-        assign(values, key, plain(value))
+        assign(values, key, plain(with_objects_marked(value, key)))
     register(values)
     place = replace(place, overridden=tuple(changes))
     config = read_value(Config, values, place)
@@ -133,11 +134,42 @@ def map_uses(value: Any, change: Callable[[Use], Use]) -> Any:
     return [map_uses(item, change) for item in value] if isinstance(value, list) else value
 
 
+def given_in_python(config: Config) -> dict[str, Any]:
+    """The classes, functions and `GivenObject`s that the config holds, as against names, by their settings."""
+    found = {}
+
+    def note(use: Use) -> Use:
+        if not isinstance(use.use, str):
+            found[use.place.key] = use.use
+        return use
+
+    map_uses(config, note)
+    return found
+
+
+def given_objects(config: Config) -> dict[str, GivenObject]:
+    return {key: each for key, each in given_in_python(config).items() if isinstance(each, GivenObject)}
+
+
+def with_given(config: Config, given: Mapping[str, Any]) -> Config:
+    """A stored config with what was `given_in_python` back in its place, unless an override has taken that."""
+
+    def restored(use: Use) -> Use:
+        own = given.get(use.place.key)
+        is_same = own and use.use == name_of(own) and (DESCRIPTION in use.args) == isinstance(own, GivenObject)
+        return use.of(own) if is_same else use
+
+    whole: Config = map_uses(config, restored)
+    return whole
+
+
 def storable(value: Any) -> Any:
-    """A config as values that YAML and JSON hold. An object given in Python is written as its name."""
+    """A config as values that YAML and JSON hold. An object given in Python is written as its name and description."""
     value = plain(value)
     if isinstance(value, dict):
         named = value | {"use": name_of(value["use"])} if callable(value.get("use")) else value
+        if isinstance(value.get("use"), GivenObject):
+            named[DESCRIPTION] = value["use"].description
         return {name if isinstance(name, int) else str(name): storable(item) for name, item in named.items()}
     if isinstance(value, list):
         return [storable(item) for item in value]

@@ -11,6 +11,7 @@ from typing import Any
 
 from distrain.config.decoding import read_value
 from distrain.config.importing import FILES, import_source
+from distrain.config.objects.given import DESCRIPTION, GivenObject, code_of
 from distrain.config.paths import texts
 from distrain.config.schema import Integer, Place, Readable, describe, is_number, without_none
 from distrain.errors import suggest
@@ -22,7 +23,10 @@ _OBJECT = "<Python object "
 
 @dataclass(frozen=True)
 class Use(Readable):
-    """A class or function with its arguments. `use` is `file.py:name`, `module:name` or the object itself."""
+    """A class or function with its arguments. `use` is `file.py:name`, `module:name` or the thing itself.
+
+    It may also be a `GivenObject`, which is built already.
+    """
 
     KIND = "use"
 
@@ -36,6 +40,10 @@ class Use(Readable):
             value = {"use": value}
         args = {str(name): item for name, item in value.items() if name != "use"}
         target, at = value.get("use"), place / "use"
+        if isinstance(target, GivenObject):
+            args.pop(DESCRIPTION, None)
+            for name in args if target.role != "function" else ():
+                (place / name).fail(f"the {target} is built already, and takes no arguments; set this on the object")
         if callable(target):
             return cls(target, args, place)
         if not isinstance(target, str) or not all(target.rpartition(":")):
@@ -53,12 +61,20 @@ class Use(Readable):
     def name(self) -> str:
         return (self.use if isinstance(self.use, str) else name_of(self.use)).rpartition(":")[2]
 
+    @property
+    def given(self) -> GivenObject | None:
+        return self.use if isinstance(self.use, GivenObject) else None
+
+    def of(self, target: Callable[..., Any]) -> "Use":
+        """The same, with another class, function or object in place of its own."""
+        return Use(target, {name: item for name, item in self.args.items() if name != DESCRIPTION}, self.place)
+
     def load(self) -> Any:
-        """Import the class or function."""
+        """Import the class or function. A given object is the user's own, and must only be looked at."""
         self._require_stored_arguments()
         register(self.args, arguments=True)  # a worker may have had the config as a pickle
         if not isinstance(self.use, str):
-            return self.use
+            return self.given.value if self.given else self.use
         source, _, name = self.use.rpartition(":")
         found: Any = import_source(source, name, self.place / "use")
         for part in name.split("."):
@@ -71,6 +87,14 @@ class Use(Readable):
         return found
 
     def _require_stored_arguments(self) -> None:
+        if DESCRIPTION in self.args:
+            key = self.place.key
+            replace(self.place, file="").fail(
+                f"this was a {self.name} object in Python, and a run stores no objects. To go on with the run, run "
+                f"that program again. To use its weights, give the object as an override, {{{key!r}: ...}}, or name "
+                f"code that builds it, as in {key}=file.py:NAME"
+                + ("; Run.task takes either as `use`" if key == "task" else "")
+            )
         for name, value in self.args.items():
             if isinstance(value, str) and value.startswith(_OBJECT):
                 (self.place / name).fail("this was given as an object in Python, which is not stored; pass it again")
@@ -84,6 +108,8 @@ class Use(Readable):
 
         distrain itself passes the first `supplied` arguments.
         """
+        if self.given and not supplied:
+            return self
         target = self.load()
         try:
             parameters = list(inspect.signature(target).parameters.values())[supplied:]
@@ -108,7 +134,9 @@ class Use(Readable):
         return replace(self, args=self.args | {k: _argument(hints.get(k), self.args[k], self.place / k) for k in typed})
 
     def build(self, *first: Any) -> Any:
-        """Call it with its arguments, after any that distrain supplies."""
+        """Call it with its arguments, after any that distrain supplies. A given object is copied."""
+        if self.given:
+            return self.given()
         target = self.load()
         hints = _hints(target)
         return target(*first, **{name: _converted(hints.get(name), value) for name, value in self.args.items()})
@@ -116,6 +144,7 @@ class Use(Readable):
 
 def name_of(target: Any) -> str:
     """How an object given in Python is written in a stored config."""
+    target = code_of(target.value) if isinstance(target, GivenObject) else target
     module = getattr(target, "__module__", None) or type(target).__module__
     return f"{FILES.get(module, module)}:{getattr(target, '__qualname__', type(target).__qualname__)}"
 

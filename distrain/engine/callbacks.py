@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from distrain.checkpoint.serialization import NothingToLoadInto, pack, unpack_into
+from distrain.config.objects.copies import counterparts
 from distrain.engine.deferred_errors import DeferredErrors
 from distrain.engine.parallel.world import World
 from distrain.engine.rollback.callback_edits import CallbackEdits
@@ -55,8 +56,10 @@ class Callbacks:
         self._waiting_states: dict[int, Any] = {}
         self._frozen = {name: each for name, each in state.task.named_parameters() if not each.requires_grad}
         self._all: list[Callback] = []
+        task = attempt.config.task
+        live_parts = counterparts(task.load(), state.task) if task.given else {}  # for a callback that holds the model
         for use in attempt.config.callbacks:
-            self._all.append(use.build())
+            self._all.append(use.given(live_parts) if use.given else use.build())
             if not isinstance(self._all[-1], Callback):
                 use.place.fail(f"{use.name} is not a distrain.Callback")
         self._overriding = {

@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from distrain import layout
+from distrain.config.loading import with_given
 from distrain.config.overrides import check_evaluation, check_placement
 from distrain.config.sections.data import Data, From
 from distrain.config.sections.run import Config
@@ -32,6 +33,7 @@ def evaluate(
     metadata = run.metadata
     stored, _ = stored_config(folder, metadata)
     config, base = stored_config(folder, metadata, _implied(overrides) | overrides)
+    config = with_given(config, run.given)
     other_dir = overrides.get("dir") and Location.given(str(overrides["dir"]))
     check_evaluation(stored, replace(config, dir=str(other_dir or folder)))
     check_placement(config, overrides, torchrun.is_active())

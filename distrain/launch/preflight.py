@@ -8,6 +8,7 @@ from distrain.config.sections.run import Config
 from distrain.data.loading.functions import check_function
 from distrain.errors import InputError
 from distrain.hub.records import check_skips_copy
+from distrain.launch.given_objects import check_objects
 from distrain.results.init_from import find_weights
 from distrain.runs import identity
 from distrain.runs.owner import OwnedRun
@@ -26,12 +27,19 @@ def check_code(config: Config) -> Config:
         return use.checked(supplied=any(use is each for each in fed))  # the parameters, or the optimizer
 
     config = map_uses(config, checked)
+    check_objects(config)
     _check_class(config.task, Task)
-    if getattr(config.task.load(), "loss", None) is Task.loss:
+    if lacks_method(config.task, "loss"):
         config.task.place.fail(f"{config.task.name} has no loss method; add `def loss(self, batch, ctx)`")
     for callback in config.callbacks:
         _check_class(callback, Callback)
     return config
+
+
+def lacks_method(task: Use, name: str) -> bool:
+    """Whether it has only `Task`'s own. Of a function that builds a task, this is not known."""
+    found = task.load()
+    return getattr(type(found) if task.given else found, name, None) is getattr(Task, name)
 
 
 def _check_class(use: Use, base: type) -> None:

@@ -6,11 +6,13 @@ import signal
 from collections.abc import Callable
 
 from distrain import data, trackers
+from distrain.config.loading import given_in_python
 from distrain.config.sections.run import Config
 from distrain.console import formatting, summary
 from distrain.console.progress import Console
 from distrain.errors import InputError, Interrupted, RunFailed
 from distrain.launch import preflight, torchrun
+from distrain.launch.given_objects import with_first_workers_objects
 from distrain.launch.in_process import train_alone
 from distrain.launch.signals import Signals
 from distrain.redaction import redact_exception
@@ -26,7 +28,9 @@ Launcher = Callable[[OwnedRun, Console, Signals], Outcome]
 def train(config: Config, base: str, on_ray: Launcher) -> Run:
     """`base` is the folder that the config's paths started from."""
     run_to_end(config, base, on_ray)
-    return open_run(Location(str(config.dir)))
+    run = open_run(Location(str(config.dir)))
+    run.given = given_in_python(config)
+    return run
 
 
 def run_to_end(config: Config, base: str, on_ray: Launcher, evaluating: Evaluating | None = None) -> Outcome:
@@ -73,6 +77,7 @@ def _prepared(launcher: Launcher) -> Launcher:
 
 def _under_torchrun(config: Config, signals: Signals, own: Callable[[Launcher], Outcome]) -> Outcome:
     worker = torchrun.TorchrunWorker(config)
+    config = with_first_workers_objects(config, worker.world)
     if not worker.world.is_rank_zero:
         return worker.follow(preflight.check_code(config), signals)
     try:

@@ -1,7 +1,6 @@
 """A run, read back from its folder."""
 
 import os
-from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -11,6 +10,8 @@ import pyarrow as pa
 from distrain import layout
 from distrain.checkpoint import store
 from distrain.checkpoint.store import Checkpoint
+from distrain.config.loading import with_given
+from distrain.config.objects.given import DESCRIPTION, with_objects_marked
 from distrain.config.sections.run import Config
 from distrain.errors import InputError
 from distrain.metrics.ranking import ranked, watched
@@ -38,6 +39,7 @@ class Run:
         is_live = lease.is_held(folder)  # first: a run that ends now writes its status before it lets go
         status = RunStatus.read(folder)
         self.dir = str(folder)
+        self.given: dict[str, Any] = {}  # the classes and objects that `train` had, if that is what returned this
         error = folder / layout.ERROR
         self.error = error.read().decode(errors="replace") if error.exists() else None
         if self.error:
@@ -59,6 +61,9 @@ class Run:
         self.latest = self.checkpoints[-1] if self.checkpoints else None
         self._aside = exploit.set_aside(folder)
         self.best = next(iter(store.best([*self.checkpoints, *self._aside], metadata.mode)), None)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"given": {}}  # they need not be picklable
 
     def __repr__(self) -> str:
         return f"Run({self.dir!r}, status={self.status!r}, step={self.step}, best={self.best})"
@@ -117,18 +122,21 @@ class Run:
         which: Which = None,
         *,
         average: int | None = None,
-        use: Callable[..., Any] | None = None,
+        use: Any = None,
         **arguments: Any,
     ) -> Any:
         """The task in eval mode, with its weights. This imports its code.
 
-        Pass `use` if the class is in no file, and any `arguments` that were given as Python objects, or that are
-        secrets which you cannot read.
+        If the run was opened from its folder, pass as `use` a task that was given as an object, which is copied, or
+        a class that is in no file. Pass any `arguments` that were Python objects, or are secrets which you cannot read.
         """
         from distrain.checkpoint.weights import load_into
 
-        reference = self.config.task if use is None else replace(self.config.task, use=use)
-        if isinstance(reference.use, str) and (reference.use.startswith("__main__:") or "<" in reference.use):
+        reference = with_given(self.config, self.given).task
+        if use is not None:
+            reference = reference.of(with_objects_marked(use, "task"))
+        is_in_no_file = isinstance(reference.use, str) and ("__main__:" in reference.use or "<" in reference.use)
+        if is_in_no_file and DESCRIPTION not in reference.args:
             raise InputError(f"{reference.name} was given as a class, not in a file; pass it again: task(use=...)")
         chosen = self.choose(which, average)
         built = replace(reference, args=reference.args | arguments).build()

@@ -121,6 +121,16 @@ class Sweep:
         }
         return pa.table(columns | {key: _column([trial.params.get(key) for trial in trials]) for key in self.keys})
 
+    @property
+    def given(self) -> dict[str, Any]:
+        return next((trial.run.given for trial in self._trials if trial.run), {})
+
+    def keep_given(self, given: dict[str, Any]) -> None:
+        """The classes and objects that `tune` had, for each trial's run."""
+        for trial in self._trials:
+            if trial.run:
+                trial.run.given = given
+
     def best_run(self) -> Run:
         if not self.best or not self.best.run:
             raise InputError(f"{self.dir} has no best trial, as no validation has given a score yet")

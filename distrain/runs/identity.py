@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 
 from distrain.config.changes import Change, may_change, redacted_differences
 from distrain.config.loading import storable
+from distrain.config.objects.given import DESCRIPTION
 from distrain.config.paths import relative_paths, resolve, texts, with_paths
 from distrain.config.sections.data import From
 from distrain.config.sections.run import Config
@@ -28,9 +29,16 @@ def forbidden(found: Iterable[Change], free: Sequence[str] = ()) -> list[Change]
         return all(a == b for a, b in zip(one.split("."), other.split("."), strict=False))
 
     def is_allowed(change: Change) -> bool:
-        return change.is_secret or may_change(change.key) or any(overlap(key, change.key) for key in free)
+        is_free = may_change(change.key) or any(overlap(key, change.key) for key in free)
+        return is_free or change.is_secret or _is_incidental(change)
 
     return [change for change in found if not is_allowed(change)]
+
+
+def _is_incidental(change: Change) -> bool:
+    """An object's attribute that came or went with an edit of its class, or a callback's, which is often a clock."""
+    is_attribute = f".{DESCRIPTION}." in change.key
+    return is_attribute and (change.key.startswith("callbacks.") or None in (change.old, change.new))
 
 
 def tables(config: Config) -> set[str]:
@@ -52,6 +60,10 @@ def refusal(folder: Location, kind: str, problems: Iterable[object]) -> InputErr
         lines += "\nIt has taken the lowest score for the best, which cannot be undone; validate.mode=min goes on so."
     command = "train" if kind == "run" else "tune"
     remedy = f"undo that or run `distrain resume {folder}`"
+    if DESCRIPTION in lines:
+        remedy = (
+            "give the object as it was; an attribute that has no bearing on the run needs a name that begins with _"
+        )
     if ": the data is not what " in lines:  # the stored config would read the same changed data
         remedy = "restore the data, and the code that loads it"
     return InputError(

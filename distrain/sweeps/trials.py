@@ -11,6 +11,7 @@ from distrain import extras
 from distrain.config.changes import may_change
 from distrain.config.decoding import read_value
 from distrain.config.loading import assign
+from distrain.config.objects.given import with_objects_marked
 from distrain.config.schema import Place, plain
 from distrain.config.sections.cluster import Cluster
 from distrain.config.sections.run import Config
@@ -27,7 +28,7 @@ STRUCTURAL = {"use", "module", "match"}
 def trial_config(config: Config, base: str, params: Mapping[str, Any], folder: str | None = None) -> Config:
     values = plain(replace(config, tune=None, dir=folder or config.dir))
     for key, value in params.items():
-        assign(values, key, plain(value))
+        assign(values, key, plain(with_objects_marked(value, key)))
     trial = read_value(Config, values, Place(base=Path(base)))
     if trial.cluster.workers == 0:
         raise InputError("cluster.workers: trials run on Ray, so a sweep needs at least 1")

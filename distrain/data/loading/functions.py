@@ -61,7 +61,7 @@ def bind(use: Use, seed: int, training: bool) -> Callable[[Any], Any]:
     if isinstance(target, type):
         target, arguments = build(use, seed), {}
     else:
-        arguments = _arguments(use, target)
+        target, arguments = use.build() if use.given else target, _arguments(use, target)
     return partial(target, **arguments | ({"training": training} if asks_for_phase(target) else {}))
 
 

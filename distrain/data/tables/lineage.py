@@ -51,7 +51,10 @@ class Recipe:
         self._paths |= {text for text in use.args.values() if isinstance(text, str) and text.isidentifier()}  # a folder
         sources = {text for function in functions for text in _sources_behind(function)}
         self.code = _digest([sorted(sources), sorted(map(ascii, named_constants))])
-        self.call = (use.name, redacted(storable(use.args), arguments=True))  # a secret may change as a run goes on
+        arguments = redacted(storable(use.args), arguments=True)  # a secret may change as a run goes on
+        self.call: tuple[object, ...] = (use.name, arguments)
+        if use.given and use.given.role != "task":
+            self.call += (use.given.digest(),)
 
     def files(self, cache: Location) -> dict[str, File]:
         """By path. A folder that holds `cache` is not taken for input, as the run writes to it."""

@@ -8,6 +8,8 @@ from dataclasses import dataclass, replace
 import ray
 from ray import cloudpickle
 
+from distrain.config.loading import given_objects
+from distrain.launch.given_objects import require_picklable
 from distrain.ray.upload.package import LocalCopy, Package, check_inputs, package_for
 from distrain.runs.attempt import Attempt
 from distrain.runs.outcome import Outcome
@@ -28,7 +30,12 @@ class PackedAttempt:
     @classmethod
     def pack(cls, attempt: Attempt) -> bytes:
         import_paths = [os.path.abspath(path) for path in sys.path]
-        packed_attempt = cls(cloudpickle.dumps(attempt), package_for(attempt.config), import_paths, os.getcwd())
+        try:
+            pickled = cloudpickle.dumps(attempt)
+        except Exception:
+            require_picklable(given_objects(attempt.config), cloudpickle.dumps)
+            raise
+        packed_attempt = cls(pickled, package_for(attempt.config), import_paths, os.getcwd())
         return bytes(cloudpickle.dumps(packed_attempt))
 
     @staticmethod
