@@ -2,9 +2,10 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple, Self
 
+import safetensors.torch
 import torch
 from torch import nn
 
@@ -63,6 +64,16 @@ class Task(nn.Module):
         A plain value is a mean over the micro-batch's rows. A `Mean` states its own weight. A `Sum` is added up.
         """
         raise NotImplementedError
+
+    def export(self, folder: Path) -> None:
+        """Write into an empty folder what `distrain export DIR FOLDER/` is to give. The weights are loaded."""
+        try:
+            safetensors.torch.save_model(self, str(folder / "model.safetensors"), {"format": "pt"})
+        except (ValueError, RuntimeError, KeyError, AttributeError) as error:
+            raise InputError(
+                f"{type(self).__name__} has more than plain tensors in its state_dict ({error}); "
+                "export it to a file, or add `def export(self, folder)`"
+            ) from None
 
 
 @dataclass(frozen=True)

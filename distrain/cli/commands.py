@@ -75,12 +75,12 @@ def show(folder: Folder, as_json: AsJson = False) -> None:
 
 def export(
     folder: Folder,
-    out: Annotated[str, typer.Argument(metavar="OUT", help="The safetensors file to write.", show_default=False)],
+    out: Annotated[str, typer.Argument(metavar="OUT", help="A safetensors file, or a FOLDER/.", show_default=False)],
     which: Which = None,
     average: Average = None,
     module: Annotated[str | None, typer.Option(help="Only this attribute of the task, under its own names.")] = None,
 ) -> None:
-    """Write the task's state_dict as safetensors; for a sweep, the best trial's."""
+    """Write the task's state_dict to a file, or its own export to a folder; for a sweep, the best trial's."""
     opened = distrain.open(folder)
     opened.export(out, which, average=average, module=module)
     print(f"wrote {opened.choose(which, average)} to {out}")

@@ -9,7 +9,7 @@ from distrain.data.loading.functions import check_function
 from distrain.errors import InputError
 from distrain.hub.records import check_skips_copy
 from distrain.launch.given_objects import check_objects
-from distrain.results.init_from import find_weights
+from distrain.results.init_from import check_init_from
 from distrain.runs import identity
 from distrain.runs.owner import OwnedRun
 from distrain.schedule.plan import Extent
@@ -56,7 +56,7 @@ def check(config: Config) -> Config:
     if copy := config.spike.skips_copy:
         check_skips_copy(Location(copy), Location(str(config.dir)))
     if config.init_from and not store.folders(Location(str(config.dir))):
-        find_weights(Location(config.init_from))
+        check_init_from(config.init_from)
     return config
 
 

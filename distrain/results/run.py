@@ -148,13 +148,24 @@ class Run:
     ) -> Checkpoint:
         """Write the `state_dict` of the task, or of one `module` in it, as safetensors.
 
-        Returns the checkpoint used, or the best of those averaged.
+        If `out` is a folder, or text that ends with a slash, it gets what the task's own `export` writes, or else the
+        module's `model.safetensors`. Returns the checkpoint used, or the best of those averaged.
         """
         from distrain.checkpoint.export import part_of, write_safetensors
+        from distrain.checkpoint.export_folder import names_a_folder, write_folder
 
         chosen = self.choose(which, average)
-        weights = chosen.load()
-        write_safetensors(part_of(weights, module) if module else weights, Location.given(out), chosen.checkpoint.step)
+
+        def write_weights(file: Location) -> None:
+            weights = chosen.load()
+            write_safetensors(part_of(weights, module) if module else weights, file, chosen.checkpoint.step)
+
+        if not names_a_folder(out):
+            write_weights(Location.given(out))
+        elif module:
+            write_folder(Location.given(out), lambda folder: write_weights(Location(str(folder)) / "model.safetensors"))
+        else:
+            write_folder(Location.given(out), lambda folder: self.task(which, average=average).export(folder))
         return chosen.checkpoint
 
     def summary(self) -> dict[str, Any]:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
-from distrain.config.decoding import PathOrUrl, read_value
+from distrain.config.decoding import PathOrUrl, read_path, read_value
 from distrain.config.formulas import Formula
 from distrain.config.references import Use
 from distrain.config.schedules import read_accumulate, read_param
@@ -60,6 +60,12 @@ def _read_batch_size(value: Any, place: Place) -> int | BatchBudget:
     if rows < 1:
         place.fail(f"it is {rows}; it must be at least 1")
     return rows
+
+
+def _read_init_from(value: Any, place: Place) -> str | dict[str, str]:
+    if isinstance(value, Mapping):
+        return {str(module): read_path(path, place / module) for module, path in value.items()}
+    return read_path(value, place)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -153,9 +159,10 @@ class Config(Section):
     profile: ListOf[Integer] | None = setting(
         None, may_change=True, doc="`[first, last]`: steps, from 1, of which each worker writes a trace to `profiles/`."
     )
-    init_from: PathOrUrl | None = setting(
+    init_from: Annotated[str | dict[str, str], Reader(_read_init_from, "path or mapping")] | None = setting(
         None,
-        doc="First weights: a safetensors file, a checkpoint's folder, or a run's (its best, or else its latest).",
+        doc="First weights: a safetensors file, a checkpoint's folder, or a run's (its best, or else its latest). "
+        "`{module: path, ...}` fills only those modules of the task, also from a Hugging Face folder.",
     )
     callbacks: ListOf[Use] = setting(list, doc="`distrain.Callback` classes, each as `{use: ...}` with its arguments.")
     spike: Spike = setting(Spike, may_change=True, doc="The guard against loss spikes.")

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import nn
 
-from distrain.checkpoint.weights import load_into
 from distrain.config.schema import Place
 from distrain.config.sections.run import Config
 from distrain.engine.metrics.torchmetrics import TorchMetrics
@@ -16,9 +15,8 @@ from distrain.engine.model.buffers import Buffers
 from distrain.engine.model.forward import Forward
 from distrain.engine.optim.scheduled_optimizer import matching
 from distrain.errors import InputError
-from distrain.results.init_from import read_weights
+from distrain.results.init_from import load_init_from
 from distrain.seeding import Purpose, derive, seed_globals
-from distrain.storage import Location
 from distrain.task import Task
 
 Wrap = Callable[[nn.Module], None]
@@ -31,7 +29,7 @@ def build_task(config: Config, device: torch.device, resuming: bool = False) -> 
     if not isinstance(task, Task):
         config.task.place.fail(f"{config.task.name} gave a {type(task).__name__}; it must give a distrain.Task")
     if config.init_from and not resuming:
-        load_into(task, read_weights(Location(config.init_from)), config.init_from)
+        load_init_from(task, config.init_from)
     for parameter in matching(task, config.freeze, Place("freeze")):
         parameter.requires_grad_(False)
     if all(each.module for each in config.turns.values()):

@@ -59,8 +59,8 @@ class PackedAttempt:
         attempt: Attempt = cloudpickle.loads(self.attempt)
         if self.package:
             needs = dict(self.package.needs)
-            if attempt.checkpoint:
-                needs.pop("init_from", None)  # only a run's first step reads it
+            if attempt.checkpoint:  # only a run's first step reads its first weights
+                needs = {setting: path for setting, path in needs.items() if not setting.startswith("init_from")}
             check_inputs(needs, self.package.key_files)
         return replace(attempt, config=copy.config(attempt.config))
 
