@@ -84,7 +84,7 @@ class Run:
         kinds["epoch"] = pa.int64()
         records: list[dict[str, Any]] = [{"summary": False} | record for record in self.records]
         columns = {name: pa.array([record.get(name) for record in records], kind) for name, kind in kinds.items()}
-        for part in ("metrics", "time"):
+        for part in ("metrics", "time", "totals"):
             for name in dict.fromkeys(name for record in records for name in record.get(part, ())):
                 values = pa.array([record.get(part, {}).get(name) for record in records], pa.float64())
                 columns[f"{part}/{name}" if name in columns else name] = values

@@ -54,6 +54,7 @@ def test_a_sum_is_the_same_after_a_failure_within_a_window_and_is_shown_everywhe
     total = f"{sum(TOKENS):,}"
     assert f"{total} tokens at " in capsys.readouterr().out
     assert any(line.startswith(f"  total   {total} tokens, ") for line in summary.details(run))
+    assert run.history["totals/tokens"].drop_null()[-1].as_py() == sum(TOKENS)
     tracked = LoggedValues(windows(run)[-1], 0).flat
     assert tracked["totals/tokens"] == sum(TOKENS) and tracked["time/tokens_per_second"] > 0
     write_report(run)
