@@ -147,7 +147,7 @@ def _on_ray(run: "OwnedRun", console: "Console", signals: "Signals") -> "Outcome
 def _tune(config: Config, base: str) -> Sweep:
     from distrain.sweeps import trials
 
-    config = map_uses(config, Use.with_typed_paths)
+    config = trials.with_inherited_space(map_uses(config, Use.with_outside_paths), base)
     typical = trials.check(config, base)
 
     from distrain.ray.tune.sweep import run_sweep

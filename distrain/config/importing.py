@@ -15,14 +15,32 @@ from distrain.installed import is_users_file
 FILES: dict[str, str] = {}  # module name -> the file that a `use` loaded it from
 
 
+def located(source: str, place: Place) -> str:
+    """A `use`'s file or module, in a form that needs no config file to be found.
+
+    A module is looked for beside the config. One that is beside an extended file instead becomes `folder/module`.
+    """
+    if source.endswith(".py") or os.sep in source:
+        return place.resolve(source)
+    if not place.extended or source.partition(".")[0] == "distrain":
+        return source
+    for file in (place.origin, "", *reversed(place.extended)):
+        folder = os.path.abspath(place.base / os.path.dirname(file))
+        stem = os.path.join(folder, *source.split("."))
+        if os.path.isfile(f"{stem}.py") or os.path.isfile(os.path.join(stem, "__init__.py")):
+            return source if folder == os.path.abspath(place.base) else os.path.join(folder, source)
+    return source
+
+
 def import_source(source: str, name: str, place: Place) -> ModuleType:
     is_file = source.endswith(".py")
     if is_file and not os.path.isfile(source):
         place.fail(f"cannot load {name}: there is no file {source}")
-    if not is_file and str(place.base) not in sys.path:
-        sys.path.append(str(place.base))
+    folder, module = os.path.split(source)
+    if not is_file and (folder := folder or str(place.base)) not in sys.path:
+        sys.path.append(folder)
     try:
-        return _import_file(source) if is_file else importlib.import_module(source)
+        return _import_file(source) if is_file else importlib.import_module(module)
     except Exception as error:
         frames = [frame for frame in traceback.extract_tb(error.__traceback__) if is_users_file(frame.filename)]
         where = f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames else ""

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from distrain.config import text
+from distrain.config import extending, text
 from distrain.config.decoding import read_value
 from distrain.config.direction import lower_is_better
 from distrain.config.objects.given import DESCRIPTION, GivenObject, with_objects_marked
@@ -26,9 +26,9 @@ def load_config(given: Given, overrides: Overrides = ()) -> Config:
     """A checked config with its overrides applied and its `dir` filled in. This imports none of the user's code."""
     if isinstance(given, str | os.PathLike):
         file = Path(os.path.expanduser(given))
-        values, place, name = text.read_file(file), Place(file=str(file), base=file.absolute().parent), file.stem
+        (values, place), name = extending.read(file), file.stem
     else:
-        values, place, name = given, Place(), None
+        (values, place), name = extending.with_extended(given, Place()), None
     config = decode(values, place, overrides)
     if config.dir:
         return config
@@ -45,6 +45,8 @@ def decode(values: Any, place: Place, overrides: Overrides = ()) -> Config:
         place.fail(f"a config is a mapping of settings, not {describe(values)}")
     written_metric = _in_validate(values, "metric")
     changes = parse_overrides(overrides)
+    if "extends" in changes:
+        raise InputError("extends: it cannot be an override; write a config file that has it")
     for key, value in changes.items():
         assign(values, key, plain(with_objects_marked(value, key)))
     register(values)

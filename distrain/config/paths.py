@@ -52,6 +52,8 @@ def mentions(values: Mapping[str, Any]) -> Iterator[Mention]:
     for key, text, free in texts(values):
         if file := re.fullmatch(r"(.+\.py):[\w.]+", text):
             yield Mention(key, file[1], "code")
+        elif key[-1] == "use" and os.path.isabs(text):  # folder/module:name
+            yield Mention(key, text.rpartition(":")[0], "code")
         elif free:
             yield Mention(key, text, "argument")
         elif _is_input(key):

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from distrain.config.decoding import read_value
-from distrain.config.importing import FILES, import_source
+from distrain.config.importing import FILES, import_source, located
 from distrain.config.objects.given import DESCRIPTION, GivenObject, code_of
 from distrain.config.paths import texts
 from distrain.config.schema import Integer, Place, Readable, describe, is_number, without_none
@@ -49,7 +49,7 @@ class Use(Readable):
         if not isinstance(target, str) or not all(target.rpartition(":")):
             at.fail(f"expected file.py:name or module:name, not {describe(target)}")
         source, _, name = target.rpartition(":")
-        return cls(f"{at.resolve(source)}:{name}" if source.endswith(".py") else target, args, place)
+        return cls(f"{located(source, at)}:{name}", args, place)
 
     def __repr__(self) -> str:
         return f"Use(use={self.use!r}, args={redacted(self.args, arguments=True)!r})"
@@ -127,11 +127,17 @@ class Use(Readable):
         hints = _hints(target)
         return replace(self, args={k: _argument(hints.get(k), v, self.place / k) for k, v in self.args.items()})
 
-    def with_typed_paths(self) -> "Use":
-        """Makes absolute the `Path` arguments that came as overrides, for a config that will be read again."""
-        typed = [name for name in self.args if (self.place / name).holds_typed]
-        hints = _hints(self.load()) if typed else {}
-        return replace(self, args=self.args | {k: _argument(hints.get(k), self.args[k], self.place / k) for k in typed})
+    def with_outside_paths(self) -> "Use":
+        """Makes absolute the `Path` arguments from overrides and extended files, for a config that is read again."""
+
+        def is_from_outside(place: Place, value: Any) -> bool:
+            return place.holds_typed or (isinstance(value, str | list) and bool(os.path.dirname(place.origin)))
+
+        outside = {name: value for name, value in self.args.items() if is_from_outside(self.place / name, value)}
+        hints = _hints(self.load()) if outside else {}
+        return replace(
+            self, args=self.args | {k: _argument(hints.get(k), v, self.place / k) for k, v in outside.items()}
+        )
 
     def build(self, *first: Any) -> Any:
         """Call it with its arguments, after any that distrain supplies. A given object is copied."""

@@ -33,12 +33,18 @@ def is_within(key: str, outer_keys: Iterable[str]) -> bool:
 
 @dataclass(frozen=True)
 class Place:
-    """Where a value was written. `overridden` are the keys given on the command line."""
+    """Where a value was written. `overridden` are the keys given on the command line.
+
+    `extended` are the files that the config extends, as they lead from `base`. `origins` pairs keys with the one that
+    gave them, or with "" for the config itself.
+    """
 
     key: str = ""
     file: str = ""
     base: Path = field(default_factory=Path.cwd)
     overridden: tuple[str, ...] = ()
+    extended: tuple[str, ...] = ()
+    origins: tuple[tuple[str, str], ...] = ()
 
     def __truediv__(self, name: object) -> "Place":
         return dataclasses.replace(self, key=f"{self.key}.{name}" if self.key else str(name))
@@ -53,16 +59,28 @@ class Place:
         """Whether the value, or any part of it, came from the command line."""
         return self.typed or any(is_within(key, [self.key]) for key in self.overridden)
 
+    @property
+    def origin(self) -> str:
+        """The extended file that gave the value, or "" if none did."""
+        around = [(len(key), file) for key, file in self.origins if is_within(self.key, [key])]
+        return max(around)[1] if around and not self.typed else ""
+
+    @property
+    def folder(self) -> Path:
+        """Where a relative path starts: in the folder of the file that gives it, or the current one if it was typed."""
+        return Path.cwd() if self.typed else self.base / os.path.dirname(self.origin)
+
     def fail(self, problem: str) -> NoReturn:
-        parts = ("" if self.typed else self.file, self.key, problem)
+        file = os.path.normpath(os.path.join(os.path.dirname(self.file), self.origin)) if self.origin else self.file
+        parts = ("" if self.typed else file, self.key, problem)
         raise InputError(": ".join(part for part in parts if part)) from None
 
     def resolve(self, path: str | os.PathLike[str]) -> str:
-        """A URL as it is. A path made absolute: from the file's folder, or from the current one if it was typed."""
+        """A URL as it is. A path made absolute."""
         text = os.fspath(path)
         if is_url(text):
             return text
-        return os.path.abspath((Path.cwd() if self.typed else self.base) / os.path.expanduser(text))
+        return os.path.abspath(self.folder / os.path.expanduser(text))
 
 
 class Section:

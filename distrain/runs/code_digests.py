@@ -56,7 +56,7 @@ def _named(config: Config) -> Iterator[Module]:
         if file := re.fullmatch(r"(.+\.py):[\w.<>]+", text):
             yield os.path.basename(file[1]), Path(file[1])
         elif key[-1] == "use":
-            yield from _find(text.rpartition(":")[0])
+            yield from _find(os.path.basename(text.rpartition(":")[0]))
 
 
 def _imported(name: str, path: Path, source: bytes) -> Iterator[Module]:

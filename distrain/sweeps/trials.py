@@ -1,5 +1,6 @@
 """A trial's config from the sweep's and its params, and the checks that can be made before any trial starts."""
 
+import os
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -10,8 +11,9 @@ import torch
 from distrain import extras
 from distrain.config.changes import may_change
 from distrain.config.decoding import read_value
-from distrain.config.loading import assign
+from distrain.config.loading import assign, storable
 from distrain.config.objects.given import with_objects_marked
+from distrain.config.paths import texts
 from distrain.config.schema import Place, plain
 from distrain.config.sections.cluster import Cluster
 from distrain.config.sections.run import Config
@@ -26,10 +28,14 @@ STRUCTURAL = {"use", "module", "match"}
 
 
 def trial_config(config: Config, base: str, params: Mapping[str, Any], folder: str | None = None) -> Config:
+    return _read_trial(config, params, folder, Place(base=Path(base)))
+
+
+def _read_trial(config: Config, params: Mapping[str, Any], folder: str | None, place: Place) -> Config:
     values = plain(replace(config, tune=None, dir=folder or config.dir))
     for key, value in params.items():
         assign(values, key, plain(with_objects_marked(value, key)))
-    trial = read_value(Config, values, Place(base=Path(base)))
+    trial = read_value(Config, values, place)
     if trial.cluster.workers == 0:
         raise InputError("cluster.workers: trials run on Ray, so a sweep needs at least 1")
     return preflight.check_code(trial)
@@ -44,6 +50,27 @@ def _examples(axis: Axis) -> list[Any]:
 
 def _first_params(tune: Tune) -> dict[str, Any]:
     return {key: values[0] for key, axis in tune.space.items() if (values := _examples(axis))}
+
+
+def with_inherited_space(config: Config, base: str) -> Config:
+    """Makes absolute the paths among the values that an extended file lists, since trials start from `base`."""
+    if not (tune := config.tune):
+        return config
+    written = config.task.place
+    origins = {key: replace(written, key=f"tune.space.{key}.{axis.kind}").origin for key, axis in tune.space.items()}
+    place = Place(base=Path(base), extended=written.extended, origins=tuple(origins.items()))
+
+    def resolved(key: str, value: Any) -> Any:
+        if not any(texts(value)):
+            return value
+        found = storable(_read_trial(config, _first_params(tune) | {key: value}, None, place))
+        for part in key.split("."):
+            found = found[int(part) if part.isdecimal() else part]
+        return found if any(os.path.isabs(text) for _, text, _ in texts(found)) else value
+
+    inherited = {key: axis for key, axis in tune.space.items() if os.path.dirname(origins[key])}
+    space = {key: Axis(axis.kind, [resolved(key, each) for each in axis.values]) for key, axis in inherited.items()}
+    return replace(config, tune=replace(tune, space=tune.space | space))
 
 
 def check(config: Config, base: str) -> Config:

@@ -47,7 +47,7 @@ def test_one_typed_path_in_a_list_still_starts_from_here_when_a_trial_reads_it_a
 
     monkeypatch.chdir(tmp_path)
     use = Use.read({"use": task, "files": ["a", "b"]}, Place("task", base=file.parent, overridden=("task.files.1",)))
-    again = Use.read(use.with_typed_paths().as_plain(), Place("task", base=file.parent))
+    again = Use.read(use.with_outside_paths().as_plain(), Place("task", base=file.parent))
     assert again.checked().build() == [file.parent / "a", tmp_path / "b"]
 
 

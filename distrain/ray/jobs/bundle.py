@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from distrain.config import text
+from distrain.config import extending, text
 from distrain.config.loading import decode, load_config, parse_overrides, storable
 from distrain.config.paths import Key, Mention, dotted, mentions, relative, relative_paths, texts
 from distrain.config.schema import Place
@@ -69,12 +69,14 @@ def _of_config(file: str, config: Config, overrides: Sequence[str]) -> Bundle:
     """The archive mirrors the folders here, so relative paths lead to the same files there. Others get overrides."""
     if config.tune:
         config.tune.refuse_ignored(config.task.place.overridden)
-    named = _local_mentions(config, os.path.dirname(file))
-    code = [each.path for each in named if each.kind == "code" and os.path.isfile(each.path)]
+    named = _local_mentions(config)
+    code = [each.path for each in named if each.kind == "code" and _is_here(each.path)]
+    configs = _config_files(file)
     inputs = [each for each in named if each.kind != "code"]
     upload = UploadFiles.choose(map(os.path.dirname, [file, *code]), inputs)
-    files = sorted({file, *upload.files})
-    sent = {each.key for each in named if each.path in upload.inputs or (each.kind == "code" and each.path in files)}
+    files = sorted({*configs, *upload.files})
+    sent_code = {path for path in code if path in files or not path.endswith(".py")}
+    sent = {each.key for each in named if each.path in (sent_code if each.kind == "code" else upload.inputs)}
 
     pinned = _pinned_paths(file, config, overrides, sent)
     if config.cluster.address:
@@ -91,13 +93,28 @@ def _of_config(file: str, config: Config, overrides: Sequence[str]) -> Bundle:
     def in_archive(path: str) -> str:
         return os.path.normpath(os.path.join(FILES, relative(path, top)))
 
-    archive = zipped({**own_files(), **private, **{in_archive(path): path for path in files}}, [in_archive(here)])
+    contents = {in_archive(path): configs.get(path, path) for path in files}
+    archive = zipped({**own_files(), **private, **contents}, [in_archive(here)])
     command = f"cd {shlex.quote(in_archive(here))} && {command}"
-    unsent = [os.path.relpath(path) for path in upload.unsent if path != file]
+    unsent = [os.path.relpath(path) for path in upload.unsent if path not in configs]
     return Bundle(archive, command, str(config.dir), files, _notes(named, upload, unsent), unsent)
 
 
-def _local_mentions(config: Config, root: str) -> list[Mention]:
+def _is_here(code: str) -> bool:
+    """A file, or a module that is named with its folder."""
+    return os.path.isfile(code) if code.endswith(".py") else os.path.isdir(os.path.dirname(code))
+
+
+def _config_files(file: str) -> dict[str, str | bytes]:
+    """The config and all that it extends, each with what to send. An absolute `extends` must lead to the copy."""
+    files: dict[str, str | bytes] = {}
+    for each in extending.lineage(text.read_file(Path(file)), Place(file=file, base=Path(file).parent)):
+        extends = [relative(path, os.path.dirname(each.path)) for path in each.extends]
+        files[each.path] = text.dump({"extends": extends, **each.values}).encode() if extends else each.path
+    return files
+
+
+def _local_mentions(config: Config) -> list[Mention]:
     """Those that may mean a path on this machine, each with that path."""
     found = []
     for mention in mentions(storable(config)):
@@ -107,8 +124,8 @@ def _local_mentions(config: Config, root: str) -> list[Mention]:
             if mention.kind != "argument":  # among a task's arguments, an absolute path is the cluster's
                 found.append(mention)
             continue
-        is_typed = Place(mention.setting, overridden=config.task.place.overridden).typed
-        start = os.getcwd() if is_typed and mention.key[0] != "tune" else root
+        place = replace(config.task.place, key=mention.setting)
+        start = os.path.abspath(place.base if place.typed and mention.key[0] == "tune" else place.folder)
         path = os.path.abspath(os.path.join(start, mention.path))
         # Text such as "." is more likely a separator, or a place to write to, than a wish to send the whole project.
         if os.path.exists(path) and not Path(start).is_relative_to(path):
@@ -121,8 +138,9 @@ def _pinned_paths(file: str, config: Config, overrides: Sequence[str], sent: set
     values = storable(config)
     from_here = relative_paths(values, os.getcwd())
     # Reading the file as if it were in another folder shows which of its paths follow it by themselves.
-    elsewhere = Place(file=file, base=Path(os.sep, *["elsewhere"] * len(Path(file).parts)))
-    moved = storable(decode(text.read_file(Path(file)), elsewhere, overrides))
+    written, place = extending.read(Path(file))
+    elsewhere = replace(place, base=Path(os.sep, *["elsewhere"] * len(Path(file).parts)))
+    moved = storable(decode(written, elsewhere, overrides))
     if_moved = {key: path for key, path, _ in texts(moved)}
 
     pinned: dict[str, object] = {}
