@@ -12,7 +12,7 @@ from typing import Any
 from distrain.config.decoding import read_value
 from distrain.config.importing import FILES, import_source, located
 from distrain.config.objects.given import DESCRIPTION, GivenObject, code_of
-from distrain.config.paths import texts
+from distrain.config.paths import NameOrPath, texts
 from distrain.config.schema import Integer, Place, Readable, describe, is_number, without_none
 from distrain.errors import suggest
 from distrain.redaction import WITHHELD, redacted, register
@@ -173,6 +173,9 @@ def _argument(hint: Any, value: Any, place: Place) -> Any:
     hint = without_none(hint)
     if hint is Path and isinstance(value, str | os.PathLike):
         return place.resolve(value)
+    if hint is NameOrPath and isinstance(value, str | os.PathLike):
+        path, is_path = place.resolve(value), isinstance(value, os.PathLike) or value.startswith((".", "/", "~"))
+        return path if is_path or os.path.isdir(path) else value
     if hint == list[Path] and isinstance(value, list):
         return [_argument(Path, item, place / index) for index, item in enumerate(value)]
     if hint is float and is_number(value):  # the user's code may take inf, which no setting does
