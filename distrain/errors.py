@@ -22,6 +22,14 @@ class InputError(DistrainError):
     status = 2
 
 
+class MissingColumn(InputError):
+    """The data has no column called `name`."""
+
+    def __init__(self, message: object = "", name: str = "") -> None:
+        super().__init__(message)
+        self.name = name
+
+
 class HostError(InputError):
     """A host cannot do its part, whatever the run: no trial of a sweep would fare better."""
 

@@ -12,7 +12,8 @@ from kit import ROOT, Project
 LAYERS = [
     *("redaction", "errors", "extras", "storage", "layout", "installed", "objects", "torch_internals", "seeding"),
     "trees",
-    *("schedule", "config", "metrics", "spikes", "checkpoint", "runs", "results", "hub", "task", "data", "engine"),
+    *("schedule", "config", "metrics", "spikes", "checkpoint", "runs", "results", "hub", "task", "data"),
+    *("predictions", "engine"),
     "hf",
     *("console", "report", "trackers", "launch", "checking", "sweeps", "ray", "api", "cli", "__init__", "__main__"),
 ]

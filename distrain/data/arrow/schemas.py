@@ -8,7 +8,7 @@ import pyarrow as pa
 from pyarrow import types
 
 from distrain.data.arrow.options import DEFAULTS, ReadOptions
-from distrain.errors import InputError, suggest
+from distrain.errors import InputError, MissingColumn, suggest
 
 _MAX_DEPTH = 20
 _WRITERS_INDEX = re.compile(r"__index_level_\d+__|__null_dask_index__|Unnamed: 0|column_1")
@@ -249,7 +249,7 @@ def describe_type(kind: pa.DataType) -> str:
 def require_columns(wanted: Iterable[str], present: Sequence[str], where: object) -> None:
     for name in wanted:
         if name not in present:
-            raise InputError(f"{where} has no column called {name}; {suggest(name, present)}")
+            raise MissingColumn(f"{where} has no column called {name}; {suggest(name, present)}", name)
 
 
 def choose(fields: list[pa.Field], columns: Sequence[str] | None, where: object) -> list[pa.Field]:

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 
 from distrain.config.references import Use
+from distrain.data.loading import stand_ins
 from distrain.data.loading.generators import Generators, seeded_entropy
 from distrain.seeding import Purpose, derive, seed_globals
 
@@ -46,6 +47,8 @@ def build(use: Use, seed: int, key: str = "data.train") -> Any:
 
 def check_function(use: Use) -> Use:
     """Check the arguments of `map`, `collate` or `transform`, and make those annotated `Path` absolute."""
+    if stand_ins.ARGUMENT in use.args:  # which it was given only after its check
+        return use
     target = use.load()
     if isinstance(target, type):
         return use.checked()
@@ -57,12 +60,25 @@ def check_function(use: Use) -> Use:
 
 def bind(use: Use, seed: int, training: bool) -> Callable[[Any], Any]:
     """A function of one argument. A class is built with the config's arguments; a function gets them on each call."""
+    if stand_ins.ARGUMENT in use.args:
+        arguments = dict(use.args)
+        rows = arguments.pop(stand_ins.ARGUMENT)
+        function = bind(replace(use, args=arguments), seed, training)
+        return stand_ins.WithStandIns(function, rows, partial(_drawing_alike, function))
     target = use.load()
     if isinstance(target, type):
         target, arguments = build(use, seed), {}
     else:
         target, arguments = use.build() if use.given else target, _arguments(use, target)
     return partial(target, **arguments | ({"training": training} if asks_for_phase(target) else {}))
+
+
+@contextmanager
+def _drawing_alike(function: Callable[[Any], Any]) -> Iterator[None]:
+    """Each time within one seeded piece of work, the function draws the same numbers."""
+    with building(torch.initial_seed()), ExitStack() as stack:
+        Generators(function).hold(stack)
+        yield
 
 
 def _arguments(use: Use, target: Callable[..., Any]) -> dict[str, Any]:
