@@ -1,6 +1,6 @@
 """The weights that `--which` and `--average` choose: one kept checkpoint's, or the mean of the best ones."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -35,12 +35,18 @@ class ChosenWeights:
             return f"the weights of step {last}"
         return f"the average of steps {', '.join(map(str, others))} and {last}"
 
-    def load(self) -> Mapping[str, Any]:
-        """The packed `state_dict`."""
-        from distrain.checkpoint.averaging import AveragedWeights
+    def open(self) -> dict[str, Any]:
+        """The packed `state_dict`, with a `LazyTensor` for each dense tensor."""
+        from distrain.checkpoint.averaging import averaged
 
-        weights: list[Mapping[str, Any]] = [each.load(store.WEIGHTS) for each in self.checkpoints]
-        return AveragedWeights(weights) if len(weights) > 1 else weights[0]
+        weights = [dict(each.open(store.WEIGHTS)) for each in self.checkpoints]
+        return averaged(weights) if len(weights) > 1 else weights[0]
+
+    def load(self) -> dict[str, Any]:
+        """The packed `state_dict`, with all its tensors on the CPU."""
+        from distrain.checkpoint.lazy import read_all
+
+        return dict(read_all(self.open()))
 
     def as_init_from(self, scratch: Location, write: bool = True) -> str:
         """A path from which a job's workers can load them. An average is written into the folder `scratch`.
@@ -52,7 +58,7 @@ class ChosenWeights:
         if write:
             from distrain.checkpoint.export import write_safetensors
 
-            write_safetensors(self.load(), scratch / AVERAGE_FILE, self.checkpoint.step)
+            write_safetensors(self.open(), scratch / AVERAGE_FILE, self.checkpoint.step)
         return str(scratch / AVERAGE_FILE)
 
 

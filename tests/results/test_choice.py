@@ -11,9 +11,12 @@ from safetensors.torch import load_file
 
 import distrain
 from distrain.checkpoint import averaging
+from distrain.checkpoint.encoding import is_dense
+from distrain.checkpoint.lazy import ResidentTensor, read_all
 from distrain.checkpoint.serialization import pack_late_buffer, unpack
 from distrain.runs import exploit
 from distrain.storage import Location
+from distrain.trees import map_tensors
 
 TASK = """
 import torch, distrain
@@ -110,7 +113,7 @@ def test_a_mean_is_the_exact_one_rounded(dtype, monkeypatch):
         float(sum(map(Fraction, values)) / 5)
         for values in zip(*(each.flatten().tolist() for each in before), strict=True)
     ]
-    found = averaging.mean(tensors[0], tensors[1:])
+    found = averaging.MeanTensor([ResidentTensor(each) for each in tensors]).read()
     assert found.dtype == dtype
     assert torch.equal(found.double(), torch.tensor(exact, dtype=torch.float64).to(dtype).double().view(6, 4))
     assert all(torch.equal(each.double(), was) for each, was in zip(tensors, before, strict=True))
@@ -131,7 +134,8 @@ def test_what_has_no_mean_is_the_best_checkpoints():
             f"only {n}": torch.tensor(float(n)),
         }
 
-    found = unpack(dict(averaging.AveragedWeights([weights(1), weights(3)])))
+    lazy = [map_tensors(weights(n), lambda each: ResidentTensor(each) if is_dense(each) else each) for n in (1, 3)]
+    found = unpack(read_all(averaging.averaged(lazy)))
     means = {name: weights(2)[name] for name in ("mask", "half", "complex", "late")}
     torch.testing.assert_close(found, unpack(weights(1) | means), rtol=0, atol=0)
     assert found["mask"][1].signbit()
