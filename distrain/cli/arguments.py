@@ -6,6 +6,9 @@ import typer
 
 ConfigFile = Annotated[str, typer.Argument(metavar="CONFIG", help="A YAML file.", show_default=False)]
 Folder = Annotated[str, typer.Argument(metavar="DIR", help="A run's or a sweep's folder.", show_default=False)]
+OtherFolders = Annotated[
+    list[str] | None, typer.Argument(metavar="[DIR]...", help="More runs, to compare it with.", show_default=False)
+]
 Overrides = Annotated[
     list[str] | None,
     typer.Argument(metavar="[KEY=VALUE]...", help="Dotted keys with YAML values, such as optimizer.lr=1e-3."),

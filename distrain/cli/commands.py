@@ -1,12 +1,13 @@
 """The commands, except `submit`. A function's docstring is its command's help."""
 
 import json
+import shutil
 from typing import Annotated
 
 import typer
 
 import distrain
-from distrain.cli.arguments import AsJson, Average, ConfigFile, Folder, Overrides, Which
+from distrain.cli.arguments import AsJson, Average, ConfigFile, Folder, OtherFolders, Overrides, Which
 
 
 def train(config: ConfigFile, overrides: Overrides = None) -> None:
@@ -60,13 +61,16 @@ def evaluate(
         print(json.dumps(finite_or_none(metrics), indent=2) if as_json else printable(lines))
 
 
-def show(folder: Folder, as_json: AsJson = False) -> None:
-    """Print status, progress and the best result. It works while training goes on."""
-    from distrain.console import formatting, summary, trial_table
+def show(folder: Folder, as_json: AsJson = False, others: OtherFolders = None) -> None:
+    """Print status, progress and the best result, or several runs side by side. It works while training goes on."""
+    from distrain.console import formatting, side_by_side, summary, trial_table
+    from distrain.results.comparison import Comparison
 
-    run = distrain.open(folder)
+    run = Comparison([distrain.open(each) for each in (folder, *others)]) if others else distrain.open(folder)
     if as_json:
         print(json.dumps(run.summary(), indent=2))
+    elif isinstance(run, Comparison):
+        print("\n".join(side_by_side.lines(run, shutil.get_terminal_size((120, 0)).columns)))
     elif isinstance(run, distrain.Sweep):
         print(formatting.printable("\n".join(trial_table.outcome(run)[1:])))
     else:
@@ -86,14 +90,26 @@ def export(
     print(f"wrote {opened.choose(which, average)} to {out}")
 
 
-def report(folder: Folder) -> None:
-    """Write DIR/report.html, one page that needs no other file, and a PNG for each metric in DIR/plots."""
+def report(
+    folder: Folder,
+    others: OtherFolders = None,
+    out: Annotated[str | None, typer.Option(help="The page of several runs; default comparison.html.")] = None,
+) -> None:
+    """Write DIR/report.html, a page that needs no other file, and PNGs in DIR/plots; or one page of several runs."""
     from distrain import extras
     from distrain.console import formatting
+    from distrain.results.comparison import Comparison
+    from distrain.storage import Location
 
-    opened = distrain.open(folder)
+    if out and not others:
+        raise distrain.InputError("--out: it names the page of several runs; the report of one goes into its folder")
+    opened = [distrain.open(each) for each in (folder, *(others or ()))]
     extras.require("plots", "a report")
-    from distrain.report import write_report
+    from distrain.report import write_comparison, write_report
 
-    page, plots = write_report(opened)
+    if others:
+        write_comparison(Comparison(opened), file := Location.given(out or "comparison.html"))
+        print(formatting.printable(f"wrote {formatting.short_path(str(file))}"))
+        return
+    page, plots = write_report(opened[0])
     print(formatting.printable(f"wrote {formatting.short_path(page)} and {formatting.counted(plots, 'plot')}"))

@@ -1,14 +1,16 @@
-"""A run or a sweep as one web page, with its plots as files beside it."""
+"""A run or a sweep as one web page, with its plots as files beside it; and several runs as one page."""
 
 import base64
 import re
 from concurrent.futures import ThreadPoolExecutor
 
 from distrain.errors import InputError
+from distrain.report.comparison_page import comparison_page
 from distrain.report.drawing import SOFTWARE
 from distrain.report.gallery import Gallery, Plot
 from distrain.report.run_page import run_page
 from distrain.report.sweep_page import sweep_page
+from distrain.results.comparison import Comparison
 from distrain.results.file_names import FileNames
 from distrain.results.run import Run
 from distrain.results.sweep import Sweep
@@ -37,6 +39,15 @@ def write_report(opened: Run | Sweep) -> tuple[str, int]:
     except OSError as error:
         raise InputError(f"cannot write a report in {folder}: {error}; mend that, or report on a copy") from None
     return str(folder / PAGE), len(gallery.plots)
+
+
+def write_comparison(comparison: Comparison, out: Location) -> None:
+    """Write the page, and nothing into the runs' folders."""
+    try:
+        _earlier_page(out)
+        out.write(comparison_page(comparison, Gallery()).encode(errors="replace"), durable=False)
+    except OSError as error:
+        raise InputError(f"cannot write {out}: {error.strerror or error}; name another file with --out") from None
 
 
 def _earlier_page(file: Location) -> bytes:

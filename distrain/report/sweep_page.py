@@ -5,11 +5,12 @@ from collections import Counter
 
 from distrain.console import formatting
 from distrain.report import drawing
-from distrain.report.drawing import Dot, Marks, PlottedCurve
+from distrain.report.drawing import Dot
 from distrain.report.gallery import Gallery, Plot
+from distrain.report.overlays import Overlaid, overlay_plots
 from distrain.report.rendering import render
 from distrain.results import excerpts
-from distrain.results.series import EPOCH, TRAIN, History, is_engine_metric
+from distrain.results.series import History
 from distrain.results.sweep import Sweep, Trial, named
 from distrain.runs.config_file import shown_config
 from distrain.storage import Location
@@ -43,38 +44,18 @@ def sweep_page(sweep: Sweep, gallery: Gallery) -> str:
 
 
 def _curve_plots(sweep: Sweep, colours: dict[str, str], gallery: Gallery) -> tuple[list[Plot], list[Plot]]:
-    """A plot for each metric of each validation set, and one for each metric of training."""
-    all_curves: dict[tuple[str, str], list[PlottedCurve]] = {}
-    watched, best = None, sweep.best
-    for trial in sweep.ranking():
-        history = History(excerpts.sample(trial.run, PLACES) if trial.run else ())
-        watched = watched or history.watched
-        for name in history.metrics(sweep.metric):
-            groups = history.of(name)
-            if (means := groups.pop(EPOCH, None)) and len(means.steps) > len(groups.get(TRAIN, means).steps):
-                groups[TRAIN] = means  # epochs are shorter than windows
-            for group, series in groups.items():
-                if trial.name in colours:
-                    width = 2 if trial is best else 1.1
-                    curve = PlottedCurve(f"trial {trial.name}", series, colours[trial.name], width)
-                else:
-                    curve = PlottedCurve("", series, drawing.GREY, width=0.8)
-                all_curves.setdefault((group, name), []).append(curve)
+    best = sweep.best
+    trials = (
+        Overlaid(
+            f"trial {trial.name}",
+            History(excerpts.sample(trial.run, PLACES) if trial.run else ()),
+            colours.get(trial.name),
+            width=2 if trial is best else 1.1,
+        )
+        for trial in sweep.ranking()
+    )
     best_point = (best.best_step, best.value) if best and best.best_step and best.value is not None else None
-    validation, training = [], []
-    for (group, name), curves in all_curves.items():
-        title = name if is_engine_metric(name) else f"{group} {name}"
-        star = best_point if (group, name) == (watched, sweep.metric) else None
-        important = name == sweep.metric or is_engine_metric(name)
-        caption = f"{title} of {formatting.counted(len(curves), 'trial')}"
-        if grey := sum(not curve.label for curve in curves):
-            caption += f"; the {grey} ranked lowest are grey"
-        plot = gallery.add(title, gallery.draw_curves(title, curves, Marks(), star, important), caption)
-        if group == TRAIN:
-            training.append(plot)
-        else:
-            validation.append(plot)
-    return validation, training
+    return overlay_plots(trials, "trial", sweep.metric, best_point, gallery)
 
 
 def _score_plots(sweep: Sweep, colours: dict[str, str], gallery: Gallery) -> list[Plot]:
