@@ -1,7 +1,7 @@
 """What users write: a task, and perhaps callbacks."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple, Self
 
@@ -88,6 +88,16 @@ class State:
     dir: str
     rank: int
     workers: int
+    _batches: Callable[[str | None, bool], Iterator[Any]] | None = field(default=None, repr=False, compare=False)
+
+    def valid_batches(self, name: str | None = None, *, whole: bool = False) -> Iterator[Any]:
+        """In `on_validation`: this worker's share of a validation set, by default the first, as `loss` is given it.
+
+        All workers' shares together hold each row once. With `whole`, this worker gets all the rows.
+        """
+        if not self._batches:
+            raise InputError("state.valid_batches: it is only for a callback's on_validation")
+        return self._batches(name, whole)
 
     def write(self, name: str, content: bytes | str) -> None:
         """Put a file under `outputs/` in the run's folder, wherever that is. Only worker 0's call does anything."""
@@ -111,8 +121,12 @@ class Callback:
     def on_step(self, state: State, loss: float, applied: bool) -> None:
         """After each step, with its loss over all workers, and whether the update was applied or skipped."""
 
-    def on_validation(self, state: State, metrics: Mapping[str, float]) -> None:
-        """With the merged metrics; a named set's are keyed `set/metric`. The task is still in eval mode."""
+    def on_validation(self, state: State, metrics: Mapping[str, float]) -> Mapping[str, Any] | None:
+        """With the merged metrics; a named set's are keyed `set/metric`. The task is still in eval mode.
+
+        It may return more metrics. A `Mean` or a `Sum` is added up over the workers. A plain number may come from one
+        worker alone, and must otherwise be the same on all that return it.
+        """
 
     def on_epoch_end(self, state: State) -> None:
         """After an epoch's last step and its validation."""

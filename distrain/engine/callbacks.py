@@ -1,12 +1,13 @@
 """Calls the user's callbacks, and saves their state."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from distrain.checkpoint.serialization import NothingToLoadInto, pack, unpack_into
 from distrain.config.objects.copies import counterparts
 from distrain.engine.deferred_errors import DeferredErrors
+from distrain.engine.model.model import Model
 from distrain.engine.parallel.world import World
 from distrain.engine.rollback.callback_edits import CallbackEdits
 from distrain.engine.train_state import TrainState
@@ -16,6 +17,7 @@ from distrain.runs.attempt import Attempt
 from distrain.schedule.progress import Position, counters
 from distrain.seeding import Purpose, derive, seed_globals
 from distrain.task import Callback, State
+from distrain.trees import has_plain_storage, map_tensors
 
 # Their order is in their seeds, so a new one goes last.
 HOOKS = ("on_start", "on_epoch_start", "on_step", "on_validation", "on_epoch_end", "on_end")
@@ -23,12 +25,17 @@ HOOKS = ("on_start", "on_epoch_start", "on_step", "on_validation", "on_epoch_end
 
 @dataclass
 class Call:
-    """A hook at one step. The first `done` callbacks have had it."""
+    """A hook at one step. The first `done` callbacks have had it.
+
+    Of a validation, `totals` are each set's name and totals so far, and `scored_by` the callbacks that added to them.
+    """
 
     hook: str
     step: int
     details: list[Any]
     done: int
+    totals: list[list[Any]] = field(default_factory=list)
+    scored_by: list[int] = field(default_factory=list)
 
 
 class Callbacks:
@@ -41,7 +48,7 @@ class Callbacks:
         self,
         attempt: Attempt,
         world: World,
-        state: TrainState,
+        state: Model,
         position: Position,
         heartbeat: Heartbeat,
         errors: DeferredErrors,
@@ -51,6 +58,9 @@ class Callbacks:
         self._position, self._heartbeat = position, heartbeat
         self._errors, self._edits, self._modules = errors, edits, list(state.task.modules())
         self._saved_states: dict[int, Any] = {}
+        self.states_to_save: dict[
+            int, Any
+        ] = {}  # in place of the present ones, of callbacks whose call will be repeated
         self.last_call: Call | None = None
         self.unfinished: Call | None = None
         self._waiting_states: dict[int, Any] = {}
@@ -84,34 +94,55 @@ class Callbacks:
     def call(self, hook: str, *details: Any, epoch: int | None = None) -> None:
         if not self._overriding[hook]:
             return
-        attempt, world, position = self._attempt, self._world, self._position
-        optimizers = {turn.name or "optimizer": turn.optimizer.inner for turn in self._state.turns}
-        where = (position.step, position.epoch if epoch is None else epoch, counters(attempt.plan, position))
-        state = State(self._state.task, optimizers, *where, str(attempt.folder), world.rank, world.size)
-        seed_globals(derive(attempt.config.seed, Purpose.CALLBACK, position.step, HOOKS.index(hook)), world.device)
-        self._heartbeat.doing = f"in a callback's {hook}"
-        call = self.last_call = Call(hook, position.step, list(details), self._done_before(hook))
-        with self._edits.watching(position.step), self._errors.caught():
-            for number in self._overriding[hook]:
-                if number >= call.done:
-                    self._call_one(getattr(self._all[number], hook), state, details)
-                    call.done = number + 1
+        state, call = self._prepare(hook, epoch), self.begin(hook, *details)
+        with self._edits.watching(self._position.step), self._errors.caught():
+            for number in self.still_due(call):
+                self._call_one(getattr(self._all[number], hook), state, details)
+                call.done = number + 1
             self._check_frozen(hook)
 
-    def _call_one(self, method: Callable[..., None], state: State, details: tuple[Any, ...]) -> None:
+    def begin(self, hook: str, *details: Any) -> Call:
+        """A new call, or the one that raised before the restart."""
+        earlier = None
+        if hook != "on_start":
+            earlier, self.unfinished = self.was_interrupted_in(hook), None
+        self.last_call = earlier or Call(hook, self._position.step, list(details), 0)
+        return self.last_call
+
+    def still_due(self, call: Call) -> list[int]:
+        return [number for number in self._overriding[call.hook] if number >= call.done]
+
+    def name_of(self, number: int, hook: str) -> str:
+        return f"{type(self._all[number]).__name__}.{hook}"
+
+    def call_on_validation(
+        self, number: int, metrics: dict[str, float], batches: Callable[[str | None, bool], Iterator[Any]]
+    ) -> Any:
+        """What one callback returns. Each is seeded anew, so that it draws the same when it is resumed."""
+        state = replace(self._prepare("on_validation"), _batches=batches)
+        with self._edits.watching(self._position.step):
+            result = self._call_one(self._all[number].on_validation, state, (metrics,))
+        self._check_frozen("on_validation")
+        return result
+
+    def _prepare(self, hook: str, epoch: int | None = None) -> State:
+        """Seeds the generators for this hook, and returns what it is shown."""
+        attempt, world, position = self._attempt, self._world, self._position
+        turns = self._state.turns if isinstance(self._state, TrainState) else []
+        optimizers = {turn.name or "optimizer": turn.optimizer.inner for turn in turns}
+        where = (position.step, position.epoch if epoch is None else epoch, counters(attempt.plan, position))
+        seed_globals(derive(attempt.config.seed, Purpose.CALLBACK, position.step, HOOKS.index(hook)), world.device)
+        self._heartbeat.doing = f"in a callback's {hook}"
+        return State(self._state.task, optimizers, *where, str(attempt.folder), world.rank, world.size)
+
+    def _call_one(self, method: Callable[..., Any], state: State, details: tuple[Any, ...]) -> Any:
         modes = [module.training for module in self._modules]
         try:
-            method(state, *details)
+            return method(state, *details)
         except BaseException:  # it may not have got as far as undoing an `eval`
             for module, training in zip(self._modules, modes, strict=True):
                 module.training = training
             raise
-
-    def _done_before(self, hook: str) -> int:
-        if hook == "on_start":
-            return 0
-        earlier, self.unfinished = self.was_interrupted_in(hook), None
-        return earlier.done if earlier else 0
 
     def _check_frozen(self, hook: str) -> None:
         if thawed := [name for name, parameter in self._frozen.items() if parameter.requires_grad]:
@@ -122,21 +153,35 @@ class Callbacks:
 
     def state_dict(self) -> list[Any]:
         """One that can no longer give its state fails the run, but is first saved with the last that it gave."""
-        for number, callback in enumerate(self._all):
+        for number in range(len(self._all)):
             try:
-                self._saved_states[number] = pack(callback.state_dict(), f"{type(callback).__name__}.state_dict()")
+                self._saved_states[number] = self._packed_state(number)
             except Exception as error:
                 if number not in self._saved_states:
                     raise
                 self._errors.hold(error)
-        return list(self._saved_states.values())
+        return list((self._saved_states | self.states_to_save).values())
+
+    def _packed_state(self, number: int) -> Any:
+        return pack(self._all[number].state_dict(), self.name_of(number, "state_dict()"))
+
+    def copy_of_state(self, number: int) -> dict[int, Any]:
+        """For `states_to_save`. It is empty if the state cannot be saved, which the next checkpoint will say."""
+        try:
+            state = self._packed_state(number)
+        except Exception:
+            return {}
+        return {number: map_tensors(state, lambda each: each.to("cpu", copy=True) if has_plain_storage(each) else each)}
 
     def load_state_dict(self, states: list[Any]) -> None:
-        for number, (callback, state) in enumerate(zip(self._all, states, strict=True)):
-            try:
-                self._load(callback, state)
-            except NothingToLoadInto:  # such as an average of the task, which only on_start can make
-                self._waiting_states[number] = state
+        for number, state in zip(range(len(self._all)), states, strict=True):
+            self.load_state_of(number, state)
+
+    def load_state_of(self, number: int, state: Any) -> None:
+        try:
+            self._load(self._all[number], state)
+        except NothingToLoadInto:  # such as an average of the task, which only on_start can make
+            self._waiting_states[number] = state
 
     def _load(self, callback: Callback, state: Any) -> None:
         where = f"{type(callback).__name__}.state_dict()"

@@ -15,6 +15,7 @@ class Mark:
     """What every worker knows at a report, so only worker 0 sends it.
 
     `good` is the step of the newest checkpoint whose weights went on to take a step with no alarm.
+    `scored_by` are the places in the config of the callbacks that added metrics to a validation.
     A report that is `alone` is the last, and no other worker's will come.
     """
 
@@ -26,6 +27,7 @@ class Mark:
     good: int | None = None
     alone: bool = False
     events: list[dict[str, Any]] = field(default_factory=list)
+    scored_by: list[int] = field(default_factory=list)
     skips: list[dict[str, Any]] = field(default_factory=list)
 
 
