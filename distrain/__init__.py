@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from distrain.errors import DistrainError, InputError, Interrupted, RunFailed, SpikeError
     from distrain.results.run import Run
     from distrain.results.sweep import Sweep, Trial
-    from distrain.task import Callback, Context, Mean, State, Sum, Task
+    from distrain.task import Callback, Context, Mean, State, Sum, Task, Whole
 
 __all__ = [
     "Callback",
@@ -31,6 +31,7 @@ __all__ = [
     "Sweep",
     "Task",
     "Trial",
+    "Whole",
     "check",
     "evaluate",
     "open",

@@ -30,6 +30,16 @@ class Sum(NamedTuple):
     value: torch.Tensor | float
 
 
+class Whole:
+    """A loss that couples rows: `combine(*parts)`, with each part joined along dimension 0 over all the step's rows.
+
+    `combine` returns what `loss` would for those rows. In validation it gets `batch_size` rows at a time.
+    """
+
+    def __init__(self, combine: Callable[..., Any], *parts: torch.Tensor) -> None:
+        self.combine, self.parts = combine, parts
+
+
 @dataclass(frozen=True)
 class Context:
     """The `ctx` that `loss` is given.
@@ -62,6 +72,7 @@ class Task(nn.Module):
 
         Return a scalar, or a mapping whose "loss" is optimised and whose other entries are metrics.
         A plain value is a mean over the micro-batch's rows. A `Mean` states its own weight. A `Sum` is added up.
+        The loss may also be a list of `Mean`s, which are added, or a `Whole`.
         """
         raise NotImplementedError
 
