@@ -2,7 +2,7 @@
 
 from distrain.storage import Location
 
-FORMAT = 1
+FORMAT = 2
 
 METADATA = "run.json"
 SWEEP = "sweep.json"

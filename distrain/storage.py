@@ -86,6 +86,16 @@ class Location:
         return posixpath.basename(self.path)
 
     @property
+    def parent(self) -> "Location":
+        """The folder that it is in. If `root` is a link, that is where the link leads."""
+        if self.inside:
+            return Location(self.root, posixpath.dirname(self.inside.rstrip("/")))
+        if not is_url(self.root):
+            return Location(os.path.dirname(os.path.realpath(self.root)))
+        address, mark, query = self.root.partition("?")
+        return Location(posixpath.dirname(address.rstrip("/")) + mark + query)
+
+    @property
     def local(self) -> bool:
         return not is_url(self.root) or urlsplit(self.root).scheme == "file"
 

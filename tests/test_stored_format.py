@@ -4,7 +4,6 @@ import json
 
 import pyarrow as pa
 import pytest
-import torch
 from kit import TESTS, fragile
 
 from distrain.checkpoint.manifest import Manifest
@@ -42,7 +41,7 @@ def test_fingerprints_and_the_names_of_prepared_copies_are_those_of_format_1():
 
 
 @pytest.mark.parametrize("file", sorted((TESTS / "stored").rglob("manifest.json")), ids=lambda file: file.parent.name)
-def test_a_manifest_of_format_1_is_written_back_as_it_was(file):
+def test_a_manifest_is_written_back_as_it_was(file):
     stored = read(file)
     del stored["sha256"]
     assert json.loads(json.dumps(Manifest.from_json(stored).to_json())) == stored
@@ -61,7 +60,7 @@ def test_a_folders_records_of_format_1_are_written_back_as_they_were(tmp_path, r
     stored = read(file)
     for trial in stored.get("trials", []):
         del trial["told"]  # format 1 wrote it, and nothing reads it
-    assert read(tmp_path / file.name) == stored | added
+    assert read(tmp_path / file.name) == stored | added | ({"format": 2} if "format" in stored else {})
 
 
 def test_a_record_that_lacks_a_key_is_called_damaged(tmp_path):
@@ -72,8 +71,8 @@ def test_a_record_that_lacks_a_key_is_called_damaged(tmp_path):
 
 def test_the_training_state_has_its_keys(tmp_path):
     run = fragile(tmp_path, epochs=1, ema=0.9, precision="fp16").train()
-    state = torch.load(f"{run.latest.path}/training.pt", weights_only=True)
-    assert set(state) == {"average", "turns", "objects", "modes", "callbacks", "recovery", "attributes"}
+    state = run.latest.load("training")
+    assert set(state) == {"average", "turns", "objects", "modes", "callbacks", "recovery", "attributes", "frozen"}
     assert set(state["average"]) == {"trained", "updates"}
     assert set(state["recovery"]) == {"snapshots", "proven", "movement", "edited", "way_back"}
     assert set(state["turns"][""]) == {"stepper", "guard", "scale", "gradient_order"}

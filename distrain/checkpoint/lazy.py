@@ -2,13 +2,13 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 
-from distrain.checkpoint.shards import held_rows, is_sharded, local_part, rows_of
-from distrain.trees import map_leaves
+from distrain.checkpoint.shards import empty_sharded, held_rows, is_sharded, local_part, rows_of
+from distrain.trees import is_plain
 
 BLOCK_BYTES = 16 << 20
 
@@ -82,24 +82,49 @@ def fill(target: torch.Tensor, blocks: Iterator[torch.Tensor]) -> None:
         target.copy_(dense)
 
 
+def copy_into(target: torch.Tensor, source: Any) -> None:
+    """`source` is lazy, or laid out as the target is, or whole."""
+    if isinstance(source, LazyTensor):
+        source.copy_into(target)
+    elif is_sharded(target) and not is_sharded(source):
+        ResidentTensor(source).copy_into(target)
+    else:
+        local_part(target).copy_(local_part(source))
+
+
 def read_all(tree: Any) -> Any:
-    """The tree with ordinary tensors for its lazy ones. Those that were one tensor are one again."""
-    tensors: dict[LazyTensor, torch.Tensor] = {}
-
-    def read(leaf: Any) -> Any:
-        if not isinstance(leaf, LazyTensor):
-            return leaf
-        if leaf not in tensors:
-            tensors[leaf] = leaf.read()
-        return tensors[leaf]
-
-    return map_leaves(tree, read)
+    """A packed tree with ordinary tensors for its lazy ones. Those that were one tensor are one again."""
+    return read_like(tree, None)
 
 
-def read_like(stored: Any, live: Any) -> Any:
-    """As `read_all`, but a tensor is sharded if the one at its place in `live` is, and has its shape."""
-    if isinstance(stored, LazyTensor) and is_sharded(live) and live.shape == stored.shape:
+def read_like(stored: Any, live: Any, mesh: Any = None) -> Any:
+    """As `read_all`, but a tensor is sharded if the one at its place in `live`, the present state, is.
+
+    Where `live` has no tensor, one that was sharded when it was saved is sharded over the `mesh`, if there is one.
+    """
+    return _read(stored, live, mesh, {})
+
+
+def _read(stored: Any, live: Any, mesh: Any, done: dict[LazyTensor, torch.Tensor]) -> Any:
+    if isinstance(stored, LazyTensor):
+        if stored not in done:
+            done[stored] = _read_tensor(stored, live, mesh)
+        return done[stored]
+    if isinstance(stored, Mapping):
+        known = live if isinstance(live, dict) else {}
+        return {key: _read(item, known.get(key), mesh, done) for key, item in stored.items()}
+    if isinstance(stored, list | tuple) and not is_plain(stored):
+        known = dict(enumerate(live)) if isinstance(live, list | tuple) else {}
+        return type(stored)(_read(item, known.get(index), mesh, done) for index, item in enumerate(stored))
+    return stored
+
+
+def _read_tensor(stored: LazyTensor, live: Any, mesh: Any) -> torch.Tensor:
+    if is_sharded(live) and live.shape == stored.shape:
         tensor = torch.empty_like(live, dtype=stored.dtype)
-        stored.copy_into(tensor)
-        return tensor
-    return read_all(stored)
+    elif mesh is not None and stored.was_sharded and not isinstance(live, torch.Tensor):
+        tensor = empty_sharded(stored.shape, stored.dtype, mesh)
+    else:
+        return stored.read()
+    stored.copy_into(tensor)
+    return tensor

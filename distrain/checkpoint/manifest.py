@@ -16,13 +16,18 @@ class FileRecord(NamedTuple):
     sha256: str
 
 
-@dataclass(frozen=True)
-class Saved:
-    """Worker 0's word to the hub that it has written the files of the checkpoint that report `index` announced."""
+class Saved(NamedTuple):
+    """A worker's word to the hub that it has written its `files` of the checkpoint that report `index` announced.
 
-    index: int
+    `name` is the checkpoint's folder, and `writers` are all who send such a word. `failure` is why it could not.
+    """
+
+    index: int  # type: ignore[assignment]
     name: str
     files: dict[str, FileRecord]
+    rank: int = 0
+    writers: tuple[int, ...] = (0,)
+    failure: str | None = None
 
 
 class HistoryLengths(NamedTuple):
@@ -46,7 +51,7 @@ class Manifest:
     """All that a checkpoint holds apart from tensors. Copy `position` or the standing before changing them.
 
     `value` is the step's validation score. `ended` is the status and the reason, if the run ended here.
-    `params` are a trial's searched values, in a checkpoint that PBT has set aside.
+    `params` are a trial's searched values, in a checkpoint that PBT has set aside. `format` is that of its files.
     """
 
     step: int
@@ -58,10 +63,11 @@ class Manifest:
     hub: HubState
     files: Mapping[str, FileRecord] = field(default_factory=dict)
     params: dict[str, Any] | None = None
+    format: int = layout.FORMAT
 
     def to_json(self) -> dict[str, Any]:
         stored = {
-            "format": layout.FORMAT,
+            "format": self.format,
             "step": self.step,
             "value": self.value,
             "ending": self.ended,
@@ -88,4 +94,5 @@ class Manifest:
             hub=HubState(hub["window"], hub["epoch"], Standing.from_state_dict(hub["standing"])),
             files={name: FileRecord(file["bytes"], file["sha256"]) for name, file in stored["files"].items()},
             params=stored.get("params"),
+            format=stored["format"],
         )

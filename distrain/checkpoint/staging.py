@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from distrain.checkpoint.host_memory import free_bytes, is_out_of_memory, transient_bytes
+from distrain.checkpoint.shards import identity
 from distrain.trees import map_tensors
 
 
@@ -45,20 +46,20 @@ def bytes_of(tree: Any) -> int:
 
     def count(tensor: torch.Tensor) -> None:
         if tensor.layout == torch.strided:
-            sizes[_identity(tensor)] = 1 << (tensor.nbytes - 1).bit_length() if tensor.is_cuda else tensor.nbytes
+            sizes[identity(tensor)] = 1 << (tensor.nbytes - 1).bit_length() if tensor.is_cuda else tensor.nbytes
 
     map_tensors(tree, count)
     return sum(sizes.values())
 
 
-def _identity(tensor: torch.Tensor) -> tuple[Any, ...]:
-    return tensor.data_ptr(), tensor.device, tensor.dtype, tensor.shape, tensor.stride()
-
-
 class StagingBuffers:
-    """Copies trees into the same host memory each time: touching fresh pages costs more than the copy itself."""
+    """Copies trees into the same host memory each time: touching fresh pages costs more than the copy itself.
 
-    def __init__(self) -> None:
+    The trees hold no DTensor, but a worker's own rows. `on_host` counts the workers that make such copies at once.
+    """
+
+    def __init__(self, on_host: int = 1) -> None:
+        self._on_host = on_host
         self._buffers: list[torch.Tensor] = []
         self._forms: list[tuple[Any, ...]] = []
         self._size = 0
@@ -89,7 +90,7 @@ class StagingBuffers:
         """
         size = bytes_of(tree)
         if (missing := size - self._size) > 0:
-            fits = missing + max(spare * missing, transient_bytes()) <= free_bytes()
+            fits = missing + max(spare * missing, transient_bytes()) <= free_bytes() // self._on_host
             if not (fits and self._allocate(tree)):
                 return False
         self._size = size
@@ -111,7 +112,7 @@ class StagingBuffers:
         def place(tensor: torch.Tensor) -> torch.Tensor:
             if tensor.layout != torch.strided:
                 return tensor.to("cpu", copy=True)
-            key = _identity(tensor)
+            key = identity(tensor)
             if key not in buffers:
                 buffers[key] = self._buffer(len(buffers), tensor)
                 fill(buffers[key], tensor)

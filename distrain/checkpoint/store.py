@@ -1,5 +1,6 @@
 """The checkpoints in a run's folder: naming, committing, checking and keeping them."""
 
+import contextlib
 import hashlib
 import json
 import re
@@ -8,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from distrain import layout
+from distrain.checkpoint import file_names
 from distrain.checkpoint.manifest import Manifest
 from distrain.errors import InputError
 from distrain.metrics.ranking import ranked, usable
@@ -15,8 +17,7 @@ from distrain.storage import Location, drafted_name
 
 MANIFEST = "manifest.json"
 PASSED_OVER = "manifest.passed-over.json"
-WEIGHTS = "weights.pt"
-TRAINING = "training.pt"
+WEIGHTS, TRAINING = file_names.WEIGHTS, file_names.TRAINING
 
 _NAME = re.compile(r"step-(\d+)(?:\.(\d+))?")
 
@@ -34,33 +35,59 @@ class Checkpoint:
     def path(self) -> str:
         return str(self.folder)
 
-    def damage(self, names: Iterable[str] | None = None) -> str | None:
+    def file(self, name: str) -> Location:
+        """By its name in the manifest."""
+        return file_names.locate(self.folder, name)
+
+    def damage(self, names: Iterable[str] | None = None, sizes_only: bool = False) -> str | None:
         """What is wrong with its files, if anything. A storage error that may pass is raised instead."""
         for name in self.manifest.files if names is None else names:
-            digest = hashlib.sha256()
+            file, record = self.file(name), self.manifest.files[name]
             try:
-                with (self.folder / name).open() as file:
-                    while block := file.read(8 << 20):
-                        digest.update(block)
+                found, wanted = (_size(file), record.size) if sizes_only else (_sha256(file), record.sha256)
             except FileNotFoundError:
-                return f"{name} is missing"
-            if digest.hexdigest() != self.manifest.files[name].sha256:
+                is_frozen = file_names.frozen_folder_of(name)
+                return f"{name} is missing" + ("; its frozen weights belong beside its folder" if is_frozen else "")
+            if found != wanted:
                 return f"{name} does not match its checksum"
         return None
+
+    def files_of(self, part: str) -> list[str]:
+        is_within_training = self.manifest.format == 1 and part == file_names.WAY_BACK
+        wanted = TRAINING if is_within_training else part
+        return [name for name in self.manifest.files if file_names.part_of(name) == wanted]
 
     def open(self, part: str, check: bool = True) -> Any:
         """One of its parts, packed, with a `LazyTensor` for each dense tensor."""
         from distrain.checkpoint import format_1
+        from distrain.checkpoint.reader import PartReader
 
-        if check and (damage := self.damage([part])):
+        names = self.files_of(part)
+        if check and (damage := self.damage(names)):
             raise InputError(f"the checkpoint {self.path} is damaged: {damage}")
-        return format_1.open_file(self.folder / part)
+        if self.manifest.format == 1:
+            return format_1.open_part(self.file(names[0]), part)
+        return PartReader(self.folder, part, names).tree()
 
     def load(self, part: str, check: bool = True) -> Any:
         """One of its parts, packed, with all its tensors on the CPU."""
         from distrain.checkpoint.lazy import read_all
 
         return read_all(self.open(part, check))
+
+
+def _size(file: Location) -> object:
+    if not (info := file.info()).is_file:
+        raise FileNotFoundError(file)
+    return info.size
+
+
+def _sha256(file: Location) -> object:
+    digest = hashlib.sha256()
+    with file.open() as stream:
+        while block := stream.read(8 << 20):
+            digest.update(block)
+    return digest.hexdigest()
 
 
 def _checksum(body: dict[str, Any]) -> str:
@@ -86,6 +113,8 @@ def read(folder: Location) -> Checkpoint | None:
             f"{folder} has format {body['format']}, and this distrain reads up to {layout.FORMAT}; upgrade it"
         )
     manifest = Manifest.from_json(body)
+    if not all(map(file_names.part_of, manifest.files)):
+        raise ValueError("its manifest names a file that no checkpoint has")
     return Checkpoint(manifest.step, manifest.value, folder, manifest)
 
 
@@ -107,11 +136,15 @@ def committed(run: Location) -> list[Checkpoint]:
     return [checkpoint for checkpoint in found if checkpoint]
 
 
+def new_name(names: Iterable[str], step: int) -> str:
+    """For a folder among these. A step that is written again gets another name, so that nothing is ever overwritten."""
+    taken = [int(match[2] or 0) for name in names if (match := _NAME.fullmatch(name)) and int(match[1]) == step]
+    return f"step-{step}.{max(taken) + 1}" if taken else f"step-{step}"
+
+
 def new_folder(run: Location, step: int) -> Location:
-    """A step that is written again gets another name, so that nothing is ever overwritten."""
     top = run / layout.CHECKPOINTS
-    taken = [int(match[2] or 0) for name in top.names() if (match := _NAME.fullmatch(name)) and int(match[1]) == step]
-    return top / (f"step-{step}.{max(taken) + 1}" if taken else f"step-{step}")
+    return top / new_name(top.names(), step)
 
 
 def pass_over(folder: Location) -> None:
@@ -124,9 +157,30 @@ def remove(folder: Location) -> None:
     """A file that someone has put into its folder stays there."""
     (folder / MANIFEST).remove()  # first, so that a crash leaves a torn folder and not a damaged checkpoint
     names = folder.names()
-    own = [name for name in names if (drafted_name(name) or name) in (MANIFEST, WEIGHTS, TRAINING)]
+    own = [name for name in names if _is_own(drafted_name(name) or name)]
     for each in [folder] if own == names else [folder / name for name in own]:
         each.remove()
+
+
+def _is_own(name: str) -> bool:
+    return name == MANIFEST or file_names.part_of(name) is not None
+
+
+def remove_unused_frozen(top: Location, kept: Iterable[Checkpoint] = ()) -> None:
+    """Removes the frozen weights that no checkpoint in `top` has, not even one that was passed over.
+
+    `kept` are some that are known to be there, which mostly saves reading any manifest.
+    """
+    names = top.names()
+    unused = set(filter(file_names.FROZEN_FOLDER.fullmatch, names))
+    unused -= {file_names.frozen_folder_of(name) for each in kept for name in each.manifest.files}
+    for manifest in (top / name / each for name in names for each in (MANIFEST, PASSED_OVER)):
+        if not unused:
+            return
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError):  # read as text, since it may be damaged
+            unused -= set(file_names.FROZEN_FOLDER.findall(manifest.read().decode(errors="replace")))
+    for name in unused:
+        remove(top / name)
 
 
 def best(checkpoints: Sequence[Checkpoint], mode: str) -> list[Checkpoint]:

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 
 from distrain.checkpoint.encoding import is_dense
-from distrain.checkpoint.lazy import LazyTensor, ResidentTensor, read_all, read_like
+from distrain.checkpoint.lazy import LazyTensor, copy_into, read_all, read_like
 from distrain.checkpoint.serialization import is_late_buffer, unpack_into
-from distrain.checkpoint.shards import is_sharded
+from distrain.checkpoint.shards import is_sharded, mesh_of
 from distrain.errors import InputError
 
 _TENSORS = (torch.Tensor, LazyTensor)
@@ -29,8 +29,10 @@ def load_into(task: torch.nn.Module, weights: Mapping[str, Any], source: str) ->
     Lazy tensors go straight into the task's own, a block at a time. A sharded task reads only this worker's rows.
     """
     late = {name for name, value in weights.items() if is_late_buffer(value)}
-    weights = {name: value if isinstance(value, LazyTensor) else read_all(value) for name, value in weights.items()}
-    weights = unpack_into(weights_of(task), weights, "the task's state_dict")
+    live, weights = weights_of(task), dict(weights)
+    nested = {name: value for name, value in weights.items() if not isinstance(value, LazyTensor)}
+    weights |= read_like(nested, live, mesh_of(task))
+    weights = unpack_into(live, weights, "the task's state_dict")
     _make_room_for_buffers(task, weights, late)
     own = task.state_dict(keep_vars=True)
     own = {name: value for name, value in own.items() if isinstance(value, torch.Tensor) or plain_name(name) in weights}
@@ -51,20 +53,16 @@ def load_into(task: torch.nn.Module, weights: Mapping[str, Any], source: str) ->
         found = weights.get(plain_name(name), given[id(value)])
         if id(value) in held and _can_fill(value, found):
             if id(value) not in filled:
-                _as_lazy(given[id(value)]).copy_into(value)
+                copy_into(value, given[id(value)])
                 filled.add(id(value))
             found = value.detach()  # the task's own hooks still get to see it
-        state[name] = read_like(found, value)
+        state[name] = read_like(found, value) if isinstance(found, LazyTensor) else found
     task.load_state_dict(state)
 
 
 def _can_fill(own: torch.Tensor, found: Any) -> bool:
     is_whole_for_a_shard = isinstance(found, torch.Tensor) and is_sharded(own) and not is_sharded(found)
     return is_dense(own) and (isinstance(found, LazyTensor) or is_whole_for_a_shard)
-
-
-def _as_lazy(tensor: Any) -> LazyTensor:
-    return tensor if isinstance(tensor, LazyTensor) else ResidentTensor(tensor)
 
 
 def _make_room_for_buffers(task: torch.nn.Module, weights: Mapping[str, Any], late: set[str]) -> None:

@@ -1,90 +1,88 @@
-"""Writes checkpoints in the background, on worker 0."""
+"""Writes one worker's share of each checkpoint, in the background."""
 
+import contextlib
 import hashlib
+import json
 import threading
 import time
-from collections.abc import Callable
-from typing import IO, Any
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 
-from distrain.checkpoint import store
+from distrain import layout
+from distrain.checkpoint import file_names, store
+from distrain.checkpoint.lazy import ResidentTensor
 from distrain.checkpoint.manifest import FileRecord, Saved
+from distrain.checkpoint.parts import Part
+from distrain.checkpoint.safetensors_file import write_tensors
 from distrain.checkpoint.staging import StagingBuffers
 from distrain.storage import Location
 
-BLOCK = 16 << 20
+FILE_BYTES = 1 << 30  # past this a worker begins another file, so that more workers can share the checking
 SPARE = 0.5  # of the copy's size: what must stay free for training, which goes on beside it
 COMMIT_SECONDS = 60.0  # a hub that takes longer is lost, and the attempt with it
 
-
-class _Digesting:
-    """A file that sums what passes through it. A long upload shows as progress, block by block."""
-
-    def __init__(self, file: IO[bytes], tick: Callable[[], None]) -> None:
-        self._file, self._tick = file, tick
-        self.digest, self.size = hashlib.sha256(), 0
-        self.error: OSError | None = None
-
-    def write(self, data: Any) -> int:
-        view = memoryview(data).cast("B")
-        for start in range(0, len(view), BLOCK):
-            self.digest.update(view[start : start + BLOCK])
-            try:
-                self._file.write(view[start : start + BLOCK])
-            except OSError as error:
-                self.error = self.error or error  # torch.save would report "unexpected pos" in its place
-                raise
-            self._tick()
-        self.size += len(view)
-        return len(view)
-
-    def flush(self) -> None:
-        self._file.flush()
+Parts = dict[str, Part]
 
 
 class CheckpointWriter:
-    """Writes one checkpoint's files at a time, calling `tick` as it goes. The hub commits them, after `on_written`.
+    """Writes one checkpoint's files at a time, calling `tick` as it goes, and tells `on_written` how that went.
 
-    Training waits only for a copy of the state, and for the previous checkpoint if that is not yet out.
-    Where the host has no room for a copy, training waits while the state itself is written.
+    Training waits only for a copy of this worker's pieces, and for the previous checkpoint if that is not yet out.
+    Where the host has no room for a copy, training waits while the pieces themselves are written. `on_host` counts
+    the workers that share the host's memory.
     """
 
-    def __init__(self, run: Location, tick: Callable[[], None], on_written: Callable[[Saved], None]) -> None:
-        self._run, self._tick, self._on_written = run, tick, on_written
-        self._copy = StagingBuffers()
+    def __init__(
+        self, run: Location, worker: int, on_host: int, tick: Callable[[], None], on_written: Callable[[Saved], None]
+    ) -> None:
+        self._top, self._worker, self._tick, self._on_written = run / layout.CHECKPOINTS, worker, tick, on_written
+        self.on_host, self._copy = on_host, StagingBuffers(on_host)
         self._preparing: threading.Thread | None = None
         self._thread: threading.Thread | None = None
         self.has_room = True
         self._newest: Location | None = None
-        self.failure: tuple[str, Exception] | None = None  # what could not be written, and why
+        self.failure: str | None = None  # why a checkpoint could not be written
 
-    def get_ready(self, files: dict[str, Any]) -> None:
+    def get_ready(self, parts: Parts) -> None:
         """So that the first checkpoint stalls no longer than the others."""
         if self._thread:  # a resumed run may have saved already, and the memory may be in use
             return
-        self._preparing = threading.Thread(target=self._make_room, args=(files,), name="distrain-writer", daemon=True)
+        self._preparing = threading.Thread(target=self._make_room, args=(parts,), name="distrain-writer", daemon=True)
         self._preparing.start()
 
-    def _make_room(self, files: dict[str, Any]) -> None:
-        self.has_room = self._copy.make_room(files, SPARE)
+    def _make_room(self, parts: Parts) -> None:
+        self.has_room = self._copy.make_room(_pieces_of(parts), SPARE)
 
     def wait_until_ready(self) -> None:
         """Afterwards the copy's memory counts as taken."""
         if self._preparing:
             self._preparing.join()
 
-    def save(self, index: int, step: int, files: dict[str, Any]) -> None:
+    def save(self, saved: Saved, parts: Parts, in_background: bool = True) -> None:
+        """`saved` is the word for the hub, which gets the files that are written here added to it."""
         self.close()
-        if self.failure:
+        self._newest = self._top / saved.name
+        if self._worker not in saved.writers:
             return
-        self._make_room(files)
-        if not self.has_room:
-            self._write(index, step, files)
+        if in_background and not self.failure:
+            self._make_room(parts)
+        if self.failure or not (in_background and self.has_room):
+            self._write(saved, parts)
             return
-        arguments = (index, step, self._copy.take(files))
+        copies = self._copy.take(_pieces_of(parts))
+        arguments = (saved, {name: part._replace(pieces=copies[name]) for name, part in parts.items()})
         self._thread = threading.Thread(target=self._write, args=arguments, name="distrain-writer", daemon=True)
         self._thread.start()
+
+    def write_frozen(self, folder: str, pieces: dict[str, torch.Tensor]) -> dict[str, FileRecord]:
+        """At once, since a copy of these would take more memory than all the later checkpoints need."""
+        self.close()
+        files: dict[str, FileRecord] = {}
+        with self._noting_failure(self._top / folder, files):
+            self._write_pieces(self._top / folder, file_names.WEIGHTS, pieces, files)
+        return {f"{folder}/{name}": record for name, record in files.items()}
 
     def close(self) -> None:
         """Waits for the checkpoint that is being written."""
@@ -92,33 +90,73 @@ class CheckpointWriter:
         if self._thread:
             self._thread.join()
 
-    def wait_for_commit(self) -> None:
-        """The hub commits a checkpoint when it has every worker's report, and a large group's wait for a heartbeat."""
+    def wait_for_commit(self, gives_up: Callable[[], bool] = lambda: False) -> None:
+        """The hub commits a checkpoint when it has every worker's files and report."""
         self.close()
         deadline = time.monotonic() + COMMIT_SECONDS
-        while self._newest and not (self._newest / store.MANIFEST).exists() and time.monotonic() < deadline:
+        while self._newest and not (self._newest / store.MANIFEST).exists():
+            if self.failure or gives_up() or time.monotonic() > deadline:
+                return
             self._tick()
             time.sleep(0.05)
 
-    def _write(self, index: int, step: int, files: dict[str, Any]) -> None:
-        folder = None
-        try:
-            self._copy.wait()
-            folder = store.new_folder(self._run, step)
-            written = {name: self._write_file(folder / name, tree) for name, tree in files.items()}
-        except Exception as error:
-            if folder and folder.local:
-                folder.remove()  # gives a full disk room for the run's status
-            self.failure = (f"the checkpoint of step {step}", error)
-        else:
-            self._newest = folder
-            self._on_written(Saved(index, folder.name, written))
+    def _write(self, saved: Saved, parts: Parts) -> None:
+        folder, files = self._top / saved.name, dict[str, FileRecord]()
+        if not self.failure:
+            with self._noting_failure(folder, files):
+                self._copy.wait()
+                for name, part in parts.items():
+                    self._write_pieces(folder, name, part.pieces, files)
+                    if self._worker == 0:
+                        with self._recorded(folder, file_names.outline(name), files) as write:
+                            write(json.dumps(part.outline, allow_nan=False, separators=(",", ":")).encode())
+        self._on_written(saved._replace(files={**saved.files, **files}, failure=self.failure))
 
-    def _write_file(self, location: Location, tree: Any) -> FileRecord:
-        with location.create() as file:
-            stream = _Digesting(file, self._tick)
-            try:
-                torch.save(tree, stream)  # type: ignore[arg-type]
-            except RuntimeError as error:
-                raise (stream.error or error) from None
-        return FileRecord(stream.size, stream.digest.hexdigest())
+    @contextlib.contextmanager
+    def _noting_failure(self, folder: Location, files: dict[str, FileRecord]) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self.failure = str(error) or type(error).__name__
+            with contextlib.suppress(OSError):
+                for name in files if folder.local else []:
+                    (folder / name).remove()  # gives a full disk room for the run's status
+
+    def _write_pieces(
+        self, folder: Location, part: str, pieces: dict[str, torch.Tensor], files: dict[str, FileRecord]
+    ) -> None:
+        for number, names in enumerate(_by_file(pieces)):
+            with self._recorded(folder, file_names.pieces(part, self._worker, number), files) as write:
+                write_tensors({name: ResidentTensor(pieces[name]) for name in names}, {"format": "pt"}, write)
+
+    @contextlib.contextmanager
+    def _recorded(self, folder: Location, name: str, files: dict[str, FileRecord]) -> Iterator[Callable[[Any], None]]:
+        """A function that writes to a new file, and sums what passes. A long upload shows as progress."""
+        digest, size = hashlib.sha256(), 0
+        with (folder / name).create() as file:
+
+            def write(block: Any) -> None:
+                nonlocal size
+                digest.update(block)
+                file.write(block)
+                size += len(block)
+                self._tick()
+
+            yield write
+        files[name] = FileRecord(size, digest.hexdigest())
+
+
+def _pieces_of(parts: Parts) -> dict[str, dict[str, torch.Tensor]]:
+    return {name: part.pieces for name, part in parts.items()}
+
+
+def _by_file(pieces: dict[str, torch.Tensor]) -> list[list[str]]:
+    files: list[list[str]] = []
+    size = FILE_BYTES
+    for name, piece in pieces.items():
+        if size >= FILE_BYTES:
+            files.append([])
+            size = 0
+        files[-1].append(name)
+        size += piece.nbytes
+    return files

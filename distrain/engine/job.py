@@ -4,7 +4,7 @@ The model holds nothing of the group of workers, and the strategy nothing of the
 attempt builds all three anew.
 """
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 from distrain import data
@@ -14,6 +14,7 @@ from distrain.engine.micro_batch_sizing import largest_that_fits
 from distrain.engine.model.model import Model
 from distrain.engine.parallel.ddp import Ddp
 from distrain.engine.parallel.world import World
+from distrain.engine.teamwork import find_damage
 from distrain.engine.train_state import TrainState
 from distrain.hub.messages import Link
 from distrain.runs.attempt import Attempt
@@ -27,8 +28,20 @@ class Job(Protocol):
         """Every worker calls it. On a lone worker, an exception from the user's code passes through as it is."""
 
 
+@dataclass
+class DamageReport:
+    """The job of workers that have found their checkpoint damaged: to say so."""
+
+    damage: dict[str, str]
+
+    def run(self) -> Outcome:
+        return Outcome("interrupted", damage=self.damage)
+
+
 def prepare_job(attempt: Attempt, world: World, link: Link) -> Job:
     """A collective that does the slow part of a start: it opens the data, builds the model and loads any checkpoint."""
+    if attempt.checkpoint and attempt.is_unchecked and (damage := find_damage(attempt.checkpoint, world)):
+        return DamageReport(damage)
     config, pin = attempt.config, world.device.type == "cuda"
     strategy = Ddp(config, attempt.plan, world)
     if attempt.evaluating:

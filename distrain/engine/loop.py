@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from time import perf_counter
 from typing import Any
 
+from distrain.checkpoint.shards import mesh_of
 from distrain.checkpoint.writer import CheckpointWriter
 from distrain.data.source import Source
 from distrain.engine.callbacks import Callbacks
@@ -13,12 +14,14 @@ from distrain.engine.deferred_errors import DeferredErrors, Stranded, WorkerFail
 from distrain.engine.metrics.reporter import Reporter
 from distrain.engine.model.forward import validation_context
 from distrain.engine.parallel.strategy import Strategy, Votes
-from distrain.engine.parallel.world import World
+from distrain.engine.parallel.world import is_lost_peer
 from distrain.engine.profiling import Profile
 from distrain.engine.rollback.rollback import Rollback
 from distrain.engine.rollback.spike_handler import Occasion, SpikeHandler
+from distrain.engine.saver import Saver
 from distrain.engine.split_probe import probe_first_step
 from distrain.engine.step import StepRunner, advance_scheduler
+from distrain.engine.teamwork import workers_on_host
 from distrain.engine.train_state import TrainState
 from distrain.engine.validation import Validator, leaving_no_trace
 from distrain.hub.messages import WAITING, Decision, Link, Mark
@@ -48,7 +51,7 @@ class TrainingLoop:
 
         self._reporter = Reporter(config, world)
         self._errors = DeferredErrors(world)
-        self._writer = CheckpointWriter(attempt.folder, heartbeat.tick, link.saved)
+        self._writer = CheckpointWriter(attempt.folder, world.rank, workers_on_host(world), heartbeat.tick, link.saved)
         self._rollback = Rollback(attempt, world, state, self._writer)
         self._spikes = SpikeHandler(attempt, state, strategy, train, self._reporter, self._rollback)
         self._steps = StepRunner(attempt, state, strategy, train, position, heartbeat, self._reporter, self._spikes)
@@ -58,10 +61,10 @@ class TrainingLoop:
         self._profile = Profile(config.profile, world, attempt.folder)
 
         # The reason for an early stop that a validation has decided, until the run has ended on it.
-        self._early_stop = self._contents.load(attempt.checkpoint) if attempt.checkpoint else ""
+        self._early_stop = self._contents.load(attempt.checkpoint, attempt.folder) if attempt.checkpoint else ""
         if config.micro_batch_size == "auto":
             self._note("sizing", f"micro_batch_size is {attempt.micro_batch_size}, the most that was found to fit")
-        self._contents.files()  # state that cannot be saved is refused now, and not at the first checkpoint
+        self._saver = Saver(attempt.folder, world, self._contents, self._writer)
         self._first_step, self._has_work_to_save = position.step, False
         self._saved_at = perf_counter()
         self._began = self._saved_at - position.seconds
@@ -76,8 +79,11 @@ class TrainingLoop:
                 self._save_after_error(outcome)
             except Stranded:
                 self._save_after_error(self._errors.own_outcome(), alone=True)
-        outcome = self._errors.conclude(outcome)
-        return Outcome.unwritable(self._attempt.folder, *self._writer.failure) if self._writer.failure else outcome
+            except Exception as error:
+                if self._world.size > 1 and not is_lost_peer(error):  # once it is raised, the other writers are ended
+                    self._writer.wait_for_commit(lambda: self._link.halt)
+                raise
+        return self._errors.conclude(outcome)
 
     def _train(self) -> Outcome:
         if outcome := self._start():
@@ -101,6 +107,7 @@ class TrainingLoop:
         self._link.heartbeat.position = self._position
         self._callbacks.start()
         self._stop_if_failed("on_start")
+        self._state.frozen.watch(self._state.untrained_weights())
         if self._position.step == 0:
             return None
         self._has_work_to_save = True
@@ -115,8 +122,7 @@ class TrainingLoop:
         position.seconds, self._has_work_to_save = perf_counter() - self._began, True
         if step.index == self._first_step:
             self._strategy.require_one_model(self._state.task, position.step, is_first=True)
-            if self._world.is_rank_zero:  # by now the optimizer has its state
-                self._writer.get_ready(self._contents.files())
+            self._saver.get_ready()  # by now the optimizer has its state
         self._callbacks.call("on_step", result.loss, result.applied)
         closes_window = position.step % self._config.log.every == 0
         if closes_window or self._reporter.events:
@@ -275,18 +281,20 @@ class TrainingLoop:
         self._write_checkpoint(outcome)
 
     def _save_after_error(self, outcome: Outcome | None, alone: bool = False) -> None:
-        """If `alone`, no other worker can take part, and only worker 0 can save."""
+        """If `alone`, no other worker can take part, and only worker 0 can save, if it has the whole model."""
         if not self._has_work_to_save:
             return
         if not alone:
             self._settle_alarms("stop")
-            self._write_checkpoint(outcome, **self._contents.unfinished_work(self._early_stop))
-        elif self._world.is_rank_zero:
-            self._write_checkpoint(outcome, alone=True, **self._contents.unfinished_work(self._early_stop))
+            self._write_checkpoint(outcome, self._contents.unfinished_work(self._early_stop))
+        elif self._world.is_rank_zero and mesh_of(self._state.task) is None:
+            self._write_checkpoint(outcome, self._contents.unfinished_work(self._early_stop), alone=True)
             self._writer.wait_for_commit()
 
-    def _write_checkpoint(self, outcome: Outcome | None, alone: bool = False, **more: Any) -> None:
-        """The hub gets the history up to here and the writer gets the state. The hub commits once it has both."""
+    def _write_checkpoint(
+        self, outcome: Outcome | None, after_error: dict[str, Any] | None = None, alone: bool = False
+    ) -> None:
+        """The hub gets the history up to here and the writers get the state. The hub commits once it has both."""
         self._position.seconds = perf_counter() - self._began
         mark = self._mark(saves=True, outcome=outcome, alone=alone)
         is_calm = not any(turn.guard.streak for turn in self._state.turns)
@@ -295,10 +303,8 @@ class TrainingLoop:
         report = self._reporter.report(mark)
         self._link.send(report)
         self._rollback.note_checkpoint(self._position.step)
-        attributes = self._state.attributes.gather(World(self._world.device) if alone else self._world)
-        if self._world.is_rank_zero:
-            self._link.heartbeat.doing = "saving"
-            self._writer.save(report.index, self._position.step, self._contents.files(attributes=attributes, **more))
+        self._link.heartbeat.doing = "saving"
+        self._saver.save(report.index, self._position.step, after_error, alone)
         self._saved_at = perf_counter()
 
 

@@ -8,9 +8,13 @@ from typing import Any
 import torch
 from torch import nn
 
+from distrain.checkpoint.lazy import copy_into, read_all, read_like
 from distrain.checkpoint.serialization import pack, pack_late_buffer, unpack
+from distrain.checkpoint.shards import mesh_of
 from distrain.checkpoint.weights import load_into, plain_name, weights_of
+from distrain.engine.frozen_weights import FrozenWeights
 from distrain.engine.model.model import Model, Wrap
+from distrain.engine.optim import named_state
 from distrain.engine.optim.ema import Ema
 from distrain.engine.optim.loss_scale import LossScale
 from distrain.engine.optim.scheduled_optimizer import ScheduledOptimizer, trained_parameters
@@ -35,17 +39,23 @@ class Turn:
 
     def state_dict(self) -> dict[str, Any]:
         scale = self.scale.state_dict() if self.scale else None
-        return {"stepper": self.optimizer.state_dict(), "guard": self.guard.state_dict(), "scale": scale}
+        stepper = self.optimizer.state_dict()
+        stepper["optimizer"] = named_state.by_name(self.optimizer, stepper["optimizer"])
+        return {"stepper": stepper, "guard": self.guard.state_dict(), "scale": scale}
 
-    def load_state_dict(self, state: dict[str, Any], replays_scheduler: bool) -> None:
-        self.optimizer.load_state_dict(state["stepper"], replays_scheduler)
-        self.guard.load_state_dict(unpack(state["guard"]))
+    def load_state_dict(self, state: dict[str, Any], replays_scheduler: bool, mesh: Any) -> None:
+        self.optimizer.load_state_dict(self._read_stepper(state["stepper"], mesh), replays_scheduler)
+        self.guard.load_state_dict(unpack(read_all(state["guard"])))
         self._load_scale(state)
 
-    def rewind(self, state: dict[str, Any]) -> None:
-        self.optimizer.rewind(state["stepper"])
-        self.guard.rewind(unpack(state["guard"]))
+    def rewind(self, state: dict[str, Any], mesh: Any) -> None:
+        self.optimizer.rewind(self._read_stepper(state["stepper"], mesh))
+        self.guard.rewind(unpack(read_all(state["guard"])))
         self._load_scale(state)  # damage drives it down
+
+    def _read_stepper(self, stored: dict[str, Any], mesh: Any) -> dict[str, Any]:
+        optimizer = named_state.by_number(self.optimizer, stored["optimizer"], mesh)
+        return dict(read_all(stored | {"optimizer": None}), optimizer=optimizer)
 
     def _load_scale(self, state: dict[str, Any]) -> None:
         if state["scale"]:
@@ -53,7 +63,10 @@ class Turn:
 
 
 class TrainState(Model):
-    """All that a step changes, and so all that a checkpoint or a rollback has to bring back. Its keys are stored."""
+    """All that a step changes, and so all that a checkpoint or a rollback has to bring back. Its keys are stored.
+
+    The states that it loads may have lazy tensors, of which a sharded task reads only this worker's rows.
+    """
 
     def __init__(self, attempt: Attempt, device: torch.device, wrap: Wrap) -> None:
         config = attempt.config
@@ -72,6 +85,7 @@ class TrainState(Model):
             scale = LossScale() if in_fp16 else None
             self.turns.append(Turn(name, number, optimizer, Guard(config.spike, attempt.workers), scale))
         self.ema = Ema(list(self._trained.values()), config.ema) if config.ema else None
+        self.frozen = FrozenWeights()
         self._replays_scheduler = attempt.replays_scheduler
         self._has_two_points = any(turn.optimizer.has_modes for turn in self.turns)
 
@@ -130,31 +144,46 @@ class TrainState(Model):
             weights[name] = pack_late_buffer(weights[name])
         return pack(weights, "the task's state_dict"), pack(training, "the optimizer's or scheduler's state")
 
+    def common_tensors(self, weights: dict[str, Any], training: dict[str, Any]) -> list[Any]:
+        """Of a `state_dict`, those that are the same on every worker, which buffers and extra state need not be."""
+        names = [plain_name(name) for name, _ in self.task.named_parameters(remove_duplicate=False)]
+        moments = [turn["stepper"]["optimizer"].get("state") for turn in training["turns"].values()]
+        return [[weights.get(name) for name in names], training.get("average"), training.get("trained"), moments]
+
+    def untrained_weights(self) -> dict[str, Any]:
+        """The `state_dict`'s entries for the parameters that no optimizer has."""
+        parameters, weights = self.task.named_parameters(remove_duplicate=False), weights_of(self.task)
+        names = [plain_name(name) for name, each in parameters if each not in self._names]
+        return {name: weights[name] for name in names if name in weights}
+
     def load_state_dict(self, weights: dict[str, Any], training: dict[str, Any], source: str) -> None:
         self._load_weights(weights, training, source)
         if "modes" in training:
             self.eval_mode_parts.load_state_dict(training["modes"])
         for turn in self.turns:
-            turn.load_state_dict(training["turns"][turn.name], self._replays_scheduler)
+            turn.load_state_dict(training["turns"][turn.name], self._replays_scheduler, mesh_of(self.task))
 
     def rewind(self, weights: dict[str, Any], training: dict[str, Any]) -> None:
         """A rollback: the weights, moments and spike history of then, with the schedules of now."""
         self.buffers.forget_late()
         self._load_weights(weights, training, "a snapshot")
         for turn in self.turns:
-            turn.rewind(training["turns"][turn.name])
+            turn.rewind(training["turns"][turn.name], mesh_of(self.task))
 
     def _load_weights(self, weights: dict[str, Any], training: dict[str, Any], source: str) -> None:
         load_into(self.task, weights, source)
-        self.attributes.load_objects(training.get("objects", {}))
+        objects = read_like(training.get("objects", {}), self.attributes.objects_state(), mesh_of(self.task))
+        self.attributes.load_objects(objects)
         average = training.get("average") if self.ema else None
         masters = {name: weights.get(name) for each, name in self._names.items() if self._trained[name] is not each}
         self._pull_masters()
         for name, value in (average["trained"] if average else training.get("trained", masters)).items():
             if value is not None:
-                self._trained[name].detach().copy_(value)
+                copy_into(self._trained[name], value)
         self._push_masters()
         if self.ema and average:
-            self.ema.load([weights[name] for name in self._trained], average["updates"])
+            for name, value in zip(self._trained, self.ema.values, strict=True):
+                copy_into(value, weights[name])
+            self.ema.updates = average["updates"]
         elif self.ema:
             self.ema.load([parameter.detach() for parameter in self._trained.values()], 0)

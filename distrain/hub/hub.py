@@ -33,7 +33,8 @@ class Hub:
         self._arrived: dict[int, dict[int, Report]] = {}
         self._next = 0
         self._manifests: dict[int, Manifest] = {}
-        self._written: dict[int, Saved] = {}
+        self._written: dict[int, list[Saved]] = {}
+        self._is_unwritable = False
         self._warned: set[str] = set()
         self._score: tuple[int, float | None] = (0, None)
         self._broken = False
@@ -66,7 +67,8 @@ class Hub:
         return len(reports) == self._attempt.workers or (0 in reports and reports[0].is_alone)
 
     def saved(self, saved: Saved) -> None:
-        self._written[saved.index] = saved
+        """Take one worker's word on its files of a checkpoint."""
+        self._written.setdefault(saved.index, []).append(saved)
         if not self._broken:
             with self._writing():
                 self._commit()
@@ -183,8 +185,22 @@ class Hub:
         )
 
     def _commit(self) -> None:
-        """Commit each checkpoint that has both its files and the merged history up to its step."""
+        """Commit each checkpoint that has both all its files and the merged history up to its step."""
         for index in sorted(self._manifests.keys() & self._written.keys()):
-            manifest, saved = self._manifests.pop(index), self._written.pop(index)
-            self._records.commit(saved.name, replace(manifest, files=saved.files))
+            words = sorted(self._written[index], key=lambda saved: saved.rank)
+            if len(words) < len(words[0].writers):
+                continue
+            manifest = self._manifests[index]
+            for earlier in [each for each in self._manifests if each <= index]:  # worker 0 may have overtaken, alone
+                del self._manifests[earlier]
+                self._written.pop(earlier, None)
+            if failure := next(filter(None, (saved.failure for saved in words)), None):
+                what = f"the checkpoint of step {manifest.step}"
+                self.failure = self.failure or Outcome.unwritable(self._attempt.folder, what, failure)
+                self._is_unwritable = True
+            if self._is_unwritable:  # a later one may need frozen weights that never got to storage
+                self._records.discard(words[0].name)
+                continue
+            files = {name: record for saved in words for name, record in saved.files.items()}
+            self._records.commit(words[0].name, replace(manifest, files=files))
             self._records.refresh(self.position, force=True)

@@ -109,6 +109,12 @@ class Records:
             is_torn = older not in kept and not {store.MANIFEST, store.PASSED_OVER} & set(older.names())
             if is_torn:
                 store.remove(older)
+        store.remove_unused_frozen(self._folder / layout.CHECKPOINTS, self._checkpoints)
+
+    def discard(self, name: str) -> None:
+        """Remove what there is of a checkpoint that could not be written."""
+        store.remove(self._folder / layout.CHECKPOINTS / name)
+        store.remove_unused_frozen(self._folder / layout.CHECKPOINTS, self._checkpoints)
 
     def _check_lease(self) -> None:
         if not lease.holds(self._folder, self._attempt.token):

@@ -1,5 +1,6 @@
 """The link to a hub that runs in a thread of worker 0. Other workers reach it through torch's key-value store."""
 
+import contextlib
 import pickle
 import queue
 import threading
@@ -16,6 +17,7 @@ from distrain.hub.messages import Decision, Heartbeat, Report
 from distrain.runs.outcome import Outcome
 
 BEAT_SECONDS = 0.2
+POLL_SECONDS = 0.02
 PEER_SECONDS = 1800.0  # as long as gloo waits in a collective
 
 
@@ -29,6 +31,7 @@ class HostLink:
             queue.SimpleQueue()
         )
         self._abandoned = False
+        self._awaited: list[str] = []  # the keys under which other workers will tell of their files
         self._thread = threading.Thread(target=self._serve, name="distrain-hub", daemon=True)
         self._thread.start()
 
@@ -64,11 +67,13 @@ class HostLink:
             if time.monotonic() - beaten >= BEAT_SECONDS:
                 beaten = time.monotonic()
                 self._hub.beat(self.heartbeat)
+            self._collect_saved()
             try:
-                item = self._inbox.get(timeout=BEAT_SECONDS)
+                item = self._inbox.get(timeout=POLL_SECONDS if self._awaited else BEAT_SECONDS)
             except queue.Empty:
                 continue
             if item is None:
+                self._collect_saved(patient=True)
                 return
             message, reply = item
             answer = None
@@ -76,13 +81,14 @@ class HostLink:
                 answer = self._merge(message)
             else:
                 self._hub.saved(message)
+                self._awaited += [f"saved/{message.index}/{rank}" for rank in message.writers if rank]
             if reply:
                 reply.put(answer)
 
     def _merge(self, own: Report) -> Decision | None:
         self._hub.receive(own)
         for rank in range(1, 1 if own.is_alone else self._workers):
-            if report := self._collect(own.index, rank):
+            if report := self._collect(f"report/{own.index}/{rank}"):
                 self._hub.receive(report)
         decision = self._hub.decisions.pop(own.index, None)
         if own.valid is not None and not decision:  # a peer's share never came
@@ -91,9 +97,16 @@ class HostLink:
             self._store.set(f"decision/{own.index}/{rank}", pickle.dumps(decision))  # type: ignore[union-attr, arg-type]
         return decision
 
-    def _collect(self, index: int, rank: int) -> Report | None:
+    def _collect_saved(self, patient: bool = False) -> None:
+        """Only at the end does it wait: a worker cannot tell of its files while it waits for a decision."""
+        while self._store and self._awaited and (patient or self._store.check(self._awaited[:1])):
+            if saved := self._collect(self._awaited.pop(0)):
+                self._hub.saved(saved)
+
+    def _collect(self, key: str) -> Any:
+        """None if the worker that it ends with is lost."""
         assert self._store
-        key, pause, deadline = f"report/{index}/{rank}", 0.001, time.monotonic() + PEER_SECONDS
+        rank, pause, deadline = key.rpartition("/")[2], 0.001, time.monotonic() + PEER_SECONDS
         while not self._store.check([key]):  # not a blocking get, which could not be abandoned
             if time.monotonic() > deadline:  # torchrun does not end this worker when another host is lost
                 lost = RunFailed(f"lost contact with worker {rank}; run the command again to go on")
@@ -124,7 +137,8 @@ class GuestLink:
         return decision
 
     def saved(self, saved: Saved) -> None:
-        raise AssertionError("only worker 0 saves")
+        with contextlib.suppress(dist.DistError):  # the store has died with its host, which a collective will say
+            self._store.set(f"saved/{saved.index}/{saved.rank}", pickle.dumps(saved))  # type: ignore[arg-type]
 
 
 def _take(store: dist.Store, key: str) -> Any:

@@ -79,7 +79,7 @@ class TorchrunWorker:
             atexit.register(_leave)
         self.world = World(device, dist.get_rank(), dist.get_world_size(), joined=True)
         self._name = f"call-{next(_calls)}"
-        self._store = _connect(self._name)
+        self._store, self._attempts = _connect(self._name), 0
         self._folder = Location(str(config.dir))
 
     def _post(self, key: str, value: Any) -> Any:
@@ -93,28 +93,36 @@ class TorchrunWorker:
         return pickle.loads(self._store.get(key))
 
     def lead(self, run: OwnedRun, console: Console, signals: Signals) -> Outcome:
-        attempt = run.attempt(self.world.size, self.world.size)
-        self._post("attempt", attempt.without_code())
-        with self._sharing_failures():
-            return lead(run, attempt, self.world, console, signals, _connect(self._name))
+        """There is another attempt only if the workers find the checkpoint damaged."""
+        while True:
+            attempt = run.attempt(self.world.size, self.world.size)
+            self._post(f"attempt/{self._attempts}", attempt.without_code())
+            with self._sharing_failures():
+                outcome = lead(run, attempt, self.world, console, signals, _connect(self._name))
+            self._attempts += 1
+            if not outcome.damage:
+                return outcome
+            run.note_damage(outcome.damage)
 
     def announce(self, outcome: Outcome) -> None:
         """Worker 0 says how the run ended, also to those that still wait for it to begin."""
-        self._post("attempt", None)
+        self._post(f"attempt/{self._attempts}", None)
         self._post("outcome", outcome)
         if not _broken:  # without torchrun's agent, the store lives in this process
             with contextlib.suppress(dist.DistError):
                 self._store.wait([f"heard/{rank}" for rank in range(1, self.world.size)], timedelta(seconds=30))
 
     def follow(self, config: Config, signals: Signals) -> Outcome:
-        attempt: Attempt | None = self._read("attempt")
-        if attempt:
+        attempt: Attempt | None
+        while attempt := self._read(f"attempt/{self._attempts}"):
             with self._sharing_failures():
                 lease.probe(attempt.folder, attempt.token, f"worker {self.world.rank}")
                 config = replace(config, dir=attempt.config.dir, micro_batch_size=attempt.config.micro_batch_size)
                 job = prepare_job(replace(attempt, config=config), self.world, GuestLink(signals.__bool__, self._store))
                 with signals.caught(patient=True):
-                    job.run()
+                    if not job.run().damage:
+                        break
+            self._attempts += 1
         outcome: Outcome = self._read("outcome")
         self._store.set(f"heard/{self.world.rank}", "")
         return outcome

@@ -54,6 +54,7 @@ class Attempt:
     evaluating: Evaluating | None = None
     micro_batch_size_is_set: bool = True  # by the user, as against worked out from the cluster
     replays_scheduler: bool = False  # the checkpoint's lr_scheduler had another horizon than the config's
+    is_unchecked: bool = False  # the checkpoint's checksums are left to the workers
 
     def without_code(self) -> "Attempt":
         """For a process that should not have to import the user's code, or torch, to unpickle it."""

@@ -24,6 +24,7 @@ class Outcome:
     """How a job ended. `reason` is a few words for a person.
 
     A failure has the whole story in `message`, and its class in `error`. An evaluation has its `metrics`.
+    `damage` is what the workers found wrong with the checkpoint that they were to go on from, by the file's path.
     """
 
     status: Literal["finished", "stopped_early", "interrupted", "failed"]
@@ -31,6 +32,7 @@ class Outcome:
     message: str = ""
     error: type[DistrainError] = RunFailed
     metrics: dict[str, float] | None = None
+    damage: dict[str, str] | None = None
 
     @property
     def is_complete(self) -> bool:
@@ -60,7 +62,7 @@ class Outcome:
         return cls("failed", headline, heading + redact("".join(report.format())))
 
     @classmethod
-    def unwritable(cls, folder: Location, what: str, error: BaseException) -> "Outcome":
+    def unwritable(cls, folder: Location, what: str, error: BaseException | str) -> "Outcome":
         advice = "The earlier checkpoints are intact: mend that, and run the same command again."
         return cls("failed", "a storage error", f"cannot write {what} in {folder}: {error}. {advice}")
 

@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 from types import TracebackType
 
 from distrain import layout
-from distrain.checkpoint.latest_valid import latest_valid_checkpoint
+from distrain.checkpoint.latest_valid import is_large, latest_valid_checkpoint
 from distrain.checkpoint.store import Checkpoint
 from distrain.config.changes import Change
 from distrain.config.sections.run import Config
@@ -47,6 +47,8 @@ class OwnedRun:
         self._plan: Plan | None = None
         self._begun = self._verified = False
         self.checkpoint: Checkpoint | None = None
+        self._is_unchecked = False  # only the sizes of the checkpoint's files have been checked
+        self._found_by_workers: dict[str, str] = {}
 
     def __enter__(self) -> "OwnedRun":
         self._is_new = self.folder.local and not self.folder.exists()
@@ -114,8 +116,8 @@ class OwnedRun:
 
     def attempt(self, workers: int, max_workers: int, reason: str = "") -> Attempt:
         """Record that `workers` workers are about to go on from the newest sound checkpoint."""
-        if not self._verified:
-            self.checkpoint = self._find_checkpoint()
+        if not self._verified or (workers == 1 and self._is_unchecked):
+            self.checkpoint = self._find_checkpoint(thorough=workers == 1)
             self._rerank()
         self._verified = False
         step = self.checkpoint.step if self.checkpoint else 0
@@ -142,10 +144,20 @@ class OwnedRun:
             evaluating=self.evaluating,
             micro_batch_size_is_set=self._size_is_set,
             replays_scheduler=self._changelog.changed_since(step, horizon.HORIZON_KEYS),
+            is_unchecked=self._is_unchecked,
         )
+
+    def note_damage(self, damage: Mapping[str, str]) -> None:
+        """The workers of the last attempt have found this, and taken no step. The next attempt passes over it."""
+        self._found_by_workers |= damage
+        self._metadata.attempts.pop()
+        self._metadata.write(self.folder)
 
     def begin(self) -> Outcome | None:
         """After `meet_data`: show as running or, if under this config there is nothing left to do, say how it ended."""
+        if self._ended() and self._is_unchecked:  # no worker would come to check it
+            self.checkpoint = self._find_checkpoint(thorough=True)
+            self._rerank()
         if outcome := self._ended():
             self._stay_ended(outcome)
             return outcome
@@ -186,8 +198,12 @@ class OwnedRun:
         elif changelog.pending:
             self._log(f"so these changes have no effect: {', '.join(change.key for change in changelog.pending)}")
 
-    def _find_checkpoint(self) -> Checkpoint | None:
-        return latest_valid_checkpoint(self.folder, RunStatus.read(self.folder).saved, self._log)
+    def _find_checkpoint(self, thorough: bool = False) -> Checkpoint | None:
+        """Unless it is `thorough`, it leaves the checksums of a large one to the workers."""
+        saved = RunStatus.read(self.folder).saved
+        found = latest_valid_checkpoint(self.folder, saved, self._log, None if thorough else self._found_by_workers)
+        self._is_unchecked = found is not None and is_large(found) and not thorough
+        return found
 
     def _rerank(self) -> None:
         if self.checkpoint and self._changelog.changed_since(self.checkpoint.step, ["validate.mode"]):

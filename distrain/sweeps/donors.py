@@ -20,11 +20,12 @@ class Donors:
         if not (saved := store.committed(run)):
             return {"trial": trial}
         pins = self._folder / trial
-        names = sorted(pins.names(), key=int)
+        names = sorted(filter(str.isdecimal, pins.names()), key=int)
         name = str(int(names[-1]) + 1) if names else "0"
         exploit.pin(saved[-1], pins / name)
         for old in names[: 1 - KEPT]:
             (pins / old).remove()
+        store.remove_unused_frozen(pins)
         return {"trial": trial, "pin": name}
 
     def find(self, pointer: Pointer) -> Checkpoint | None:

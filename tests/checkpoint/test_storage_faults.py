@@ -3,17 +3,18 @@
 import errno
 import json
 import os
-import pickle
 import resource
 import shutil
 import signal
 import time
+from pathlib import Path
 
 import pytest
 import torch
 from forks import finish, launch
 from kit import TESTS, assert_same_run, fragile, series, wait_until
 from pyarrow import fs
+from safetensors.torch import load_file
 
 import distrain
 from distrain.checkpoint import store
@@ -42,10 +43,10 @@ def flip(file):
 @pytest.mark.parametrize(
     "harm",
     [
-        lambda folder: flip(folder / "weights.pt"),
+        lambda folder: flip(folder / "weights.worker-0.safetensors"),
         lambda folder: flip(folder / "manifest.json"),
-        lambda folder: os.truncate(folder / "training.pt", 100),
-        lambda folder: (folder / "training.pt").unlink(),
+        lambda folder: os.truncate(folder / "training.worker-0.safetensors", 100),
+        lambda folder: (folder / "training.worker-0.safetensors").unlink(),
         lambda folder: (folder / "manifest.json").unlink(),
     ],
     ids=["flipped", "manifest", "truncated", "missing", "uncommitted"],
@@ -65,7 +66,7 @@ def die_while_saving_step_8():
     replace = os.replace
 
     def fatal(source, target):
-        if target.endswith("step-8/training.pt"):
+        if target.endswith("step-8/training.worker-0.safetensors"):
             os.kill(os.getpid(), signal.SIGKILL)
         replace(source, target)
 
@@ -86,7 +87,7 @@ def test_a_kill_in_the_middle_of_saving_goes_back_to_the_checkpoint_before(tmp_p
 def test_a_run_never_starts_again_from_zero_silently(tmp_path, gone):
     project = crashed(tmp_path)
     for folder in (project.dir / "checkpoints").iterdir():
-        shutil.rmtree(folder) if gone else flip(folder / "weights.pt")
+        shutil.rmtree(folder) if gone else flip(folder / "weights.worker-0.safetensors")
     history = (project.dir / "metrics.jsonl").read_text()
     for _ in range(2):
         with pytest.raises(distrain.InputError, match="no usable checkpoint"):
@@ -120,16 +121,24 @@ class Bomb:
         return (os.mkdir, (os.environ["BOMB"],))
 
 
-def test_every_file_loads_without_pickle_and_a_planted_one_is_not_run(tmp_path, monkeypatch):
-    run = fragile(tmp_path).train()
-    folder = run.latest.folder
-    assert all(torch.load((folder / name).path, weights_only=True) for name in run.latest.manifest.files)
+def test_every_file_is_json_or_safetensors(calm):
+    folder = Path(calm.latest.path)
+    assert all(
+        load_file(file) if file.suffix == ".safetensors" else json.loads(file.read_text()) for file in folder.iterdir()
+    )
+    torch.testing.assert_close(
+        load_file(folder / "weights.worker-0.safetensors"), calm.weights("latest"), rtol=0, atol=0
+    )
+
+
+def test_a_pickle_that_is_planted_in_format_1_is_not_run(tmp_path, monkeypatch):
+    run = distrain.open(shutil.copytree(TESTS / "stored/format-1", tmp_path / "project") / "run")
     monkeypatch.setenv("BOMB", str(tmp_path / "boom"))
-    (folder / "weights.pt").write(pickle.dumps(Bomb(), protocol=2))
+    torch.save(Bomb(), (run.latest.folder / "weights.pt").path)
     with pytest.raises(distrain.InputError, match="damaged"):
         run.weights("latest")
     with pytest.raises(distrain.InputError, match="holds more than tensors"):
-        run.latest.load("weights.pt", check=False)
+        run.latest.load(store.WEIGHTS, check=False)
     assert not (tmp_path / "boom").exists()
 
 
@@ -258,6 +267,6 @@ def test_the_advice_for_a_lost_config_works(tmp_path):
 
 
 def test_a_later_format_is_refused(tmp_path):
-    (tmp_path / "run.json").write_text('{"format": 2}')
-    with pytest.raises(distrain.InputError, match="has format 2"):
+    (tmp_path / "run.json").write_text('{"format": 3}')
+    with pytest.raises(distrain.InputError, match="has format 3"):
         distrain.open(tmp_path)

@@ -34,7 +34,7 @@ def test_export_replaces_only_an_earlier_export(tmp_path):
     run = (project := level(tmp_path)).train()
     save_file({"w": torch.ones(1)}, tmp_path / "model.safetensors", {"format": "pt"})
     others = [tmp_path / "model.safetensors", tmp_path / "t.parquet", project.config]
-    for file in [*others, project.dir / "checkpoints/step-2/weights.pt"]:
+    for file in [*others, project.dir / "checkpoints/step-2/weights.worker-0.safetensors"]:
         before = file.read_bytes()
         with pytest.raises(distrain.InputError, match="is not an export of distrain's"):
             run.export(file)
@@ -170,7 +170,7 @@ def die_with_drafts():
     replace = os.replace
 
     def fatal(source, target):
-        if target.endswith("step-2/weights.pt"):
+        if target.endswith("step-2/weights.worker-0.safetensors"):
             put(Path(target).parents[2] / ".status.json.0123abcd.tmp")
             os.kill(os.getpid(), signal.SIGKILL)
         replace(source, target)

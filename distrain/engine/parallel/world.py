@@ -40,11 +40,18 @@ class World:
         dist.all_reduce(count)
         return bool(count)
 
-    def overwrite(self, tensors: Iterable[torch.Tensor]) -> None:
-        """Give every worker's tensors the values of worker 0's."""
+    def gather(self, own: Any) -> list[Any]:
+        """Every worker's value, by rank. They are pickled, so they should be small."""
+        values = [own] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, own)
+        return values
+
+    def overwrite(self, tensors: Iterable[torch.Tensor], source: int = 0) -> None:
+        """Give every worker's tensors the values of those of worker `source`."""
         if self.size > 1:
             for tensor in tensors:
-                self._broadcast(tensor.detach())
+                self._broadcast(tensor.detach(), source)
 
     def share(self, tree: Any) -> Any:
         """A copy of worker 0's tree on every worker. Its tensors travel one at a time, so as to fit beside a model."""
@@ -61,8 +68,8 @@ class World:
             map_tensors(copy, self._broadcast)
         return copy
 
-    def _broadcast(self, tensor: torch.Tensor) -> None:
+    def _broadcast(self, tensor: torch.Tensor, source: int = 0) -> None:
         carrier = tensor.to(self.device).contiguous()
-        dist.broadcast(carrier.view(-1).view(torch.uint8), src=0)  # as bytes: a backend knows only some dtypes
+        dist.broadcast(carrier.view(-1).view(torch.uint8), src=source)  # as bytes: a backend knows only some dtypes
         if carrier is not tensor:
             tensor.copy_(carrier)

@@ -1,28 +1,27 @@
 """States that are known to be sound, and the way back to them."""
 
-import socket
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import torch.distributed as dist
-
-from distrain.checkpoint import store
+from distrain.checkpoint import file_names, store
 from distrain.checkpoint.host_memory import free_bytes
+from distrain.checkpoint.parts import Division, Part
 from distrain.checkpoint.serialization import is_late_buffer
 from distrain.checkpoint.staging import bytes_of
+from distrain.checkpoint.store import Checkpoint
 from distrain.checkpoint.weights import plain_name, weights_of
 from distrain.checkpoint.writer import CheckpointWriter
 from distrain.engine.parallel.world import World
 from distrain.engine.rollback.callback_edits import CallbackEdits
-from distrain.engine.rollback.snapshots import MAX_SNAPSHOTS, Snapshots
+from distrain.engine.rollback.snapshots import MAX_SNAPSHOTS, Snapshots, rejoin
 from distrain.engine.rollback.weight_movement import WeightMovement
+from distrain.engine.teamwork import divide, find_damage
 from distrain.engine.train_state import TrainState
 from distrain.errors import InputError
 from distrain.runs.attempt import Attempt
 from distrain.schedule.plan import Step
 from distrain.spikes.quantile import WARMUP
 from distrain.spikes.severity import FIRST_STEPS
-from distrain.trees import map_tensors
 
 NEAR = 4  # in spacings of the snapshots
 
@@ -31,6 +30,9 @@ _NO_ROOM = {
     1: "the host has room for one snapshot only, so damage that comes back finds no older one",
     "checkpoint": "the host has no room for a copy of the state, so training waits while each checkpoint is written",
 }
+
+
+State = tuple[dict[str, Any], dict[str, Any]]  # the weights, and the rest
 
 
 class RollbackResult(NamedTuple):
@@ -43,8 +45,8 @@ class RollbackResult(NamedTuple):
 class Rollback:
     """The last two snapshots and the last two checkpoints whose weights went on to take a step with no alarm.
 
-    Every worker knows their steps. Only worker 0 holds snapshots, and knows which of them it has, after a restart or
-    where memory is short.
+    Every worker knows their steps, holds its share of each snapshot, and makes the same calls. After a restart, or
+    where memory is short, some of the snapshots are not held.
     """
 
     def __init__(self, attempt: Attempt, world: World, state: TrainState, writer: CheckpointWriter) -> None:
@@ -55,7 +57,7 @@ class Rollback:
         self._early = [guard.rule.warmup]
         if guard.weighs_alarms:  # it finds grave damage in the warm-up too
             self._early = [min(guard.rule.warmup, FIRST_STEPS), min(guard.rule.warmup, WARMUP)]
-        self._snapshots = Snapshots()
+        self._snapshots = Snapshots(world, writer.on_host)
         self._taken: list[int] = []
         self._proven: list[int] = []
         self._just_saved: int | None = None
@@ -92,10 +94,36 @@ class Rollback:
         if due:
             self._taken = [*self._taken[1 - MAX_SNAPSHOTS :], step.index]
             self.movement.mark(step.index)
-            if self._world.is_rank_zero:
-                self._writer.wait_until_ready()  # the checkpoint's copy has the first claim on memory
-                self._snapshots.keep_only(self._taken)
-                self._snapshots.add(step.index, self._state.state_dict())
+            self._writer.wait_until_ready()  # the checkpoint's copy has the first claim on memory
+            self._snapshots.keep_only(self._taken)
+            self._snapshots.add(step.index, self._own_part())
+
+    def _own_part(self, keeps_own: bool = False) -> Part:
+        """Of the present state, but for the frozen weights, which are only named. Its keys are a stored format."""
+        weights, training = self._state.state_dict()
+        frozen = self._state.frozen.refresh(weights, self._world)
+        changing = {name: value for name, value in weights.items() if name not in frozen}
+        tree = {"weights": changing, "training": training, "frozen": list(frozen)}
+        return divide(Division(tree, self._state.common_tensors(changing, training)), self._world, keeps_own=keeps_own)
+
+    def _state_in(self, snapshot: Part, keeps_own: bool = False) -> State:
+        """A frozen weight that has changed since is taken from storage. If it never got there, it stays as it is."""
+        tree, frozen, present = (
+            rejoin(snapshot, self._world, keeps_own),
+            self._state.frozen,
+            weights_of(self._state.task),
+        )
+        weights = {name: present.get(name) for name in tree["frozen"]}
+        changed = (weights.keys() - frozen.names) & frozen.stored.keys()
+        if changed and not keeps_own and self._has_frozen_files():
+            weights |= {name: frozen.stored[name] for name in changed}
+        return tree["weights"] | weights, tree["training"]
+
+    def _has_frozen_files(self) -> bool:
+        """They go with the last checkpoint that needs them."""
+        names = self._state.frozen.files
+        having = [each for each in self._committed() if names.keys() <= each.manifest.files.keys()]
+        return bool(having) and not find_damage(having[-1], self._world, names)
 
     def _next_snapshot(self) -> int:
         """The early ones; then at multiples of the spacing, at least half of it apart."""
@@ -110,9 +138,9 @@ class Rollback:
         self._snapshots.keep_only(self._taken)
 
     def shortages(self) -> list[str]:
-        """What is yet to be said about memory. Only worker 0 ever has something."""
+        """What is yet to be said about memory."""
         self._writer.wait_until_ready()
-        found = [] if self._writer.has_room else [_NO_ROOM["checkpoint"]]
+        found = [_NO_ROOM["checkpoint"]] if self._world.any(not self._writer.has_room) else []
         if self._snapshots.capacity < MAX_SNAPSHOTS:
             found.append(_NO_ROOM[self._snapshots.capacity])
         fresh = [message for message in found if message not in self._warned]
@@ -127,16 +155,18 @@ class Rollback:
         It is undone unless the restored state `helps`. Only `grave` damage is worth a long way back,
         or a rollback that there is no memory to undo.
         """
-        copies = self._copies_that_fit()
+        present = self._own_part(keeps_own=True)
+        copies = self._copies_that_fit(present)
         can_try = helps is not None and copies >= 2
         if not (copies and (can_try or grave)):
             return RollbackResult()
         earliest = 0 if grave else now.index - NEAR * max(self._every, WARMUP)
-        found = self._world.share(self._load(further, earliest) if self._world.is_rank_zero else None)
+        found = self._load(further, earliest)
         if found is None:
             return RollbackResult()
         step, is_snapshot, state = found
-        undo = self._remember_present() if can_try else None
+        undo = self._remember(present) if can_try else None
+        del present  # or the moments that are replaced would stay in memory
         self._state.rewind(*state)
         if undo and helps and not helps():
             undo()
@@ -151,22 +181,17 @@ class Rollback:
         """Whether a callback has changed the model on purpose since the newest snapshot."""
         return self._world.any(self.edits.since(max(self._taken, default=0)))
 
-    def _copies_that_fit(self) -> int:
-        """How many more copies of the state every worker can hold at once."""
-        own = (socket.gethostname(), free_bytes())
-        shares = [own] * self._world.size
-        if self._world.size > 1:
-            dist.all_gather_object(shares, own)
-        hosts = [host for host, _ in shares]
-        least_free = min(free // hosts.count(host) for host, free in shares)
-        return max(least_free, 0) // bytes_of(self._state.state_dict())
+    def _copies_that_fit(self, part: Part) -> int:
+        """How many more copies of their parts all workers can hold at once."""
+        own = max(free_bytes(), 0) // self._writer.on_host // max(bytes_of(part.pieces), 1)
+        return int(min(self._world.gather(own)))
 
-    def _remember_present(self) -> Callable[[], None]:
-        state = map_tensors(self._state.state_dict(), lambda tensor: tensor.to("cpu", copy=True))
+    def _remember(self, present: Part) -> Callable[[], None]:
+        copy = present._replace(pieces={name: piece.to("cpu", copy=True) for name, piece in present.pieces.items()})
         guards = [(turn.guard, turn.guard.state_dict()) for turn in self._state.turns]
 
         def undo() -> None:
-            self._state.rewind(*state)
+            self._state.rewind(*self._state_in(copy, keeps_own=True))
             for guard, its_state in guards:  # a rewind ends the streak
                 guard.load_state_dict(its_state)
 
@@ -185,12 +210,13 @@ class Rollback:
         steps = [*stand_ins, *held][-2:]
         return steps if further else steps[::-1]
 
-    def _load(self, further: bool, earliest: int) -> tuple[int, bool, Any] | None:
+    def _load(self, further: bool, earliest: int) -> tuple[int, bool, State] | None:
         for step in self._ways_back(further):
             if step < earliest:
                 continue
             snapshot = self._snapshots.get(step)
-            if (state := snapshot or self._load_checkpoint(step)) and self._fits_task(state[0]):
+            state = self._state_in(snapshot) if snapshot else self._open_checkpoint(step)
+            if state and not self._world.any(not self._fits_task(state[0])):
                 return step, snapshot is not None, state
         return None
 
@@ -201,16 +227,25 @@ class Rollback:
         buffers |= {name for name, value in weights.items() if is_late_buffer(value)}
         return weights.keys() ^ weights_of(task).keys() <= buffers
 
-    def _load_checkpoint(self, step: int) -> Any:
-        self._writer.wait_for_commit()  # or the way back would depend on how fast the storage is
-        for checkpoint in reversed(store.committed(self._attempt.folder)):
-            if checkpoint.step == step:
-                try:
-                    weights, training = checkpoint.load(store.WEIGHTS), checkpoint.load(store.TRAINING)
-                except (InputError, FileNotFoundError):  # damaged, or pruned just now
-                    continue
-                del training["recovery"]  # it may hold a snapshot, which need not travel
-                return weights, training
+    def _committed(self) -> list[Checkpoint]:
+        """With the one that is being written, or the way back would depend on how fast the storage is."""
+        self._writer.close()
+        has_failed, found = self._world.any(self._writer.failure is not None), []
+        if self._world.is_rank_zero:
+            self._writer.wait_for_commit(lambda: has_failed)
+            found = store.committed(self._attempt.folder)
+        return list(self._world.gather(found)[0])
+
+    def _open_checkpoint(self, step: int) -> State | None:
+        for checkpoint in reversed(self._committed()):
+            if checkpoint.step != step or find_damage(checkpoint, self._world):
+                continue
+            try:
+                state = checkpoint.open(store.WEIGHTS, check=False), checkpoint.open(store.TRAINING, check=False)
+            except (InputError, FileNotFoundError):  # pruned just now
+                state = None
+            if not self._world.any(state is None):
+                return state
         return None
 
     def store_way_back(self, in_doubt: bool, further: bool) -> None:
@@ -218,17 +253,21 @@ class Rollback:
         ways = self._ways_back(further) if in_doubt else []
         self._to_store = ways[0] if ways else None
 
+    def way_back(self) -> Part | None:
+        """This worker's part of the snapshot that the next checkpoint takes along."""
+        return None if self._to_store is None else self._snapshots.get(self._to_store)
+
     def state_dict(self) -> dict[str, Any]:
-        stored = None if self._to_store is None else self._snapshots.get(self._to_store)
         return {
             "snapshots": [[step] for step in self._taken],
             "proven": [[step] for step in self._proven],
             "movement": self.movement.state_dict(),
             "edited": self.edits.state_dict(),
-            "way_back": stored and {"step": self._to_store, "state": stored},
+            "way_back": {"step": self._to_store} if self._to_store in self._snapshots.steps else None,
         }
 
-    def load_state_dict(self, state: dict[str, Any], step: int) -> None:
+    def load_state_dict(self, state: dict[str, Any], checkpoint: Checkpoint) -> None:
+        step = checkpoint.step
         self._taken, self._proven = ([point[0] for point in state[name]] for name in ("snapshots", "proven"))
         self._just_saved = step
         if "movement" in state:
@@ -237,5 +276,6 @@ class Rollback:
             self.movement.start_from(step)
         if "edited" in state:
             self.edits.load_state_dict(state["edited"])
-        if (stored := state.get("way_back")) and self._world.is_rank_zero:
-            self._snapshots.adopt(stored["step"], stored["state"])
+        if (way_back := state.get("way_back")) and checkpoint.files_of(file_names.WAY_BACK):
+            tree = checkpoint.open(file_names.WAY_BACK, check=False)
+            self._snapshots.adopt(way_back["step"], Division(tree).part(self._world.rank, self._world.size))

@@ -53,6 +53,9 @@ class Supervisor:
         policy = RestartPolicy(run.config.cluster.max_failures, self._demand.max_workers)
         while group := self._acquire(watcher, halt):
             action = self._run_attempt(run, group, policy, watcher, halt, on_validation)
+            if isinstance(action, End) and action.outcome.damage:
+                run.note_damage(action.outcome.damage)
+                continue
             if isinstance(action, End):
                 if not action.keep_workers:
                     self.release()

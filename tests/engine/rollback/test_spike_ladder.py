@@ -21,7 +21,6 @@ from spikekit import (
     witnessed,
 )
 
-from distrain.checkpoint.store import Checkpoint
 from distrain.checkpoint.writer import CheckpointWriter
 from distrain.engine.loop import TrainingLoop
 from distrain.engine.parallel.strategy import Votes
@@ -196,7 +195,7 @@ def test_checkpoints_of_damaged_weights_do_not_push_out_the_last_good_one(tmp_pa
     until_crash(project)
     kept = project.open().checkpoints
     assert [each.step for each in kept] == [50, (crash - 1) // 2 * 2]
-    assert kept[0].load("weights.pt")["harm"] == 0
+    assert kept[0].load("weights")["harm"] == 0
 
 
 def test_a_healthy_run_ends_with_no_more_checkpoints_than_it_keeps(tmp_path):
@@ -214,10 +213,10 @@ def test_a_rollback_waits_for_a_stand_in_that_is_still_being_written(tmp_path, m
     until_crash(project)
     wanted, write, close = threading.Event(), CheckpointWriter._write, CheckpointWriter.close
 
-    def write_late(writer, index, step, files):
-        writing.append(step)
+    def write_late(writer, saved, parts):
+        writing.append(saved.name)
         wanted.wait()
-        write(writer, index, step, files)
+        write(writer, saved, parts)
 
     writing = []
     monkeypatch.setattr(CheckpointWriter, "_write", write_late)
@@ -248,14 +247,13 @@ def test_a_rollback_waits_for_a_stand_in_that_the_hub_has_yet_to_commit(tmp_path
 def test_a_stand_in_that_is_damaged_on_storage_gives_way_to_the_one_before(tmp_path, monkeypatch):
     project = gauge(tmp_path, 80, hurt=[61], crash=[61], checkpoint={"every": 10})
     until_crash(project)
-    load = Checkpoint.load
+    roll_back = Rollback.roll_back
 
-    def tear_once_resumed(checkpoint, name, check=True):
-        if check:
-            (project.dir / "checkpoints" / "step-60" / "weights.pt").write_bytes(b"torn")
-        return load(checkpoint, name, check)
+    def tear_first(*arguments, **options):
+        (project.dir / "checkpoints/step-60/weights.worker-0.safetensors").write_bytes(b"torn")
+        return roll_back(*arguments, **options)
 
-    monkeypatch.setattr(Checkpoint, "load", tear_once_resumed)
+    monkeypatch.setattr(Rollback, "roll_back", tear_first)
     assert rollbacks(project.train()) == [(63, 50)]
 
 

@@ -8,7 +8,11 @@ from kit import assert_same_run
 from spikekit import gauge, regression, rollbacks, through_crashes, use
 
 from distrain.checkpoint import host_memory, staging
+from distrain.checkpoint.parts import Part
+from distrain.engine.parallel.world import World
 from distrain.engine.rollback.snapshots import Snapshots
+
+ALONE = World(torch.device("cpu"))
 
 
 def said_of_memory(run):
@@ -26,25 +30,25 @@ def test_a_process_with_a_limit_keeps_the_snapshots_that_fit_and_says_so(tmp_pat
 
 
 def test_with_room_for_one_snapshot_it_is_the_newest(monkeypatch):
-    snapshots = Snapshots()
-    snapshots.add(8, [torch.full((4,), 8.0)])
+    snapshots = Snapshots(ALONE)
+    snapshots.add(8, Part(None, {"w": torch.full((4,), 8.0)}))
     monkeypatch.setattr(staging, "free_bytes", lambda: 0)
-    snapshots.add(32, [torch.full((4,), 32.0)])
-    assert (snapshots.capacity, snapshots.steps, snapshots.get(32)[0].tolist()) == (1, [32], [32] * 4)
+    snapshots.add(32, Part(None, {"w": torch.full((4,), 32.0)}))
+    assert (snapshots.capacity, snapshots.steps, snapshots.get(32).pieces["w"].tolist()) == (1, [32], [32] * 4)
 
 
 def test_no_snapshot_takes_the_memory_that_the_process_has_needed_before(monkeypatch):
     torch.ones(25 * 10**6)  # 100 MB, as a step's activations come and go
     monkeypatch.setattr(staging, "free_bytes", lambda: 80 * 10**6)
-    snapshots = Snapshots()
-    snapshots.add(8, [torch.zeros(4)])
+    snapshots = Snapshots(ALONE)
+    snapshots.add(8, Part(None, {"w": torch.zeros(4)}))
     assert snapshots.steps == []
 
 
 def test_an_allocation_that_fails_all_the_same_costs_only_the_snapshot(monkeypatch):
     monkeypatch.setattr(staging, "free_bytes", lambda: 1 << 62)
-    snapshots = Snapshots()
-    snapshots.add(8, [torch.zeros(()).expand(1 << 55)])
+    snapshots = Snapshots(ALONE)
+    snapshots.add(8, Part(None, {"w": torch.zeros(()).expand(1 << 55)}))
     assert (snapshots.capacity, snapshots.steps) == (0, [])
 
 

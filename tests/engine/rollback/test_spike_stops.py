@@ -4,10 +4,10 @@ import contextlib
 import math
 
 import pytest
-import torch
 from kit import assert_same_run, series
 from spikekit import IN_ORDER, gauge, held_updates, rollbacks, through_crashes, until_crash, use
 
+from distrain.checkpoint.store import Checkpoint
 from distrain.errors import SpikeError
 
 OFTEN = {"snapshot_every": 20}
@@ -92,7 +92,7 @@ def test_a_healthy_run_pays_no_forward_pass_and_no_larger_checkpoint(tmp_path):
     until_preempted(project.table("v.parquet", v=[1.0], g=[1.0]))
     run = project.train()
     assert log.read_text().split() == [str(step) for step in range(70)]
-    assert not any(each.load("training.pt")["recovery"]["way_back"] for each in run.checkpoints)
+    assert not any(each.load("training")["recovery"]["way_back"] for each in run.checkpoints)
 
 
 def test_weights_that_move_unusually_far_and_do_no_worse_are_probed_with_no_trace(tmp_path):
@@ -107,7 +107,7 @@ def test_weights_that_move_unusually_far_and_do_no_worse_are_probed_with_no_trac
 def test_a_checkpoint_with_no_record_of_the_start_or_a_known_batch_still_rolls_back(tmp_path, monkeypatch):
     project = gauge(tmp_path, 80, hurt=[60], crash=[61], checkpoint={"every": 10})
     until_crash(project)
-    load = torch.load
+    load = Checkpoint.open
 
     def load_less(*arguments, **options):
         state = load(*arguments, **options)
@@ -117,5 +117,5 @@ def test_a_checkpoint_with_no_record_of_the_start_or_a_known_batch_still_rolls_b
             del state["recovery"]["movement"], state["recovery"]["way_back"]
         return state
 
-    monkeypatch.setattr(torch, "load", load_less)
+    monkeypatch.setattr(Checkpoint, "open", load_less)
     assert rollbacks(project.train()) == [(62, 50)]

@@ -110,5 +110,5 @@ def test_all_workers_stop_when_the_budget_is_spent(launched):
 
 
 @pytest.mark.processes
-def test_only_the_first_worker_holds_the_two_snapshots(launched):
-    assert [(launched["memory"].folder / f"out.holds.{rank}").read_text() for rank in (0, 1)] == ["2", "0"]
+def test_every_worker_holds_a_part_of_the_two_snapshots(launched):
+    assert [(launched["memory"].folder / f"out.holds.{rank}").read_text() for rank in (0, 1)] == ["2", "2"]
