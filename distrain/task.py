@@ -76,6 +76,10 @@ class Task(nn.Module):
         """
         raise NotImplementedError
 
+    def predict(self, batch: Any, ctx: Context) -> Mapping[str, Any]:
+        """For `distrain predict`: columns by name, each a tensor, an array or a list with one value for each row."""
+        raise InputError(f"task: {type(self).__name__} has no predict method; add `def predict(self, batch, ctx)`")
+
     def export(self, folder: Path) -> None:
         """Write into an empty folder what `distrain export DIR FOLDER/` is to give. The weights are loaded."""
         try:

@@ -47,6 +47,12 @@ class DeferredErrors:
 
     def hold(self, error: BaseException) -> None:
         self._error = self._error or error
+        if self._store:
+            self._store.set("failed", "")
+
+    def any_has_failed(self) -> bool:
+        """Whether some worker holds an error by now. This waits for none of them."""
+        return bool(self._store.check(["failed"])) if self._store else self.holds_one
 
     @contextlib.contextmanager
     def caught(self) -> Iterator[None]:
@@ -66,6 +72,12 @@ class DeferredErrors:
         if self._store:
             self._ticks += 1
             self._store.set(str(self._world.rank), f"{self._sections} {self._ticks}")
+
+    def wait_while_others_work(self) -> None:
+        """Before a collective that the others may reach later than it would wait."""
+        with contextlib.suppress(Stranded):
+            if self._store:
+                self._wait_for_the_others()
 
     def _wait_for_the_others(self) -> None:
         ranks, seen, moved_at = [str(rank) for rank in range(self._world.size)], None, time.monotonic()

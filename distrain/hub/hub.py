@@ -18,7 +18,7 @@ from distrain.runs.attempt import Attempt
 from distrain.runs.outcome import PATIENCE, Outcome
 from distrain.schedule.progress import Counts, Position
 
-HubEvent = dict[str, Any]  # for whoever watches; its "kind" is progress, line, event or warning
+HubEvent = dict[str, Any]  # for whoever watches; its "kind" is progress, predicted, line, event or warning
 
 
 def _not_reported(metric: str, reported: dict[str, float]) -> str:
@@ -75,6 +75,8 @@ class Hub:
 
     def beat(self, heartbeat: Heartbeat) -> None:
         """Take worker 0's heartbeat, which moves the progress bar and the stored status."""
+        if heartbeat.predicted is not None:
+            self._emit({"kind": "predicted", "rows": heartbeat.predicted})
         if heartbeat.position is None or self._broken:
             return
         if heartbeat.position.step > self.position.step:

@@ -67,6 +67,7 @@ class Heartbeat:
     loss: float | None = None
     doing: str = "starting"
     ticks: int = 0
+    predicted: int | None = None  # about how many rows all workers together have predictions for
 
     def tick(self) -> None:
         """Shows the watchdog that this worker is making progress."""

@@ -9,6 +9,7 @@ from distrain import data, trackers
 from distrain.config.loading import given_in_python
 from distrain.config.sections.run import Config
 from distrain.console import formatting, summary
+from distrain.console.jobs import JobConsole
 from distrain.console.progress import Console
 from distrain.errors import InputError, Interrupted, RunFailed
 from distrain.launch import preflight, torchrun
@@ -19,10 +20,11 @@ from distrain.redaction import redact_exception
 from distrain.results.run import Run, open_run
 from distrain.runs.attempt import Evaluating
 from distrain.runs.outcome import Outcome
-from distrain.runs.owner import OwnedRun
+from distrain.runs.owner import Log, OwnedRun
 from distrain.storage import Location, is_out_of_space
 
 Launcher = Callable[[OwnedRun, Console, Signals], Outcome]
+Owner = Callable[[Config, str, Log], OwnedRun]
 
 
 def train(config: Config, base: str, on_ray: Launcher) -> Run:
@@ -33,10 +35,12 @@ def train(config: Config, base: str, on_ray: Launcher) -> Run:
     return run
 
 
-def run_to_end(config: Config, base: str, on_ray: Launcher, evaluating: Evaluating | None = None) -> Outcome:
+def run_to_end(
+    config: Config, base: str, on_ray: Launcher, evaluating: Evaluating | None = None, owner: Owner = OwnedRun
+) -> Outcome:
     """Raises unless the run finishes or stops early."""
     with Signals().caught() as signals:
-        own = functools.partial(_as_owner, config, base, signals, evaluating)
+        own = functools.partial(_as_owner, config, base, signals, evaluating, owner)
         try:
             if torchrun.is_active():
                 outcome = _under_torchrun(config, signals, own)
@@ -90,10 +94,10 @@ def _under_torchrun(config: Config, signals: Signals, own: Callable[[Launcher], 
 
 
 def _as_owner(
-    config: Config, base: str, signals: Signals, evaluating: Evaluating | None, launcher: Launcher
+    config: Config, base: str, signals: Signals, evaluating: Evaluating | None, owner: Owner, launcher: Launcher
 ) -> Outcome:
-    console = Console(signals, quiet=evaluating is not None)
-    with OwnedRun(preflight.check(config), base, console.warn) as run:
+    console = JobConsole(signals) if evaluating else Console(signals)
+    with owner(preflight.check(config), base, console.warn) as run:
         run.evaluating = evaluating
         if evaluating and evaluating.cache:
             run.cache = evaluating.cache
@@ -103,6 +107,8 @@ def _as_owner(
         run.end(outcome)
         if issubclass(outcome.error, InputError):
             raise outcome.error(outcome.message)
+    if evaluating:
+        return outcome
     ended = open_run(run.folder)
     if outcome.status == "failed":
         ended.reason = ""  # the whole error follows

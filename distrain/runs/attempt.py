@@ -12,6 +12,13 @@ from distrain.schedule.plan import Extent, Plan
 from distrain.storage import Location
 
 
+class Predicting(NamedTuple):
+    """The folder in which workers write a prediction's parts, and its number of rows."""
+
+    parts: Location
+    rows: int
+
+
 class Evaluating(NamedTuple):
     """Where, in its own run, the checkpoint stood that is only to be validated.
 
@@ -24,6 +31,7 @@ class Evaluating(NamedTuple):
     curve_steps: int
     held_out: str | None = None
     cache: Location | None = None
+    predicting: Predicting | None = None  # then it is not validated, but makes predictions for `data.valid`
 
 
 def plan_of(config: Config, extent: Extent) -> Plan:
