@@ -13,7 +13,7 @@ from distrain.hub.messages import Decision, Heartbeat, Mark, Report
 from distrain.hub.records import Records
 from distrain.hub.windows import MetricWindow
 from distrain.metrics.ranking import Standing, usable
-from distrain.metrics.totals import Totals
+from distrain.metrics.sets import Sets, keyed_means, merge_sets
 from distrain.runs.attempt import Attempt
 from distrain.runs.outcome import PATIENCE, Outcome
 from distrain.schedule.progress import Counts, Position
@@ -126,37 +126,37 @@ class Hub:
             self._write(self._epoch.line(position) | {"summary": True})
             self._epoch = self._epoch.following(position)
         if reports[0].valid is not None:
-            self.decisions[index] = self._merge_validation(position, [report.valid or {} for report in reports])
+            self.decisions[index] = self._merge_validation(mark, [report.valid or {} for report in reports])
         if mark.saves:
             self._manifests[index] = self._manifest(mark)
         self._records.protect(mark.good, prune=not self._manifests)
         self._commit()
 
-    def _merge_validation(self, position: Position, shares: list[dict[str | None, Totals]]) -> Decision:
-        rule = self._attempt.config.validate
-        sets = {name: Totals() for name in shares[0]}
-        for share in shares:
-            for name, totals in share.items():
-                sets[name].merge(totals)
-        means = {name: with_derived(totals.means(), self._attempt.config.derived) for name, totals in sets.items()}
-        watched = next(iter(means.values()))
+    def _merge_validation(self, mark: Mark, shares: list[Sets]) -> Decision:
+        rule, position, sets = self._attempt.config.validate, mark.position, merge_sets(shares)
+        first = next(iter(sets))
+        watched = with_derived(sets[first].means(), self._attempt.config.derived)
         for name in self._attempt.config.derived.keys() - watched.keys():
             missing = next(each for each in self._attempt.config.derived[name].names if each not in watched)
             self._warn(f"derived.{name}: {_not_reported(missing, watched)}")
         if rule.metric not in watched:
-            self.failure = Outcome.failure(InputError(f"validate.metric: {_not_reported(rule.metric, watched)}"))
+            problem = f"validate.metric: {_not_reported(rule.metric, watched)}"
+            if self._attempt.config.callbacks:
+                problem += "\nIf a callback's on_validation gives it, it must return it at every validation."
+            self.failure = Outcome.failure(InputError(problem))
             return Decision({}, None, halt=True)
         value = watched[rule.metric]
-        metrics: dict[str, float] = {}
         improved = self._standing.record(position.step, value, rule.mode)
         self._score = (position.step, value if usable(value) else None)
         for name, totals in sets.items():
             line = {"phase": "valid", "step": position.step, "epoch": position.epoch, "rows": position.rows_seen}
             if name is not None:
                 line["set"] = name
-            is_best = improved and means[name] is watched
+            if mark.scored_by:
+                line["callbacks"] = mark.scored_by
+            is_best = improved and name == first
             self._write(line | {"metrics": totals.means(), "counts": totals.counts()}, is_best)
-            metrics |= {key if name is None else f"{name}/{key}": mean for key, mean in means[name].items()}
+        metrics = keyed_means(sets, self._attempt.config.derived)
         return Decision(metrics, value, PATIENCE if self._standing.out_of_patience(rule.patience) else "")
 
     def _write(self, line: dict[str, Any], best: bool = False) -> None:

@@ -24,6 +24,7 @@ class Evaluating(NamedTuple):
 
     `held_out` is the fingerprint of the rows that its run kept out of training, if it is to be validated on those.
     `cache` is where the run has those rows prepared, if it would take long to prepare them again.
+    `callback_states` pairs a callback's place in the config with that of its state in `checkpoint`.
     """
 
     step: int
@@ -31,6 +32,8 @@ class Evaluating(NamedTuple):
     curve_steps: int
     held_out: str | None = None
     cache: Location | None = None
+    checkpoint: Checkpoint | None = None
+    callback_states: tuple[tuple[int, int], ...] = ()
     predicting: Predicting | None = None  # then it is not validated, but makes predictions for `data.valid`
 
 
