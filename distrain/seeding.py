@@ -84,12 +84,18 @@ class OwnGenerators:
     @contextmanager
     def held(self) -> Iterator[None]:
         """Put their states back afterwards."""
-        states = [_state(generator) for generator in self._generators]
+        states = self.states()
         try:
             yield
         finally:
-            for generator, state in zip(self._generators, states, strict=True):
-                _restore(generator, state)
+            self.load_states(states)
+
+    def states(self) -> list[Any]:
+        return [_state(generator) for generator in self._generators]
+
+    def load_states(self, states: list[Any]) -> None:
+        for generator, state in zip(self._generators, states, strict=True):
+            _restore(generator, state)
 
 
 _GLOBAL = (random.seed.__self__, np.random.mtrand._rand, torch.default_generator)  # type: ignore[attr-defined]

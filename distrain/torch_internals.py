@@ -14,6 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 from torch.utils.data._utils import worker as _loader_worker
 
 # One kernel for a list of tensors. torch's own optimizers are built on these.
+foreach_add_ = torch._foreach_add_
 foreach_copy_ = torch._foreach_copy_
 foreach_lerp_ = torch._foreach_lerp_
 foreach_mul_ = torch._foreach_mul_
@@ -37,6 +38,27 @@ operator_schema: Callable[[Any], Any] = attrgetter("_schema")  # of what a dispa
 def gradient_hooks(tensor: torch.Tensor) -> list[dict[int, Any]]:
     """The live tables of the hooks that Python code has put on its gradient. DDP's own are elsewhere."""
     return [hooks for hooks in (tensor._backward_hooks, tensor._post_accumulate_grad_hooks) if hooks]
+
+
+def tensor_hooks(tensor: torch.Tensor) -> list[Any]:
+    """Those of `register_hook`."""
+    return list((tensor._backward_hooks or {}).values())
+
+
+def accumulation_hooks(tensor: torch.Tensor) -> list[Any]:
+    """Those of `register_post_accumulate_grad_hook`."""
+    return list((tensor._post_accumulate_grad_hooks or {}).values())
+
+
+def is_view(tensor: torch.Tensor) -> bool:
+    return tensor._base is not None
+
+
+def collectives_begun() -> int:
+    """A count that grows as soon as this process calls one, in any group."""
+    groups: list[Any] = list(torch.distributed.distributed_c10d._world.pg_map)
+    backends = {group._get_backend(device) for group in groups for device in group._device_types}
+    return sum(backend._get_sequence_number_for_group() for backend in backends)
 
 
 def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:

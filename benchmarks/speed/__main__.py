@@ -16,6 +16,8 @@ HERE = Path(__file__).resolve().parent
 TORCHRUN = ["-m", "torch.distributed.run", "--master-addr", "127.0.0.1", "--nproc-per-node"]
 PARTS: dict[str, Sequence[str | Path]] = {
     "torchrun": [*TORCHRUN, "2", HERE / "under_torchrun.py"],
+    "layouts": [*TORCHRUN, "2", HERE / "layouts.py"],
+    "memory": [HERE / "memory.py"],
     "ray": [HERE / "on_ray.py"],
     "start": [HERE / "start.py"],
     "probe": [HERE / "probe.py"],

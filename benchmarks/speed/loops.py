@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import torch
 import torch.distributed as dist
-from cases import Batch, Case
+from cases import Batch, Block, Case
 from torch import nn
 
 import distrain
@@ -50,6 +50,24 @@ def bare(case: Case) -> float:
             with torch.autocast("cuda", torch.bfloat16) if case.device == "cuda" else plain:
                 loss = model(batch)
             (loss / case.accumulate if case.accumulate > 1 else loss).backward()
+        if number % case.accumulate == 0:
+            nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            optimizer.step()
+            optimizer.zero_grad()
+            watch.count_step()
+    return watch.seconds
+
+
+def bare_fsdp(case: Case) -> float:
+    """FSDP2 by block, as its tutorial has it."""
+    from torch.distributed.fsdp import fully_shard
+
+    model = case.build()
+    for module in [*(each for each in model.modules() if isinstance(each, Block)), model]:
+        fully_shard(module)
+    optimizer, watch = _adamw(model, case), Stopwatch(case)
+    for number, batch in enumerate(case.batches(dist.get_rank(), dist.get_world_size()), 1):
+        (model(batch) / case.accumulate).backward()
         if number % case.accumulate == 0:
             nn.utils.clip_grad_norm_(model.parameters(), 1.0)
             optimizer.step()
@@ -119,8 +137,14 @@ def with_accelerate(case: Case) -> float:
     return watch.seconds
 
 
-def with_distrain(case: Case, folder: str, workers: int, train: Callable[..., distrain.Run] = distrain.train) -> float:
-    """With its defaults, on a shuffled table. The run's history has all the time from each log point to the next."""
+def with_distrain(
+    case: Case,
+    folder: str,
+    workers: int,
+    train: Callable[..., distrain.Run] = distrain.train,
+    more: dict[str, Any] | None = None,
+) -> float:
+    """With its defaults and any `more`, on a shuffled table. Its history has all the time between log points."""
     table = f"{folder}-{os.environ.get('RANK', 0)}.parquet"
     columns = {name: column.numpy() for name, column in case.table(workers).items()}
     columns["x"] = pa.FixedSizeListArray.from_arrays(columns["x"].ravel(), columns["x"].shape[1])
@@ -138,7 +162,7 @@ def with_distrain(case: Case, folder: str, workers: int, train: Callable[..., di
         "cluster": {"gpus": int(case.device == "cuda")},
     }
     with contextlib.redirect_stdout(io.StringIO()):
-        run = train(settings)
+        run = train(settings | (more or {}))
     assert run.updates == case.warm_up + case.steps
     timed = (line for line in run.records if line["step"] > case.warm_up and "summary" not in line)
     return sum(line["time"]["seconds"] for line in timed)

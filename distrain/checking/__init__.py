@@ -81,10 +81,10 @@ def _snapshots_of_given_objects(config: Config) -> Afresh:
 def _try_validation(config: Config, cache: Location, device: torch.device, rows: int) -> None:
     """A mistake here would otherwise show only after an epoch."""
     for source in list(data.open_valid(config, cache).values())[:1]:
-        task, where = build_task(config, device).eval(), MicroBatch(-1, 0, -1, 0, min(rows, source.rows))
+        task, where = build_task(config, device).to(device).eval(), MicroBatch(-1, 0, -1, 0, min(rows, source.rows))
         outputs, [batch] = LossOutputs(config.task.name), source.read([where])
         with torch.no_grad():
-            Forward(task, config, device)(batch, where, validation_context(config), outputs)
+            Forward(task, config, device).alone(batch, where, validation_context(config), outputs)
             totals = outputs.drain()
             TorchMetrics(task).add_to(totals, outputs.torchmetrics, World(device))
         found, metric = with_derived(totals.means(), config.derived), config.validate.metric

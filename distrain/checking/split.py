@@ -12,7 +12,7 @@ from distrain.storage import Location
 
 
 def check_split(config: Config, cache: Location, device: torch.device) -> Finding:
-    task, source = build_task(config, device), data.open_train(config, cache)
+    task, source = build_task(config, device).to(device), data.open_train(config, cache)
     EvalModeParts(task)  # puts it in the modes that training would
     rows = min(config.batch_total, source.rows)
     if rows < 2:

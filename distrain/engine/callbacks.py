@@ -96,9 +96,10 @@ class Callbacks:
             return
         state, call = self._prepare(hook, epoch), self.begin(hook, *details)
         with self._edits.watching(self._position.step), self._errors.caught():
-            for number in self.still_due(call):
-                self._call_one(getattr(self._all[number], hook), state, details)
-                call.done = number + 1
+            with self._state.lending():
+                for number in self.still_due(call):
+                    self._call_one(getattr(self._all[number], hook), state, details)
+                    call.done = number + 1
             self._check_frozen(hook)
 
     def begin(self, hook: str, *details: Any) -> Call:
@@ -120,7 +121,7 @@ class Callbacks:
     ) -> Any:
         """What one callback returns. Each is seeded anew, so that it draws the same when it is resumed."""
         state = replace(self._prepare("on_validation"), _batches=batches)
-        with self._edits.watching(self._position.step):
+        with self._edits.watching(self._position.step), self._state.lending():
             result = self._call_one(self._all[number].on_validation, state, (metrics,))
         self._check_frozen("on_validation")
         return result

@@ -3,7 +3,6 @@
 import contextlib
 import socket
 import time
-import uuid
 from collections.abc import Iterator
 from typing import Any
 
@@ -37,8 +36,7 @@ class DeferredErrors:
         self._sections = self._ticks = 0
         self._store: Any = None
         if world.size > 1:
-            group: Any = dist.group.WORLD
-            self._store = dist.PrefixStore(f"passed-{world.share(uuid.uuid4().hex)}", group.get_group_store())
+            self._store = world.private_store()
             self.show_progress()
 
     @property

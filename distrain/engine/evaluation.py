@@ -31,7 +31,7 @@ class Evaluation:
         self._model, self._link = model, link
         self._errors = DeferredErrors(world)
         self._reporter = Reporter(config, world)
-        self._validator = Validator(model, world, sets, attempt.micro_batch_size, link.heartbeat, self._errors)
+        self._validator = Validator(attempt, model, world, sets, link.heartbeat, self._errors)
         self._ctx = validation_context(config, where.step - 1, where.epoch, where.curve_steps)
         self._position = Position(step=where.step, epoch=where.epoch, turns={name: Counts() for name in config.turns})
 

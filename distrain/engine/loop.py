@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from time import perf_counter
 from typing import Any
 
-from distrain.checkpoint.shards import mesh_of
 from distrain.checkpoint.writer import CheckpointWriter
 from distrain.data.source import Source
 from distrain.engine.callbacks import Callbacks
@@ -15,6 +14,7 @@ from distrain.engine.metrics.reporter import Reporter
 from distrain.engine.model.forward import validation_context
 from distrain.engine.parallel.strategy import Strategy, Votes
 from distrain.engine.parallel.world import is_lost_peer
+from distrain.engine.passes import Passes
 from distrain.engine.profiling import Profile
 from distrain.engine.rollback.rollback import Rollback
 from distrain.engine.rollback.spike_handler import Occasion, SpikeHandler
@@ -53,9 +53,10 @@ class TrainingLoop:
         self._errors = DeferredErrors(world)
         self._writer = CheckpointWriter(attempt.folder, world.rank, workers_on_host(world), heartbeat.tick, link.saved)
         self._rollback = Rollback(attempt, world, state, self._writer)
-        self._spikes = SpikeHandler(attempt, state, strategy, train, self._reporter, self._rollback)
-        self._steps = StepRunner(attempt, state, strategy, train, position, heartbeat, self._reporter, self._spikes)
-        self._validator = Validator(state, world, valid, attempt.micro_batch_size, heartbeat, self._errors)
+        passes = Passes(attempt, state, strategy, train, heartbeat)
+        self._spikes = SpikeHandler(attempt, state, passes, train, self._reporter, self._rollback)
+        self._steps = StepRunner(attempt, state, strategy, passes, train, position, self._reporter, self._spikes)
+        self._validator = Validator(attempt, state, world, valid, heartbeat, self._errors)
         self._callbacks = Callbacks(attempt, world, state, position, heartbeat, self._errors, self._rollback.edits)
         self._contents = CheckpointContents(state, strategy, self._callbacks, self._rollback)
         self._profile = Profile(config.profile, world, attempt.folder)
@@ -244,7 +245,7 @@ class TrainingLoop:
     # Reports to the hub
 
     def _probe_first_step(self) -> None:
-        if finding := probe_first_step(self._attempt, self._world, self._state.task, self._source):
+        if finding := probe_first_step(self._attempt, self._strategy, self._state.task, self._source):
             self._note("split", finding)
 
     def _note(self, kind: str, message: str) -> None:
@@ -287,7 +288,7 @@ class TrainingLoop:
         if not alone:
             self._settle_alarms("stop")
             self._write_checkpoint(outcome, self._contents.unfinished_work(self._early_stop))
-        elif self._world.is_rank_zero and mesh_of(self._state.task) is None:
+        elif self._world.is_rank_zero and not self._state.is_sharded:
             self._write_checkpoint(outcome, self._contents.unfinished_work(self._early_stop), alone=True)
             self._writer.wait_for_commit()
 

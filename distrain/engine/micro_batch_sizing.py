@@ -9,6 +9,7 @@ import torch.distributed as dist
 from distrain.data.source import Source
 from distrain.engine.metrics.loss_outputs import LossOutputs
 from distrain.engine.model.forward import training_context
+from distrain.engine.parallel.ddp import Ddp
 from distrain.engine.parallel.world import World
 from distrain.engine.train_state import TrainState
 from distrain.errors import InputError
@@ -52,7 +53,7 @@ def _fits(attempt: Attempt, device: torch.device, source: Source, size: int) -> 
 def _rehearse(attempt: Attempt, device: torch.device, source: Source, size: int) -> None:
     """Two steps, as the optimizer's state exists only after the first."""
     config = replace(attempt.config, compile=False)
-    state = TrainState(replace(attempt, config=config), device, wrap=lambda task: None)
+    state = TrainState(replace(attempt, config=config), device, Ddp(config, World(device)))
     free, total = torch.cuda.mem_get_info(device)
     allowed = min(free, int(total * torch.cuda.get_per_process_memory_fraction(device)))
     buckets = sum(each.nbytes for each in state.task.parameters() if each.requires_grad)
@@ -60,7 +61,9 @@ def _rehearse(attempt: Attempt, device: torch.device, source: Source, size: int)
     where = MicroBatch(0, 0, 0, 0, size)
     for batch in source.read([where, where]):
         for turn in state.turns:
-            loss = state.forward(batch, where, training_context(config, turn=turn.name), LossOutputs(config.task.name))
+            loss = state.forward.alone(
+                batch, where, training_context(config, turn=turn.name), LossOutputs(config.task.name)
+            )
             if loss.objective is not None:
                 loss.objective.backward()
             turn.optimizer.inner.step()

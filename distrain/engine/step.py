@@ -10,15 +10,15 @@ from typing import Any, NamedTuple
 from distrain.data.loading.moving import unshared
 from distrain.data.source import Source
 from distrain.engine.deferred_errors import WorkerFailed
-from distrain.engine.metrics.loss_outputs import NO_LOSS
 from distrain.engine.metrics.reporter import Reporter
 from distrain.engine.model.forward import training_context
 from distrain.engine.optim.fused_step import FusedStep, can_veto_on_device
-from distrain.engine.parallel.strategy import Ballot, Flags, Loss, Reduced, Strategy, Votes
+from distrain.engine.parallel.rounds import Share
+from distrain.engine.parallel.strategy import Ballot, Flags, Reduced, Strategy, Votes
+from distrain.engine.passes import Passes, TurnPasses
 from distrain.engine.rollback.spike_handler import SpikeHandler
 from distrain.engine.train_state import TrainState, Turn
-from distrain.errors import InputError
-from distrain.hub.messages import WAITING, Heartbeat
+from distrain.hub.messages import WAITING
 from distrain.runs.attempt import Attempt
 from distrain.schedule.plan import MicroBatch, Step
 from distrain.schedule.progress import Counts, Position
@@ -45,19 +45,19 @@ class StepRunner:
         attempt: Attempt,
         state: TrainState,
         strategy: Strategy,
+        passes: Passes,
         source: Source,
         position: Position,
-        heartbeat: Heartbeat,
         reporter: Reporter,
         spikes: SpikeHandler,
     ) -> None:
         self._attempt, self._config, self._state, self._source = attempt, attempt.config, state, source
         self._strategy, self._world = strategy, strategy.world
-        self._position, self._heartbeat, self._reporter = position, heartbeat, reporter
+        self._position, self._heartbeat, self._reporter = position, passes.heartbeat, reporter
         self._spikes, self._rollback = spikes, spikes.rollback
-        self._waits_for_counts = False
-        steps, size = attempt.plan.steps_from(position.step), attempt.micro_batch_size
-        self._feed = source.read(where for step in steps for where in strategy.passes(step, size))
+        self._passes = passes
+        steps = attempt.plan.steps_from(position.step)
+        self._feed = source.read(where for step in steps for where in passes.share(step).to_read)
 
     def close(self) -> None:
         self._feed.close()
@@ -65,9 +65,9 @@ class StepRunner:
     def take(self, step: Step, vote: Callable[[], Votes], failed: bool) -> StepResult:
         """If a callback has `failed` on any worker since the last step, all change nothing and raise WorkerFailed."""
         began, state = perf_counter(), self._state
-        passes = self._strategy.passes(step, self._attempt.micro_batch_size)
+        share = self._passes.share(step)
         ballot = partial(self._cast_ballot, vote, failed)
-        batches: Iterable[Any] = self._load(passes)
+        batches: Iterable[Any] = self._load(share.to_read)
         if len(state.turns) > 1:
             batches = list(batches)
 
@@ -75,7 +75,7 @@ class StepRunner:
         for turn in state.turns:
             ctx = training_context(self._config, step.index, step.epoch, self._attempt.curve_steps, turn.name)
             rate = turn.optimizer.follow_curves(step.index)
-            reduced = self._compute_gradients(turn, step, passes, batches, ctx, ballot)
+            reduced = self._compute_gradients(turn, step, share, batches, ctx, ballot)
             self._reporter.log(f"{turn.prefix}lr", rate)
             results.append(self._update_or_skip(turn, step, reduced))
 
@@ -109,47 +109,44 @@ class StepRunner:
     # Gradients
 
     def _compute_gradients(
-        self, turn: Turn, step: Step, passes: list[MicroBatch], batches: Iterable[Any], ctx: Context, ballot: Ballot
+        self, turn: Turn, step: Step, share: Share, batches: Iterable[Any], ctx: Context, ballot: Ballot
     ) -> Reduced:
         self._state.buffers.remember()
         self._reporter.outputs.begin_step()
         if turn is not self._state.turns[-1]:  # a task may change its batch in place
             batches = (unshared(batch, self._world.device) for batch in batches)
-        reduced = self._backpropagate(turn, step, passes, iter(batches), ctx, ballot)
+        reduced = self._backpropagate(turn, step, share, iter(batches), ctx, ballot)
         if reduced.flags.failed:
             self._undo_forward_passes()
             raise WorkerFailed
         if self._must_repeat(turn, step, reduced):
             self._undo_forward_passes()
-            with contextlib.closing(self._source.read(passes)) as again:
-                reduced = self._backpropagate(turn, step, passes, again, ctx, ballot)
+            with contextlib.closing(self._source.read(share.to_read)) as again:
+                reduced = self._backpropagate(turn, step, share, again, ctx, ballot)
         return reduced
 
     def _backpropagate(
-        self, turn: Turn, step: Step, passes: list[MicroBatch], batches: Iterator[Any], ctx: Context, ballot: Ballot
+        self, turn: Turn, step: Step, share: Share, batches: Iterator[Any], ctx: Context, ballot: Ballot
     ) -> Reduced:
-        """Each worker backpropagates its loss sums, and communicates only during its last backward pass."""
-        reducer = self._strategy.reducers[turn.number]
-        reducer.begin(turn.scale.multiplier(step.rows) if turn.scale else None, len(passes))
-        for where in passes[:-1]:
-            reducer.accumulate(partial(self._loss, turn, next(batches), where, ctx))
-        last = partial(self._loss, turn, next(batches), passes[-1], ctx) if passes else None
-        return reducer.reduce(last, ballot, self._reporter.outputs.fetch_with, self._fused_step(turn, step))
-
-    def _loss(self, turn: Turn, batch: Any, where: MicroBatch, ctx: Context) -> Loss:
-        self._heartbeat.doing = "in the task's loss"
-        self._heartbeat.tick()
-        loss = self._state.forward(batch, where, ctx, self._reporter.outputs, turn.number)
-        if self._waits_for_counts:
-            loss = loss._replace(count=float(loss.count)) if loss.count else NO_LOSS
-        if loss.objective is None and loss.count and math.isfinite(loss.value):
-            raise InputError(
-                f"{self._config.task.name}.loss returned a loss with no gradient at step {where.step + 1}. Do not "
-                "detach it or call .item(); for a batch with nothing to learn, return distrain.Mean(sum=0, count=0)"
+        """Round by round, each worker backpropagates a micro-batch's loss sum."""
+        reducer, outputs = self._strategy.reducers[turn.number], self._reporter.outputs
+        multiplier = turn.scale.multiplier(step.rows) if turn.scale else None
+        passes = TurnPasses(
+            self._passes, self._passes.rounds(share, batches), ctx, turn.number, outputs, multiplier or 1
+        )
+        reducer.begin(multiplier, share.rounds)
+        try:
+            for number in range(share.rounds - 1):
+                reducer.accumulate(passes.take(number))
+            return reducer.reduce(
+                passes.take(share.rounds - 1), ballot, outputs.fetch_with, self._fused_step(turn, step)
             )
-        return loss
+        finally:
+            passes.close()
 
     def _cast_ballot(self, vote: Callable[[], Votes], failed: bool) -> tuple[Votes, Flags]:
+        if self._config.exact:
+            self._passes.traces.finish()  # only what the first micro-batch did to the buffers is told of
         moved, reshaped = self._state.buffers.movement() if self._world.size > 1 else (False, False)
         self._heartbeat.doing = WAITING
         return vote(), Flags(failed, False, moved, reshaped)
@@ -167,7 +164,7 @@ class StepRunner:
 
     def _must_repeat(self, turn: Turn, step: Step, reduced: Reduced) -> bool:
         """Some things show only once the gradients are there. Each is put right for the rest of the run."""
-        self._waits_for_counts |= reduced.flags.weightless
+        self._passes.waits_for_counts |= reduced.flags.weightless
         found_frozen_part = step.index == 0 and self._state.eval_mode_parts.keep_untrained(turn.optimizer.parameters)
         return reduced.flags.weightless or found_frozen_part
 

@@ -10,14 +10,15 @@ from torch import nn
 
 from distrain.checkpoint.lazy import copy_into, read_all, read_like
 from distrain.checkpoint.serialization import pack, pack_late_buffer, unpack
-from distrain.checkpoint.shards import mesh_of
+from distrain.checkpoint.shards import local_part, mesh_of
 from distrain.checkpoint.weights import load_into, plain_name, weights_of
 from distrain.engine.frozen_weights import FrozenWeights
-from distrain.engine.model.model import Model, Wrap
+from distrain.engine.model.model import Model
 from distrain.engine.optim import named_state
 from distrain.engine.optim.ema import Ema
 from distrain.engine.optim.loss_scale import LossScale
 from distrain.engine.optim.scheduled_optimizer import ScheduledOptimizer, trained_parameters
+from distrain.engine.parallel.strategy import Strategy
 from distrain.runs.attempt import Attempt
 from distrain.spikes.guard import Guard
 from distrain.torch_internals import foreach_copy_
@@ -68,9 +69,9 @@ class TrainState(Model):
     The states that it loads may have lazy tensors, of which a sharded task reads only this worker's rows.
     """
 
-    def __init__(self, attempt: Attempt, device: torch.device, wrap: Wrap) -> None:
+    def __init__(self, attempt: Attempt, device: torch.device, strategy: Strategy) -> None:
         config = attempt.config
-        super().__init__(config, device, wrap, resuming=attempt.checkpoint is not None)
+        super().__init__(config, device, strategy, resuming=attempt.checkpoint is not None)
         self.turns: list[Turn] = []
         self._trained: dict[str, nn.Parameter] = {}  # what the optimizers hold, which may be master weights
         self._names: dict[nn.Parameter, str] = {}
@@ -83,7 +84,8 @@ class TrainState(Model):
             self._trained |= {name: optimizer.masters.of(each) for name, each in parameters.items()}
             self._names |= {each: name for name, each in parameters.items()}
             scale = LossScale() if in_fp16 else None
-            self.turns.append(Turn(name, number, optimizer, Guard(config.spike, attempt.workers), scale))
+            guard = Guard(config.spike, 1 if config.exact else attempt.workers)
+            self.turns.append(Turn(name, number, optimizer, guard, scale))
         self.ema = Ema(list(self._trained.values()), config.ema) if config.ema else None
         self.frozen = FrozenWeights()
         self._replays_scheduler = attempt.replays_scheduler
@@ -111,7 +113,7 @@ class TrainState(Model):
             self._push_masters()
 
     def _set_trained(self, values: list[torch.Tensor]) -> None:
-        foreach_copy_([each.detach() for each in self._trained.values()], values)
+        foreach_copy_([*map(local_part, self._trained.values())], [*map(local_part, values)])
 
     def _pull_masters(self) -> None:
         for turn in self.turns:

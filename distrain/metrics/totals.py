@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+_TERM = "\x1f"  # between a name and the number of one of its terms
 _SUM = "sum"  # in a stored entry, after its numbers
 
 
@@ -17,6 +18,11 @@ def _add(terms: list[float]) -> list[float]:
     except (OverflowError, ValueError):
         high = sum(terms)
     return [high, math.fsum([*terms, -high]) if math.isfinite(high) else 0.0]
+
+
+def term_of(name: str, number: int) -> str:
+    """Where to add to one of several means whose sum is the metric `name`."""
+    return f"{name}{_TERM}{number}"
 
 
 class Totals:
@@ -48,7 +54,7 @@ class Totals:
 
     def discard(self, names: Iterable[str]) -> None:
         for name in names:
-            del self._parts[name]
+            self._parts.pop(name, None)
             self._summed.discard(name)
 
     def merge(self, other: "Totals") -> None:
@@ -71,11 +77,22 @@ class Totals:
 
     def means(self) -> dict[str, float]:
         """A sum stands as it is. A mean is NaN where nothing usable was added, or where the weights sum to 0."""
-        means = {name: total / count if count else math.nan for name, (total, _, count, _) in self._parts.items()}
+        means = {}
+        for name, terms in self._terms().items():
+            usable = [total / count if count else total for total, _, count, _ in terms if count or total != total]
+            means[name] = _add(usable)[0] if usable else math.nan
         return means | {name: self._parts[name][0] for name in self._summed}
 
     def counts(self) -> dict[str, float]:
-        return {name: int(count) if count % 1 == 0 else count for name, (_, _, count, _) in self._parts.items()}
+        """Of a sum of means, the largest."""
+        counts = {name: max(count for _, _, count, _ in terms) for name, terms in self._terms().items()}
+        return {name: int(count) if count % 1 == 0 else count for name, count in counts.items()}
+
+    def _terms(self) -> dict[str, list[list[float]]]:
+        terms: dict[str, list[list[float]]] = {}
+        for key, parts in self._parts.items():
+            terms.setdefault(key.partition(_TERM)[0], []).append(parts)
+        return terms
 
     def state_dict(self) -> dict[str, list[str]]:
         """As text, because JSON has no NaN."""

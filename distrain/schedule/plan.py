@@ -59,20 +59,16 @@ def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 
 
-def deal(step: Step, size: int, rank: int, workers: int, buckets: "Buckets | None" = None) -> list[MicroBatch]:
-    """One worker's share of a step: the step is cut in order, and the kth piece goes to worker k mod N.
-
-    A piece has `size` rows or, with `buckets`, rows x longest of at most `size`.
-    """
+def cut(step: Step, size: int, buckets: "Buckets | None" = None) -> list[MicroBatch]:
+    """A step's micro-batches, in order. Each has `size` rows or, with `buckets`, rows x longest of at most `size`."""
     index, epoch, start, stop = step
-    if buckets:
-        edges = buckets.cut(epoch, start, stop, size)
-        parts = range(rank, len(edges) - 1, workers)
-        return [MicroBatch(index, part, epoch, edges[part], edges[part + 1]) for part in parts]
-    return [
-        MicroBatch(index, (first - start) // size, epoch, first, min(first + size, stop))
-        for first in range(start + rank * size, stop, workers * size)
-    ]
+    edges = buckets.cut(epoch, start, stop, size) if buckets else [*range(start, stop, size), stop]
+    return [MicroBatch(index, part, epoch, *span) for part, span in enumerate(pairwise(edges))]
+
+
+def deal(step: Step, size: int, rank: int, workers: int, buckets: "Buckets | None" = None) -> list[MicroBatch]:
+    """One worker's share of a step: the kth micro-batch goes to worker k mod N."""
+    return cut(step, size, buckets)[rank::workers]
 
 
 def whole_set(rows: int) -> Step:

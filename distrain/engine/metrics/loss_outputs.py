@@ -2,21 +2,41 @@
 
 import itertools
 import numbers
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import nn
 
 from distrain.engine.metrics.torchmetrics import is_torchmetric
-from distrain.engine.parallel.strategy import Loss, Scalar
+from distrain.engine.parallel.strategy import NO_LOSS, Loss, Scalar
 from distrain.errors import InputError
-from distrain.metrics.totals import Totals
-from distrain.task import Mean, Sum
+from distrain.metrics.totals import Totals, term_of
+from distrain.task import Mean, Sum, Whole
 
 MAX_WAITING = 4096
-NO_LOSS = Loss(None, 1, 0.0, 0.0)
+
+
+class Coupled(NamedTuple):
+    """A micro-batch's `parts` of a loss that only all the step's `rows` give. One `is_of_terms` is logged already."""
+
+    combine: Callable[..., Any]
+    parts: Sequence[torch.Tensor]
+    rows: int
+    is_of_terms: bool = False
+
+
+def _sum_and_count(term: Any, rows: int) -> list[torch.Tensor]:
+    total, count = term if isinstance(term, Mean) else (term * rows, rows)
+    return [torch.as_tensor(each, dtype=torch.float64).reshape(1) for each in (total, count)]
+
+
+def _add_terms(*parts: torch.Tensor) -> Mean:
+    """Of each term's sums and counts, in turn. A term with no count in the whole step adds nothing."""
+    pairs = list(zip(parts[::2], (each.detach() for each in parts[1::2]), strict=True))
+    means = [sums.where(counts != 0, 0).sum() / counts.sum().where(counts.any(), 1) for sums, counts in pairs]
+    return Mean(torch.stack(means).sum(), float(any(counts.any() for _, counts in pairs)))
 
 
 def to_host(values: list[Scalar]) -> list[float]:
@@ -60,7 +80,8 @@ class LossOutputs:
         self.torchmetrics: dict[str, Any] = {}
         self._totals = Totals()
 
-    def take(self, returned: Any, rows: int, prefix: str = "") -> Loss:
+    def take(self, returned: Any, rows: int, prefix: str = "") -> Loss | Coupled:
+        """A `Whole` is not counted here. What its function returns for the whole step is taken later."""
         if type(returned) is not dict and not isinstance(returned, Mapping):
             returned = {"loss": returned}
         if (loss := returned.get("loss")) is None:
@@ -71,34 +92,63 @@ class LossOutputs:
                 continue
             if isinstance(value, nn.Module) and name != "loss" and is_torchmetric(value):
                 self.torchmetrics[name] = value
-                continue
-            if isinstance(value, Mean):
-                entry = (self._scalar(value.sum, name), 1, self._scalar(value.count, name))
-            elif isinstance(value, Sum):
-                entry = (self._total(value, name), 1, rows)
-            else:
-                entry = (self._scalar(value, name), rows, rows)
-            self._list(prefix, name).extend(entry)
-            self._require_one_kind(prefix + name, isinstance(value, Sum))
-            if name == "loss":
-                scalar, weight, count = entry
+            elif type(value) is list and any(isinstance(term, Mean) for term in value):
+                self._check_name(name)
+                for number, term in enumerate(value):
+                    self._count(prefix, term_of(name, number), term, rows, name)
+            elif name != "loss":
+                self._count(prefix, name, value, rows, name)
+            elif not isinstance(value, Whole):
+                entry = self._count(prefix, name, value, rows, name)
         self._entries += 1
         if self._entries >= MAX_WAITING:
             self._count_in(to_host(self._flat()))
-        if not isinstance(count, torch.Tensor) and not count:
-            return NO_LOSS  # its sum may be NaN, as a mean of nothing times 0 is
+        if isinstance(loss, Whole):
+            return Coupled(loss.combine, self._parts_of(loss), rows)
+        if type(loss) is list:
+            return Coupled(_add_terms, [part for term in loss for part in _sum_and_count(term, rows)], rows, True)
+        scalar, weight, count = entry
         objective = loss.sum if isinstance(loss, Mean) else loss
         trainable = objective if isinstance(objective, torch.Tensor) and objective.requires_grad else None
+        if not isinstance(count, torch.Tensor) and not count:
+            return NO_LOSS._replace(unused=trainable)  # its sum may be NaN, as a mean of nothing times 0 is
         return Loss(trainable, int(weight), scalar, count)
+
+    def _count(self, prefix: str, key: Any, value: Any, rows: int, name: str) -> tuple[Scalar, int, Scalar]:
+        entry: tuple[Scalar, int, Scalar]
+        if isinstance(value, Mean):
+            entry = (self._scalar(value.sum, name), 1, self._scalar(value.count, name))
+        elif isinstance(value, Sum):
+            entry = (self._total(value, name), 1, rows)
+        else:
+            entry = (self._scalar(value, name), rows, rows)
+        self._list(prefix, key).extend(entry)
+        self._require_one_kind(prefix + key, isinstance(value, Sum))
+        return entry
+
+    def _parts_of(self, whole: Whole) -> Sequence[torch.Tensor]:
+        if not (callable(whole.combine) and whole.parts):
+            raise InputError(f"{self._task}.loss: a Whole takes a function and its tensors, as Whole(f, a, b)")
+        for number, part in enumerate(whole.parts, 1):
+            if not (isinstance(part, torch.Tensor) and part.dim()):
+                found = "a single number" if isinstance(part, torch.Tensor) else f"a {type(part).__name__}"
+                raise InputError(
+                    f"{self._task}.loss: part {number} of its Whole is {found}, but parts are tensors that are joined "
+                    "along dimension 0. The function can read a temperature or a setting from the task itself"
+                )
+        return whole.parts
 
     def _list(self, prefix: str, name: Any) -> list[Scalar]:
         try:
             return self._waiting[prefix + name]
         except (KeyError, TypeError):
-            if not isinstance(name, str) or name in self._reserved:
-                why = "distrain logs a value of its own under that name" if isinstance(name, str) else "it is not text"
-                raise InputError(f"{self._task}.loss returned a metric called {name!r}, but {why}") from None
+            self._check_name(name)
             return self._waiting.setdefault(prefix + name, [])
+
+    def _check_name(self, name: Any) -> None:
+        if not isinstance(name, str) or name in self._reserved:
+            why = "distrain logs a value of its own under that name" if isinstance(name, str) else "it is not text"
+            raise InputError(f"{self._task}.loss returned a metric called {name!r}, but {why}") from None
 
     def _require_one_kind(self, name: str, is_sum: bool) -> None:
         if self._is_sum.setdefault(name, is_sum) != is_sum:
@@ -126,6 +176,10 @@ class LossOutputs:
             return float(np.asarray(value).item()) if isinstance(value, np.ndarray) else float(value)
         else:
             found = f"a {type(value).__name__}"
+        if isinstance(value, Whole):
+            raise InputError(
+                f"{self._task}.loss returned a Whole for {name!r}; let the loss's function return that metric"
+            )
         raise InputError(
             f"{self._task}.loss returned {found} for {name!r}, which must be a scalar; "
             "use .mean(), or distrain.Mean(sum=..., count=...)"

@@ -2,6 +2,7 @@
 
 import numbers
 import sys
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -28,10 +29,21 @@ class TorchMetrics:
     def __init__(self, task: nn.Module) -> None:
         self._all: dict[str, Any] = {path: each for path, each in task.named_modules() if is_torchmetric(each)}
         self._outermost = [path for path in self._all if not any(path.startswith(f"{other}.") for other in self._all)]
+        self._set_aside: list[tuple[int, dict[str, dict[str, Any]]]] = []
 
     def reset(self) -> None:
         for path in self._outermost:
             self._all[path].reset()
+
+    def set_aside(self, place: int) -> None:
+        """Keeps what has been counted so far, to be merged in the order of `place`, and counts anew."""
+        if self._all and (states := self._states()):
+            self._set_aside.append((place, states))
+            self.reset()
+
+    def forget(self) -> None:
+        self._set_aside = []
+        self.reset()
 
     def add_to(self, totals: Totals, returned: dict[str, Any], world: World) -> None:
         """A collective; the values are worker 0's to report. `returned` names the objects that `loss` gave back."""
@@ -40,19 +52,21 @@ class TorchMetrics:
         # Calling a metric gives its value on one micro-batch. A mean of those must not mix with the true value.
         totals.discard(name for name in totals.counts() if name.partition("/")[0] in self._outermost)
         names = {path: name for path in self._outermost for name, each in returned.items() if each is self._all[path]}
-        shares: list[Any] = [(self._states(), names)] * world.size
+        self.set_aside(world.rank)
+        shares: list[Any] = [(self._set_aside, names)] * world.size
         if world.size > 1:
             dist.gather_object(shares[0], shares if world.is_rank_zero else None, dst=0)
         values: dict[str, float] = {}
         if world.is_rank_zero:
-            used = {path for states, _ in shares for path in states}
+            ordered = [states for _, states in sorted((each for own, _ in shares for each in own), key=itemgetter(0))]
+            used = {path for states in ordered for path in states}
             for path in used:
-                self._merge(self._all[path], [states[path] for states, _ in shares if path in states], world.device)
+                self._merge(self._all[path], [states[path] for states in ordered if path in states], world.device)
             names = {path: name for _, named in shares for path, name in named.items()}
             for path in self._outermost:
                 if any(f"{other}.".startswith(f"{path}.") for other in used):
                     values |= _flat(names.get(path, path), self._all[path].compute())
-        self.reset()
+        self.forget()
         for name, value in values.items():
             totals.add(name, [value], [1], strict=True)
 

@@ -15,9 +15,13 @@ BufferKey = tuple[str, str]  # a module's path, and the buffer's name in it
 
 
 class Buffers:
-    """Persistent buffers, which may appear, vanish or change shape. `remember` comes before all the other calls."""
+    """Persistent buffers, which may appear, vanish or change shape. `remember` comes before all the other calls.
 
-    def __init__(self, task: nn.Module, attributes: Attributes) -> None:
+    Each worker keeps its own extra state, unless it `shares_extra_state` as it does buffers.
+    """
+
+    def __init__(self, task: nn.Module, attributes: Attributes, shares_extra_state: bool = False) -> None:
+        self._shares_extra_state = shares_extra_state
         self._modules, self._attributes = dict(task.named_modules()), attributes
         self._norms = [each for each in self._modules.values() if isinstance(each, BatchNorm)]
         self._as_built = {key: buffer is not None for key, buffer in self._find().items()}
@@ -84,7 +88,7 @@ class Buffers:
                 self._unset(key, keep_name=key in self._live)
                 continue
             if _form(buffer) == _form(self._copies[key]):
-                buffer.detach().copy_(self._copies[key])
+                buffer.data.copy_(self._copies[key])  # unseen by a graph that is waiting for its backward pass
             else:
                 buffer.data = self._copies[key].clone()
             buffer_table(self._modules[key[0]])[key[1]] = buffer
@@ -110,6 +114,8 @@ class Buffers:
         live: dict[BufferKey, Any] = self._find()
         if not self._has_forms_of(live):
             return True, True
+        if self._shares_extra_state and any(self._attributes.outdated(self._extra_state).values()):
+            return True, True
         if not self._copies:
             return False, False
         if any(norm.training and norm.track_running_stats for norm in self._norms):
@@ -133,9 +139,11 @@ class Buffers:
     def _broadcast_with_shapes(self, world: World) -> None:
         own = self._find()
         # A module may keep a buffer's length in a plain attribute, which has to travel with it.
-        theirs, attributes = world.share((own, self._attributes.changed()))
+        extra_state = self._attributes.copy_of_extra_state() if self._shares_extra_state else {}
+        theirs, attributes, extra_state = world.share((own, self._attributes.changed(), extra_state))
         if world.is_rank_zero:
             return
+        self._attributes.load_extra_state(extra_state)
         resized = {
             path for path, name in {*own, *theirs} if _form(own.get((path, name))) != _form(theirs.get((path, name)))
         }

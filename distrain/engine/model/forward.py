@@ -1,5 +1,7 @@
 """A seeded forward pass of the user's task."""
 
+import contextlib
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -7,8 +9,8 @@ import torch
 from distrain.config.sections.run import Config
 from distrain.data.loading.moving import to_device
 from distrain.data.source import ShortBatch
-from distrain.engine.metrics.loss_outputs import NO_LOSS, LossOutputs
-from distrain.engine.parallel.strategy import Loss
+from distrain.engine.metrics.loss_outputs import Coupled, LossOutputs
+from distrain.engine.parallel.strategy import NO_LOSS, Loss
 from distrain.errors import InputError
 from distrain.schedule.plan import MicroBatch
 from distrain.seeding import OwnGenerators, Purpose, derive, seed_globals
@@ -28,26 +30,62 @@ def validation_context(config: Config, step: int = 0, epoch: int = 0, length: in
     return Context(step, epoch, params)
 
 
+def _prefix(ctx: Context) -> str:
+    return f"{ctx.optimizer}/" if ctx.optimizer else ""
+
+
 class Forward:
     """Calls the task's `loss` on a micro-batch: seeded, on the device, and under any autocast and compilation."""
 
     def __init__(self, task: Task, config: Config, device: torch.device) -> None:
         self._loss = torch.compile(task.loss) if config.compile else task.loss
         self._seed, self._device, self._dtype = config.seed, device, _AUTOCAST.get(config.precision)
-        self._generators = OwnGenerators(task)
+        self._name, self._generators = config.task.name, OwnGenerators(task)
 
-    def __call__(self, batch: Any, where: MicroBatch, ctx: Context, outputs: LossOutputs, turn: int = 0) -> Loss:
+    def __call__(
+        self, batch: Any, where: MicroBatch, ctx: Context, outputs: LossOutputs, turn: int = 0
+    ) -> Loss | Coupled:
         """The micro-batch's loss. It is counted in `outputs`, with the task's metrics."""
         batch, rows = batch if isinstance(batch, ShortBatch) else (batch, where.rows)
         if not rows:
             return NO_LOSS
-        prefix = f"{ctx.optimizer}/" if ctx.optimizer else ""
-        return outputs.take(self._call_task(batch, where, ctx, turn), rows, prefix)
+        return outputs.take(self._call_task(batch, where, ctx, turn), rows, _prefix(ctx))
 
-    def _call_task(self, batch: Any, where: MicroBatch, ctx: Context, turn: int) -> Any:
-        seed = derive(self._seed, Purpose.FORWARD, where.step, where.part, turn)
+    def alone(self, batch: Any, where: MicroBatch, ctx: Context, outputs: LossOutputs) -> Loss:
+        """The loss of a micro-batch as if it were the whole step."""
+        found = self(batch, where, ctx, outputs)
+        if isinstance(found, Loss):
+            return found
+        return self.combine(found, found.rows, where.step, ctx, outputs, 0, [p.to(self._device) for p in found.parts])
+
+    def combine(
+        self,
+        coupled: Coupled,
+        rows: int,
+        step: int,
+        ctx: Context,
+        outputs: LossOutputs,
+        turn: int,
+        parts: Sequence[torch.Tensor],
+    ) -> Loss:
+        """The loss of the joined `parts` of `rows` rows. It is counted in `outputs`, unless its terms have been."""
+        self._seed_pass(step, -1, turn)
+        with torch.autocast(self._device.type, self._dtype) if self._dtype else contextlib.nullcontext():
+            returned = coupled.combine(*parts)
+        found = (LossOutputs(self._name) if coupled.is_of_terms else outputs).take(returned, rows, _prefix(ctx))
+        if isinstance(found, Loss):
+            return found
+        if not found.is_of_terms:
+            raise InputError(f"{self._name}: a Whole's function has all the rows, and must return their loss itself")
+        return self.combine(found, rows, step, ctx, outputs, turn, [part.to(self._device) for part in found.parts])
+
+    def _seed_pass(self, step: int, part: int, turn: int) -> None:
+        seed = derive(self._seed, Purpose.FORWARD, step, part, turn)
         seed_globals(seed, self._device)
         self._generators.seed(seed)
+
+    def _call_task(self, batch: Any, where: MicroBatch, ctx: Context, turn: int) -> Any:
+        self._seed_pass(where.step, where.part, turn)
         if self._device.type != "cpu":
             batch = to_device(batch, self._device)
         try:

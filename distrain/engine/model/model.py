@@ -1,7 +1,7 @@
 """The user's task on one device, with the parts that look after its forward passes."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import torch
 from torch import nn
@@ -13,17 +13,18 @@ from distrain.engine.model import modes
 from distrain.engine.model.attributes import Attributes
 from distrain.engine.model.buffers import Buffers
 from distrain.engine.model.forward import Forward
+from distrain.engine.model.recompute import recompute_blocks
 from distrain.engine.optim.scheduled_optimizer import matching
+from distrain.engine.parallel.blocks import find_blocks, group_input_gradients
+from distrain.engine.parallel.strategy import Strategy
 from distrain.errors import InputError
 from distrain.results.init_from import load_init_from
 from distrain.seeding import Purpose, derive, seed_globals
 from distrain.task import Task
 
-Wrap = Callable[[nn.Module], None]
-
 
 def build_task(config: Config, device: torch.device, resuming: bool = False) -> Task:
-    """The task with its first weights and what is frozen, still in the modes that its constructor gave it."""
+    """The task with its first weights and what is frozen, in the modes and on the device that its constructor chose."""
     seed_globals(derive(config.seed, Purpose.BUILD), device)
     task = config.task.build()
     if not isinstance(task, Task):
@@ -38,23 +39,31 @@ def build_task(config: Config, device: torch.device, resuming: bool = False) -> 
             parameter.requires_grad_(False)
     if any(isinstance(each, nn.Embedding | nn.EmbeddingBag) and each.sparse for each in task.modules()):
         raise InputError("the task has an embedding with sparse=True; sparse gradients are not supported")
-    return task.to(device)
+    if config.recompute:
+        recompute_blocks(task, config.recompute)
+    if config.exact:  # the same blocks whether or not they are sharded
+        blocks = [find_blocks(task, each, Place("shard")).values() for each in (True, config.shard or True)]
+        for block in set().union(*blocks):
+            block.register_forward_pre_hook(group_input_gradients, with_kwargs=True)
+    return task
 
 
 class Model:
-    """All that a forward pass needs. It keeps nothing of the process group, so it can outlive one.
+    """All that a forward pass needs. Unless it `is_sharded`, it can outlive the group of workers.
 
-    `wrap` is the strategy's, and is called once on the new task.
+    Passes that train nothing go within `lending`, which is the strategy's.
     """
 
-    def __init__(self, config: Config, device: torch.device, wrap: Wrap, resuming: bool = False) -> None:
-        self.task = build_task(config, device, resuming)
+    def __init__(self, config: Config, device: torch.device, strategy: Strategy, resuming: bool = False) -> None:
+        with strategy.building():
+            self.task = build_task(config, device, resuming)
         self.eval_mode_parts = modes.EvalModeParts(self.task)
-        wrap(self.task)
+        strategy.wrap(self.task)
+        self.is_sharded, self.lending = strategy.is_sharded, strategy.lending
         self.torchmetrics = TorchMetrics(self.task)
         self.forward = Forward(self.task, config, device)
         self.attributes = Attributes(self.task, device)
-        self.buffers = Buffers(self.task, self.attributes)
+        self.buffers = Buffers(self.task, self.attributes, shares_extra_state=config.exact)
 
     @contextlib.contextmanager
     def evaluating(self) -> Iterator[None]:

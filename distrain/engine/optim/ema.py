@@ -3,6 +3,7 @@
 import torch
 from torch import nn
 
+from distrain.checkpoint.shards import local_part
 from distrain.torch_internals import foreach_lerp_
 
 
@@ -10,13 +11,14 @@ class Ema:
     """The average, with a bias correction like that of Adam's moments, so the first weights do not linger in it."""
 
     def __init__(self, parameters: list[nn.Parameter], decay: float) -> None:
-        self._parameters, self._decay = [parameter.detach() for parameter in parameters], decay
-        self.values = [parameter.clone() for parameter in self._parameters]
+        self._decay = decay
+        self.values = [parameter.detach().clone() for parameter in parameters]
         self.updates = 0
+        self._own_rows = [*map(local_part, self.values)], [*map(local_part, parameters)]
 
     def update(self) -> None:
         self.updates += 1
-        foreach_lerp_(self.values, self._parameters, (1 - self._decay) / (1 - self._decay**self.updates))
+        foreach_lerp_(*self._own_rows, (1 - self._decay) / (1 - self._decay**self.updates))
 
     def load(self, values: list[torch.Tensor], updates: int) -> None:
         for own, value in zip(self.values, values, strict=True):

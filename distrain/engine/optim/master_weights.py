@@ -5,6 +5,8 @@ from collections.abc import Iterable
 import torch
 from torch import nn
 
+from distrain.checkpoint.shards import local_part
+
 
 class MasterWeights:
     """The copies that the optimizer updates. The task keeps its own dtypes, and so computes as it would elsewhere."""
@@ -48,13 +50,14 @@ class MasterWeights:
     def pull(self) -> None:
         """Takes over the values that the user's code has written to the task, as a callback that clamps does."""
         for parameter, master in self._masters.items():
-            torch.where(master.to(parameter.dtype) == parameter, master, parameter, out=master)
+            narrow, wide = local_part(parameter), local_part(master)
+            torch.where(wide.to(narrow.dtype) == narrow, wide, narrow, out=wide)
 
     @torch.no_grad()
     def push(self) -> None:
         """Rounds the masters into the task."""
         for parameter, master in self._masters.items():
-            parameter.copy_(master)
+            local_part(parameter).copy_(local_part(master))
 
     @torch.no_grad()
     def finish_update(self) -> None:
@@ -62,5 +65,5 @@ class MasterWeights:
         self.push()
         for parameter, master in self._masters.items():
             if master.grad is not None and parameter.grad is not None:
-                parameter.grad.copy_(master.grad)
+                local_part(parameter.grad).copy_(local_part(master.grad))
             master.grad = None

@@ -74,7 +74,7 @@ class ScheduledOptimizer:
         scheduler = config.lr_scheduler
         self._length, self.every = length, scheduler.every if scheduler else None
         groups = _groups(task, settings, parameters, self.masters)
-        owners = _build_optimizers(groups)
+        owners = _build_optimizers(groups, may_fuse=not config.exact)  # a fused kernel may round a shard otherwise
         self.optimizers = list(dict.fromkeys(owners))
         self.inner = CombinedOptimizer(owners) if len(self.optimizers) > 1 else self.optimizers[0]
         self.has_modes = any(map(_has_modes, self.optimizers))
@@ -184,12 +184,12 @@ def _groups(
     return [group for group in (_Group(settings.maker, left, {}), *groups) if group.parameters]
 
 
-def _build_optimizers(groups: list[_Group]) -> list[torch.optim.Optimizer]:
+def _build_optimizers(groups: list[_Group], may_fuse: bool) -> list[torch.optim.Optimizer]:
     """The optimizer of each group."""
     built: dict[int, torch.optim.Optimizer] = {}
     for maker in (group.maker for group in groups):
         if id(maker) not in built:
-            built[id(maker)] = _build_optimizer(maker, [group for group in groups if group.maker is maker])
+            built[id(maker)] = _build_optimizer(maker, [group for group in groups if group.maker is maker], may_fuse)
     owners = [built[id(group.maker)] for group in groups]
     for group, owner in zip(groups, owners, strict=True):
         if len(built) > 1 and len(owner.param_groups) != owners.count(owner):
@@ -197,9 +197,9 @@ def _build_optimizers(groups: list[_Group]) -> list[torch.optim.Optimizer]:
     return owners
 
 
-def _build_optimizer(maker: Use, groups: list[_Group]) -> torch.optim.Optimizer:
+def _build_optimizer(maker: Use, groups: list[_Group], may_fuse: bool) -> torch.optim.Optimizer:
     maker = replace(maker, args=_starting(maker.args))
-    if _can_fuse(maker, (each for group in groups for each in group.parameters.values())):
+    if may_fuse and _can_fuse(maker, (each for group in groups for each in group.parameters.values())):
         maker.args["fused"] = True
     given = [{"params": list(group.parameters.values()), **_starting(group.options)} for group in groups]
     try:

@@ -4,8 +4,9 @@ The step's few numbers ride along with the gradients. They are made the gradient
 DDP packs into its last bucket. The tally has a slot for each worker's loss sum and count, and for each vote and flag.
 """
 
+import contextlib
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -17,27 +18,41 @@ from distrain.engine.optim.fused_step import FusedStep
 from distrain.engine.optim.scheduled_optimizer import ScheduledOptimizer
 from distrain.engine.parallel import replicas
 from distrain.engine.parallel.ddp_buckets import DdpBuckets
-from distrain.engine.parallel.strategy import Ballot, Fetch, Flags, Loss, Reduced, Reducer, Scalar, Votes
+from distrain.engine.parallel.fold_buckets import BucketFold
+from distrain.engine.parallel.strategy import Ballot, Compute, Fetch, Flags, Reduced, Reducer, Scalar, Votes
 from distrain.engine.parallel.world import World
-from distrain.schedule.plan import MicroBatch, Plan, Step, deal
 from distrain.torch_internals import foreach_norm
 
 
 class Ddp:
-    """The strategy of replicas. A worker with no process group uses it too, and then communicates nothing."""
+    """The strategy of replicas. A worker with no process group uses it too, and then communicates nothing.
 
-    def __init__(self, config: Config, plan: Plan, world: World) -> None:
-        self._config, self._buckets, self.world = config, plan.buckets, world
+    Under `exact`, the fold takes the place of torch's DDP.
+    """
+
+    is_sharded = False
+
+    def __init__(self, config: Config, world: World) -> None:
+        self._config, self.world = config, world
         self.reducers: list[Reducer] = []
 
+    def building(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
     def wrap(self, task: nn.Module) -> None:
-        replicas.align(task, self.world)
+        replicas.align(task.to(self.world.device), self.world)
+
+    def lending(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
+    def sharded_trial(self) -> None:
+        return None
 
     def connect(self, task: nn.Module, optimizers: Sequence[ScheduledOptimizer]) -> None:
-        self.reducers = [DdpReducer(task, optimizer, self.world, self._config) for optimizer in optimizers]
-
-    def passes(self, step: Step, micro_batch_size: int) -> list[MicroBatch]:
-        return deal(step, micro_batch_size, self.world.rank, self.world.size, self._buckets)
+        if self._config.exact:
+            self.reducers = [BucketFold(task, optimizer, self.world) for optimizer in optimizers]
+        else:
+            self.reducers = [DdpReducer(task, optimizer, self.world, self._config) for optimizer in optimizers]
 
     def require_one_model(self, task: nn.Module, step: int, is_first: bool = False) -> None:
         replicas.require_one_model(task, self.world, step, is_first)
@@ -62,7 +77,7 @@ class DdpReducer:
         self._multiplier, self._weight, self._is_whole = 1.0, 0.0, False
         self._buckets = DdpBuckets(optimizer.parameters, self._tally, config, world.size) if world.joined else None
 
-    def begin(self, multiplier: float | None, passes: int) -> None:
+    def begin(self, multiplier: float | None, rounds: int) -> None:
         for parameter in self._parameters:
             parameter.grad = None
         self._masters.clear_gradients()
@@ -70,20 +85,18 @@ class DdpReducer:
             parameter.requires_grad_(False)
         self._tally.grad = None
         self._sum, self._count, self._weightless, self._multiplier = 0.0, 0.0, False, multiplier or 1.0
-        self._is_whole = multiplier is None and passes == 1 and self._world.size == 1
+        self._is_whole = multiplier is None and rounds == 1 and self._world.size == 1
         if self._buckets:
             self._buckets.begin()
 
-    def accumulate(self, compute: Callable[[], Loss]) -> None:
+    def accumulate(self, compute: Compute | None) -> None:
         counted = partial(self._count_in, compute)
         objective = self._buckets.forward_alone(counted) if self._buckets else counted()
         if objective is not None:
             torch.autograd.backward([objective], [self._gradient_of(objective)])
             self._masters.accumulate_gradients()
 
-    def reduce(
-        self, compute: Callable[[], Loss] | None, ballot: Ballot, fetch: Fetch, fused_step: FusedStep | None
-    ) -> Reduced:
+    def reduce(self, compute: Compute | None, ballot: Ballot, fetch: Fetch, fused_step: FusedStep | None) -> Reduced:
         self._masters.return_gradients()
         counted = partial(self._count_in, compute)
         objective, carrier = self._buckets.forward(counted) if self._buckets else (counted(), self._tally)
@@ -107,7 +120,7 @@ class DdpReducer:
         if self._buckets:
             self._buckets.order = state.get("gradient_order")
 
-    def _count_in(self, compute: Callable[[], Loss] | None) -> torch.Tensor | None:
+    def _count_in(self, compute: Compute | None) -> torch.Tensor | None:
         """Returns what to backpropagate, and notes with which weight."""
         self._weight = 0.0
         if compute is None:

@@ -16,6 +16,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from distrain.config.sections.run import Config
+from distrain.engine.parallel.strategy import reached_twice
 from distrain.errors import InputError
 from distrain.torch_internals import ddp_has_reduced, forget_ddp_buckets, gradient_hooks, prepare_ddp_backward
 
@@ -104,10 +105,7 @@ class DdpBuckets:
     def _explain(self, error: RuntimeError) -> None:
         """DDP numbers the parameters from the tally on, and advises a static graph, which is not on offer."""
         if twice := re.search(r"Parameter at index (\d+).* has been marked as ready twice", str(error)):
-            raise InputError(
-                f"{self._names[int(twice[1]) - 1]} got a gradient in more than one backward pass, which DDP cannot "
-                "reduce. Call activation checkpointing with use_reentrant=False, and do not call backward in the loss"
-            ) from None
+            raise reached_twice(self._names[int(twice[1]) - 1]) from None
 
     @contextlib.contextmanager
     def _noting_order(self) -> Iterator[None]:

@@ -1,6 +1,7 @@
 """The interface between the step and a way of sharing one model among the workers."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -9,7 +10,7 @@ from torch import nn
 from distrain.engine.optim.fused_step import FusedStep
 from distrain.engine.optim.scheduled_optimizer import ScheduledOptimizer
 from distrain.engine.parallel.world import World
-from distrain.schedule.plan import MicroBatch, Step
+from distrain.errors import InputError
 
 Scalar = torch.Tensor | float
 
@@ -18,12 +19,36 @@ Fetch = Callable[[torch.Tensor, Callable[[], None] | None], list[float]]
 
 
 class Loss(NamedTuple):
-    """One micro-batch's loss, whose sum is `objective` x `weight`. `value` is `objective` without its graph."""
+    """One micro-batch's loss, whose sum is `objective` x `weight`. `value` is `objective` without its graph.
+
+    A filler's has a weight of 0. One with a count of 0 has no `objective`; its graph is `unused`, and may give NaN.
+    """
 
     objective: torch.Tensor | None
     weight: int
     value: Scalar
     count: Scalar  # type: ignore[assignment]
+    unused: torch.Tensor | None = None
+
+    @property
+    def counts(self) -> bool:
+        """Whether its gradients belong to the step."""
+        return self.objective is not None and self.weight != 0
+
+
+NO_LOSS = Loss(None, 1, 0.0, 0.0)
+Compute = Callable[[], Loss]  # a forward pass
+
+
+def loss_of(compute: Compute | None) -> Loss:
+    return compute() if compute else NO_LOSS
+
+
+def reached_twice(name: str) -> InputError:
+    return InputError(
+        f"{name} got a gradient in more than one backward pass, which cannot be reduced. Call activation "
+        "checkpointing with use_reentrant=False, and do not call backward in the loss"
+    )
 
 
 class Votes(NamedTuple):
@@ -68,20 +93,19 @@ class Reduced(NamedTuple):
 
 
 class Reducer(Protocol):
-    """Adds up one optimizer's gradients over a step's passes and workers: `begin`, any `accumulate`, then `reduce`."""
+    """Adds up one optimizer's gradients over a step's rounds and workers: `begin`, any `accumulate`, then `reduce`."""
 
-    def begin(self, multiplier: float | None, passes: int) -> None:
+    def begin(self, multiplier: float | None, rounds: int) -> None:
         """Clears the gradients. Each loss sum is multiplied by any `multiplier` before its backward pass."""
 
-    def accumulate(self, compute: Callable[[], Loss]) -> None:
-        """A pass that is not this worker's last."""
+    def accumulate(self, compute: Compute | None) -> None:
+        """This worker's pass in a round that is not the last."""
 
-    def reduce(
-        self, compute: Callable[[], Loss] | None, ballot: Ballot, fetch: Fetch, fused_step: FusedStep | None
-    ) -> Reduced:
-        """A collective: this worker's last pass, or None if it has none at all, and the gradients' norm.
+    def reduce(self, compute: Compute | None, ballot: Ballot, fetch: Fetch, fused_step: FusedStep | None) -> Reduced:
+        """A collective: the last round, in which this worker may be idle, and the gradients' norm.
 
-        The `ballot` is cast after the forward pass. `fetch` is the step's one wait for the device.
+        The `ballot` is cast after the forward pass, and under `exact` after the backward pass.
+        `fetch` is the step's one wait for the device.
         """
 
     def state_dict(self) -> dict[str, Any]:
@@ -90,20 +114,38 @@ class Reducer(Protocol):
     def load_state_dict(self, state: dict[str, Any]) -> None: ...
 
 
+class ShardedTrial(Protocol):
+    """Passes that all workers run on the same rows, and that train nothing."""
+
+    world: World
+
+    def differentiate(
+        self, compute: Compute, parameters: Sequence[nn.Parameter]
+    ) -> tuple[Loss, Sequence[torch.Tensor | None]]:
+        """The loss, and the gradients of its sum for this worker's rows of some parameters."""
+
+
 class Strategy(Protocol):
     """How a group of workers shares one model. It cannot outlive the group."""
 
     world: World
     reducers: list[Reducer]  # one for each optimizer, after `connect`
+    is_sharded: bool  # then every worker needs a pass in every round
+
+    def building(self) -> AbstractContextManager[None]:
+        """Around the making of the task, on the CPU."""
 
     def wrap(self, task: nn.Module) -> None:
-        """A collective that makes the workers' new tasks one model. It comes before any optimizer is built."""
+        """A collective that makes the workers' new tasks one model, on their devices. It comes before any optimizer."""
+
+    def lending(self) -> AbstractContextManager[None]:
+        """A collective, around passes that train nothing, and may differ between the workers. No other goes within."""
+
+    def sharded_trial(self) -> ShardedTrial | None:
+        """How the first step's probe is to run its passes, if worker 0 cannot run them alone."""
 
     def connect(self, task: nn.Module, optimizers: Sequence[ScheduledOptimizer]) -> None:
         """A collective that makes the reducers. The model may have been trained by another group before."""
-
-    def passes(self, step: Step, micro_batch_size: int) -> list[MicroBatch]:
-        """This worker's forward and backward passes in a step."""
 
     def require_one_model(self, task: nn.Module, step: int, is_first: bool = False) -> None:
         """A collective that raises if the workers' weights have drifted apart."""

@@ -1,13 +1,18 @@
 """This worker's place among the others."""
 
+import uuid
+import weakref
 from collections.abc import Iterable
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from distrain.trees import map_tensors
+
+_host_groups: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()  # by the default group
 
 
 def is_lost_peer(error: BaseException) -> bool:
@@ -39,6 +44,17 @@ class World:
         count = torch.tensor(int(own), device=self.device)
         dist.all_reduce(count)
         return bool(count)
+
+    def host_group(self) -> Any:
+        """A second group of all the workers, on gloo, whose collectives wait for no GPU. The first call is one too."""
+        if (world := dist.group.WORLD) not in _host_groups:
+            _host_groups[world] = dist.new_group(backend="gloo", timeout=timedelta(days=7))  # the watchdog finds hangs
+        return _host_groups[world]
+
+    def private_store(self) -> dist.Store:
+        """A collective: a part of the group's store that nothing else uses."""
+        group: Any = dist.group.WORLD
+        return dist.PrefixStore(self.share(uuid.uuid4().hex), group.get_group_store())
 
     def gather(self, own: Any) -> list[Any]:
         """Every worker's value, by rank. They are pickled, so they should be small."""

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import torch
 from torch import nn
 
+from distrain.checkpoint.shards import is_sharded, local_part
 from distrain.torch_internals import buffer_table, parameter_table
 
 SAMPLES = 1024
@@ -44,7 +45,7 @@ class CallbackEdits:
 
     def _sample(self) -> torch.Tensor:
         """It is taken twice a step, so the views are kept for as long as the tensors stay where they are."""
-        held = [each for table in self._tables for each in table.values()]
+        held = [local_part(each) if is_sharded(each) else each for table in self._tables for each in table.values()]
         tensors = [each for each in held if type(each) in PLAIN and each is not None and each.layout == torch.strided]
         if (addresses := [each.data_ptr() for each in tensors]) != self._addresses:
             self._addresses = addresses

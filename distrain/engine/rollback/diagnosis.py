@@ -12,7 +12,8 @@ from distrain.data.source import Source
 from distrain.engine.metrics.loss_outputs import LossOutputs, to_host
 from distrain.engine.model.forward import training_context
 from distrain.engine.model.object_snapshot import ObjectSnapshot
-from distrain.engine.parallel.strategy import Strategy
+from distrain.engine.parallel.strategy import loss_of
+from distrain.engine.passes import Passes, TurnPasses
 from distrain.engine.train_state import TrainState, Turn
 from distrain.runs.attempt import Attempt
 from distrain.schedule.plan import Step
@@ -33,9 +34,9 @@ class Diagnosis(NamedTuple):
 class SpikeProbe:
     """Computes losses of earlier batches without training. Every worker takes part, and gets the same answers."""
 
-    def __init__(self, attempt: Attempt, state: TrainState, strategy: Strategy, source: Source) -> None:
+    def __init__(self, attempt: Attempt, state: TrainState, passes: Passes, source: Source) -> None:
         self._attempt, self._state, self._source = attempt, state, source
-        self._strategy, self._world = strategy, strategy.world
+        self._passes = passes
 
     def diagnose(self, turn: Turn, step: Step, doubt: Doubt) -> Diagnosis:
         """`step` is the latest. The known batch is one that the weights took calmly before the trouble."""
@@ -68,21 +69,24 @@ class SpikeProbe:
 
     def loss(self, turn: Turn, batch: Step, at: Step, buffers: Mapping[str, torch.Tensor] | None = None) -> float:
         """The mean loss of one step's batch under the `ctx` of step `at`, and with these buffers if any are given."""
-        share = self._strategy.passes(batch, self._attempt.micro_batch_size)
+        share, world = self._passes.share(batch), self._passes.world
         ctx = training_context(self._attempt.config, at.index, at.epoch, self._attempt.curve_steps, turn.name)
-        totals = torch.zeros(2, dtype=torch.float64)
-        with self._leaving_no_trace(buffers or {}), contextlib.closing(self._source.read(share)) as batches:
-            for where, rows in zip(share, batches, strict=True):
-                # Gradients stay on, as a loss may use them.
-                loss = self._state.forward(rows, where, ctx, LossOutputs(self._attempt.config.task.name), turn.number)
-                value, count = to_host([loss.value, loss.count])
-                if count:  # or its value may be NaN
-                    totals += torch.tensor([value * loss.weight, count], dtype=torch.float64)
-                del loss  # or its graph would stay beside the next one's
-        totals = totals.to(self._world.device)
-        if self._world.size > 1:
-            dist.all_reduce(totals)
-        return float(totals[0] / totals[1])
+        slots = torch.zeros(share.rounds, world.size, 2, dtype=torch.float64)  # so that no sum follows the workers
+        with self._leaving_no_trace(buffers or {}), contextlib.closing(self._source.read(share.to_read)) as batches:
+            rounds = self._passes.rounds(share, batches)
+            passes = TurnPasses(self._passes, rounds, ctx, turn.number, LossOutputs(self._passes.name), trains=False)
+            with self._state.lending(), contextlib.closing(passes):
+                for number in range(share.rounds):
+                    loss = loss_of(passes.take(number))  # gradients stay on, as a loss may use them
+                    value, count = to_host([loss.value, loss.count])
+                    if count:  # or its value may be NaN
+                        slots[number, world.rank] = torch.tensor([value * loss.weight, count], dtype=torch.float64)
+                    del loss  # or its graph would stay beside the next one's
+        slots = slots.to(world.device)
+        if world.size > 1:
+            dist.all_reduce(slots)
+        total, count = map(sum, slots.view(-1, 2).T.tolist())
+        return total / count if count else math.nan
 
     @contextlib.contextmanager
     def _leaving_no_trace(self, buffers: Mapping[str, torch.Tensor]) -> Iterator[None]:

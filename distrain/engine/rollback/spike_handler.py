@@ -7,7 +7,7 @@ from typing import Any, Literal
 from distrain import layout
 from distrain.data.source import Source
 from distrain.engine.metrics.reporter import Reporter
-from distrain.engine.parallel.strategy import Strategy
+from distrain.engine.passes import Passes
 from distrain.engine.rollback.diagnosis import Diagnosis, SpikeProbe
 from distrain.engine.rollback.rollback import Rollback, RollbackResult
 from distrain.engine.train_state import TrainState, Turn
@@ -43,14 +43,14 @@ class SpikeHandler:
         self,
         attempt: Attempt,
         state: TrainState,
-        strategy: Strategy,
+        passes: Passes,
         source: Source,
         reporter: Reporter,
         rollback: Rollback,
     ) -> None:
-        self._plan, self._turns, self._world = attempt.plan, state.turns, strategy.world
+        self._plan, self._turns, self._world = attempt.plan, state.turns, passes.world
         self._source, self._reporter, self.rollback = source, reporter, rollback
-        self._probe = SpikeProbe(attempt, state, strategy, source)
+        self._probe = SpikeProbe(attempt, state, passes, source)
         self._recent: deque[dict[str, Any]] = deque(maxlen=MAX_NON_FINITE)
         self.error: SpikeError | None = None
 

@@ -1,10 +1,14 @@
 """Tells, with no forward pass, whether the weights have moved further than training has been moving them."""
 
+import math
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import nn
 
+from distrain.checkpoint.shards import held_rows, is_sharded, local_part
+from distrain.schedule.plan import ceil_div
 from distrain.torch_internals import foreach_norm
 
 SAMPLES = 64
@@ -12,7 +16,10 @@ TIMES = 3.0
 
 
 class WeightMovement:
-    """Compares an outline of the trained weights with the one at the last mark. Only `is_unusual` waits for a GPU."""
+    """Compares an outline of the trained weights with the one at the last mark. Only `is_unusual` waits for a GPU.
+
+    Under `shard`, all workers must make the same calls.
+    """
 
     def __init__(self, task: nn.Module) -> None:
         self._trained = [parameter for parameter in task.parameters() if parameter.requires_grad]
@@ -23,9 +30,32 @@ class WeightMovement:
     @torch.no_grad()
     def _outline(self) -> torch.Tensor:
         """Each tensor's norm shows a few weights that blew up, and a sample of it shows all of them moving a little."""
+        if any(map(is_sharded, self._trained)):
+            return self._outline_of_shards()
         real = [torch.view_as_real(each) if each.is_complex() else each for each in self._trained]
         samples = [each.reshape(-1)[:: each.numel() // SAMPLES + 1] for each in real]
         return torch.cat([torch.stack(foreach_norm(real)), *samples]).float()
+
+    def _outline_of_shards(self) -> torch.Tensor:
+        """A collective that gives the same, with each worker filling in what it holds."""
+        mesh: Any = next(getattr(each, "device_mesh") for each in self._trained if is_sharded(each))  # noqa: B009
+        squares, samples = [], []
+        for each in self._trained:
+            own, every = local_part(each).reshape(-1), each.numel() // SAMPLES + 1
+            if not is_sharded(each) and mesh.get_local_rank():
+                own = own[:0]
+            first = held_rows(each).start * math.prod(each.shape[1:])
+            sample, held = (
+                own.new_zeros(ceil_div(each.numel(), every), dtype=torch.float32),
+                own[-first % every :: every],
+            )
+            sample[ceil_div(first, every) :][: len(held)] = held
+            squares.append(torch.linalg.vector_norm(own).float().square())
+            samples.append(sample)
+        outline = torch.cat([torch.stack(squares), *samples])
+        dist.all_reduce(outline, group=mesh.get_group())
+        outline[: len(squares)].sqrt_()
+        return outline
 
     def mark(self, step: int) -> None:
         """These weights are sound, so the way here shows how fast training moves them."""

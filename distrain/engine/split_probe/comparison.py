@@ -15,6 +15,7 @@ from distrain.data.loading.functions import building
 from distrain.data.source import Source
 from distrain.engine.model.forward import training_context
 from distrain.engine.model.object_snapshot import ObjectSnapshot
+from distrain.engine.parallel.strategy import ShardedTrial
 from distrain.engine.split_probe.constant_noise import Obstacle
 from distrain.engine.split_probe.passes import Conditions, FreshBatch, Measured, Passes
 from distrain.engine.split_probe.slicing import rows_of
@@ -37,6 +38,7 @@ class Comparison(NamedTuple):
     obstacle: str = ""
     noise: Sequence[str] = ()
     statistics: Sequence[str] = ()
+    memory: str = ""  # the plain attributes through which one forward pass affects the next
 
 
 class Gap(NamedTuple):
@@ -52,7 +54,14 @@ class Gap(NamedTuple):
 
 
 def compare(
-    task: Task, config: Config, source: Source, device: torch.device, rows: int, length: int = 1, brief: bool = False
+    task: Task,
+    config: Config,
+    source: Source,
+    device: torch.device,
+    rows: int,
+    length: int = 1,
+    brief: bool = False,
+    sharded: ShardedTrial | None = None,
 ) -> Comparison:
     """On the first `rows` of the first epoch or, if `brief`, on fewer where those show as much.
 
@@ -62,13 +71,14 @@ def compare(
     with building(config.seed), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         for turn in config.turns:
-            passes = Passes(task, config, device, training_context(config, length=length, turn=turn), snapshot)
+            passes = Passes(task, config, device, training_context(config, length=length, turn=turn), snapshot, sharded)
             found.append(_Inquiry(passes, config, source, rows, turn, brief).conclude())
     return Comparison(
         next(filter(None, (each.difference for each in found)), ""),
         next(filter(None, (each.obstacle for each in found)), ""),
         list(dict.fromkeys(clause for each in found for clause in each.noise)),
         list(dict.fromkeys(clause for each in found for clause in each.statistics)),
+        next(filter(None, (each.memory for each in found)), ""),
     )
 
 
@@ -91,6 +101,7 @@ class _Inquiry:
         self._may_shorten = brief and len(self._spans) > 2
         self._noise: list[str] = []
         self._statistics = [f"{name} is a BatchNorm" for name in list(passes.batch_norms)[:1]]
+        self._memory = ""
         self._cuts_batches = False  # in place of reading each part by itself
 
     def conclude(self) -> Comparison:
@@ -108,7 +119,7 @@ class _Inquiry:
             obstacle = str(error)
         except Exception as error:  # if it is a bug, the step itself is about to show it
             obstacle = f"the task raised {type(error).__name__} on a few rows"
-        return Comparison(difference, obstacle, self._noise, self._statistics)
+        return Comparison(difference, obstacle, self._noise, self._statistics, self._memory)
 
     def _find_difference(self, conditions: Conditions) -> str:
         whole, parts = self._measure_splits(conditions)
@@ -200,7 +211,8 @@ class _Inquiry:
         for name in whole.written_parameters[:1]:
             _add(self._statistics, f"the forward pass writes to the parameter {name}")
         if whole.moved_attributes and not self._statistics and self._remembers(whole, conditions):
-            self._statistics.append(f"each forward pass changes {', '.join(whole.moved_attributes[:3])}")
+            self._memory = ", ".join(whole.moved_attributes[:3])
+            self._statistics.append(f"each forward pass changes {self._memory}")
 
     def _agree(self, whole: Measured, parts: list[Measured], conditions: Conditions) -> bool:
         gap, tolerance = _gap(whole, parts), _tolerance(whole)
@@ -271,7 +283,8 @@ def _cause(whole: Measured, parts: list[Measured]) -> str:
     if not _only_weights_differ(whole, parts):
         return (
             "rows affect one another, as in a contrastive loss or through padding that is not masked, or the loss "
-            "adds up means that have different counts. Mask the padding, and weigh the terms in one distrain.Mean."
+            "adds up means that have different counts. "
+            "Return a distrain.Whole, mask the padding, or return a list of distrain.Mean."
         )
     if whole.is_mean:
         return "in its distrain.Mean, `sum` is not a sum, or `count` is not the number of its terms."

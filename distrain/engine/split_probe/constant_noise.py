@@ -30,9 +30,15 @@ class ConstantNoise(TorchDispatchMode):
     """
 
     def __init__(
-        self, level: float, row_levels: Sequence[float], jitter: bool, before_write: Callable[[torch.Tensor], None]
+        self,
+        level: float,
+        row_levels: Sequence[float],
+        jitter: bool,
+        before_write: Callable[[torch.Tensor], None],
+        is_alone: bool = True,
     ) -> None:
         super().__init__()
+        self._is_alone = is_alone  # or all workers run this pass
         self._level, self._row_levels, self._jitter, self._before_write = level, row_levels, jitter, before_write
         self._draws, self._drew_uniform, self.epsilon = 0, False, 0.0
         self.choice = self.mask = self.batch_norm = False
@@ -44,7 +50,9 @@ class ConstantNoise(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = func.overloadpacket.__name__.rstrip("_"), kwargs or {}
         if "c10d" in func.namespace:
-            raise Obstacle("the task communicates with the other workers by itself")
+            if self._is_alone:
+                raise Obstacle("the task communicates with the other workers by itself")
+            return func(*args, **kwargs)
         if operator_schema(func).is_mutable:
             for tensor in _written(func, args, kwargs):
                 self._before_write(tensor)

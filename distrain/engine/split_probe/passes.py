@@ -11,13 +11,15 @@ import numpy as np
 import torch
 from torch import nn
 
+from distrain.checkpoint.shards import local_part
 from distrain.checkpoint.weights import plain_name
 from distrain.config.sections.run import Config
-from distrain.engine.metrics.loss_outputs import LossOutputs
+from distrain.engine.metrics.loss_outputs import Coupled, LossOutputs
 from distrain.engine.model.attributes import Attributes
 from distrain.engine.model.forward import Forward
 from distrain.engine.model.object_snapshot import ObjectSnapshot
 from distrain.engine.optim.scheduled_optimizer import trained_parameters
+from distrain.engine.parallel.strategy import Compute, Loss, ShardedTrial
 from distrain.engine.split_probe.constant_noise import ConstantNoise, Obstacle
 from distrain.schedule.plan import MicroBatch
 from distrain.seeding import OwnGenerators, Purpose, derive
@@ -81,8 +83,15 @@ class Passes:
     """
 
     def __init__(
-        self, task: Task, config: Config, device: torch.device, ctx: Context, snapshot: ObjectSnapshot
+        self,
+        task: Task,
+        config: Config,
+        device: torch.device,
+        ctx: Context,
+        snapshot: ObjectSnapshot,
+        sharded: ShardedTrial | None,
     ) -> None:
+        self._sharded = sharded
         self._task, self._config, self._device, self._ctx, self._snapshot = task, config, device, ctx, snapshot
         self._trained = list(trained_parameters(task, config.turns[ctx.optimizer or ""]).values())
         self._watched = _smallest(self._trained)
@@ -108,33 +117,45 @@ class Passes:
         for norm in self.batch_norms.values():
             norm.training = False
             if norm.running_mean is None:
-                like = torch.zeros(norm.num_features, device=self._device) if norm.weight is None else norm.weight
+                like = torch.zeros(norm.num_features, dtype=getattr(norm.weight, "dtype", None), device=self._device)
                 norm.running_mean, norm.running_var = torch.zeros_like(like), torch.ones_like(like)
         trained = set(self._trained)
         for parameter in self._task.parameters():
             parameter.requires_grad_(parameter in trained)
 
     def _measure(self, piece: FreshBatch, conditions: Conditions) -> Measured:
-        gradients: Sequence[torch.Tensor | None] = [None] * len(self._watched)
         key = (conditions.precision, conditions.seed)
         if key not in self._forwards:
             changes: dict[str, Any] = {"compile": False, "precision": key[0], "seed": key[1]}
             self._forwards[key] = Forward(self._task, replace(self._config, **changes), self._device)
         rows = range(piece.start, piece.start + piece.rows) if conditions.uneven_masks else ()
         row_levels = [0.999 if row % 3 else 0.001 for row in rows]
-        observed = ConstantNoise(conditions.level, row_levels, conditions.jitter, self._snapshot.before_write)
+        observed = ConstantNoise(
+            conditions.level, row_levels, conditions.jitter, self._snapshot.before_write, not self._sharded
+        )
         with _in_plain_operators(self._device), observed:  # the backward pass too, which may compute dropout again
             where, outputs = MicroBatch(0, 0, 0, 0, piece.rows), LossOutputs(self._config.task.name)
-            loss = self._forwards[key](piece.batch, where, self._ctx, outputs)
-            if loss.objective is not None and loss.count:
-                gradients = self._gradients_of(loss.objective.float() * loss.weight)
+            loss, gradients = self._differentiate(
+                lambda: _separable(self._forwards[key](piece.batch, where, self._ctx, outputs))
+            )
         unheld = self._has_generators or _drew_from_globals(derive(key[1], Purpose.FORWARD, 0, 0, 0))
         gradient = torch.cat([_sketch(each).cpu() for each in map(_or_zeros, gradients, self._watched)]).double()
         in_norms = {id(buffer) for norm in self.batch_norms.values() for buffer in norm.buffers()}
         buffers = {name: each for name, each in self._task.named_buffers() if id(each) not in in_norms}
         moved = (self._changed(buffers), self._changed(dict(self._task.named_parameters())), self._attributes.names())
         total = float(loss.value) * loss.weight if loss.count else 0.0
-        return Measured(total, gradient, float(loss.count), loss.weight == 1, observed, unheld, *moved)
+        numbers = (total, gradient, float(loss.count))
+        if self._sharded:  # all go by worker 0's, and so take the same passes
+            numbers = self._sharded.world.share(numbers)
+        return Measured(*numbers, loss.weight == 1, observed, unheld, *moved)
+
+    def _differentiate(self, compute: Compute) -> tuple[Loss, Sequence[torch.Tensor | None]]:
+        if self._sharded:
+            return self._sharded.differentiate(compute, self._watched)
+        loss = compute()
+        if loss.objective is None or not loss.count:
+            return loss, [None] * len(self._watched)
+        return loss, self._gradients_of(loss.objective.float() * loss.weight)
 
     def _gradients_of(self, total: torch.Tensor) -> Sequence[torch.Tensor | None]:
         """Not through `backward` if it can be helped: DDP would count what that reaches as used in the first step."""
@@ -149,6 +170,16 @@ class Passes:
 
     def _changed(self, tensors: dict[str, Any]) -> list[str]:
         return [plain_name(name) for name, tensor in tensors.items() if self._snapshot.has_changed(tensor)]
+
+
+def _separable(found: Loss | Coupled) -> Loss:
+    """For a coupled loss, a stand-in that adds up over the micro-batches if the rows of its parts are independent."""
+    if isinstance(found, Loss):
+        return found
+    parts = [torch.view_as_real(each) if each.is_complex() else each.float() for each in found.parts]
+    terms = parts[::2] if found.is_of_terms else [torch.nn.functional.softplus(each) for each in parts]
+    total = torch.stack([each.sum().cpu() for each in terms]).sum()
+    return Loss(total if total.requires_grad else None, 1, float(total.detach()), float(found.rows))
 
 
 @contextlib.contextmanager
@@ -186,7 +217,7 @@ def _has_reentrant_checkpoint(result: torch.Tensor) -> bool:
 
 
 def _or_zeros(gradient: torch.Tensor | None, parameter: nn.Parameter) -> torch.Tensor:
-    return torch.zeros_like(parameter) if gradient is None else gradient.to_dense()
+    return torch.zeros_like(local_part(parameter)) if gradient is None else gradient.to_dense()
 
 
 def _sketch(gradient: torch.Tensor) -> torch.Tensor:

@@ -1,0 +1,102 @@
+"""`recompute`: a block keeps only its inputs, and is computed again in the backward pass.
+
+torch replays its own generators. The others, the block's buffers and a Hugging Face cache are seen to here, so that the
+second computation equals the first and leaves no trace.
+"""
+
+import contextlib
+import copy
+import functools
+import random
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from distrain.config.schema import Place
+from distrain.engine.parallel.blocks import find_blocks, require_blocks
+from distrain.objects import reachable
+from distrain.seeding import OwnGenerators
+from distrain.torch_internals import buffer_table, non_persistent_buffers
+
+
+def recompute_blocks(task: nn.Module, setting: bool | list[str]) -> None:
+    """It replaces each block's `forward`. A wrapping module would rename the parameters."""
+    place, generators = Place("recompute"), OwnGenerators(task)
+    for block in require_blocks(find_blocks(task, setting, place), place).values():
+        block.forward = functools.partial(_forward, block, block.forward, generators)
+
+
+def _forward(
+    block: nn.Module, forward: Callable[..., Any], generators: OwnGenerators, /, *args: Any, **kwargs: Any
+) -> Any:
+    if not torch.is_grad_enabled():
+        return forward(*args, **kwargs)
+    if torch.compiler.is_compiling():  # the compiler replays no side effect
+        return checkpoint(functools.partial(forward, **kwargs), *args, use_reentrant=False)
+    buffers = {
+        (module, name): None if buffer is None else buffer.clone()
+        for module in block.modules()
+        for name, buffer in buffer_table(module).items()
+        if name not in non_persistent_buffers(module)
+    }
+    states = _random_states(generators)
+    caches = {id(each): _copy_of_cache(each) for each in (*args, *kwargs.values()) if _is_cache(each)}
+    calls = 0
+
+    def run(*given: Any) -> Any:
+        nonlocal calls
+        calls += 1
+        if calls == 1:
+            return forward(*given, **kwargs)
+
+        def as_it_was(value: Any) -> Any:
+            return _copy_of_cache(caches[id(value)]) if id(value) in caches else value
+
+        with _with_buffers(buffers), _with_random_states(generators, states):
+            return forward(*map(as_it_was, given), **{name: as_it_was(value) for name, value in kwargs.items()})
+
+    return checkpoint(run, *args, use_reentrant=False)
+
+
+def _is_cache(value: Any) -> bool:
+    """A layer appends its keys and values to one, in training too, unless the model was given use_cache=False."""
+    return any(kind.__module__ == "transformers.cache_utils" for kind in type(value).__mro__)
+
+
+def _copy_of_cache(cache: Any) -> Any:
+    return copy.deepcopy(cache, {id(each): each for each in reachable(cache) if isinstance(each, torch.Tensor)})
+
+
+@contextlib.contextmanager
+def _with_buffers(buffers: dict[tuple[nn.Module, str], torch.Tensor | None]) -> Iterator[None]:
+    now = {(module, name): buffer_table(module)[name] for module, name in buffers}
+    try:
+        for (module, name), buffer in buffers.items():
+            buffer_table(module)[name] = None if buffer is None else buffer.clone()
+        yield
+    finally:
+        for (module, name), buffer in now.items():
+            buffer_table(module)[name] = buffer
+
+
+def _random_states(generators: OwnGenerators) -> tuple[Any, Any, Any]:
+    return random.getstate(), np.random.get_state(), generators.states()
+
+
+@contextlib.contextmanager
+def _with_random_states(generators: OwnGenerators, states: tuple[Any, Any, Any]) -> Iterator[None]:
+    def put(python: Any, numpy: Any, own: Any) -> None:
+        random.setstate(python)
+        np.random.set_state(numpy)
+        generators.load_states(own)
+
+    now = _random_states(generators)
+    put(*states)
+    try:
+        yield
+    finally:
+        put(*now)
