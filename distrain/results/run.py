@@ -115,7 +115,7 @@ class Run:
         """The task's `state_dict`."""
         from distrain.checkpoint.serialization import unpack
 
-        return dict(unpack(dict(self.choose(which, average).load())))
+        return dict(unpack(self.choose(which, average).load()))
 
     def task(
         self,
@@ -140,7 +140,7 @@ class Run:
             raise InputError(f"{reference.name} was given as a class, not in a file; pass it again: task(use=...)")
         chosen = self.choose(which, average)
         built = replace(reference, args=reference.args | arguments).build()
-        load_into(built, chosen.load(), chosen.checkpoint.path)
+        load_into(built, chosen.open(), chosen.checkpoint.path)
         return built.eval()
 
     def export(
@@ -157,7 +157,7 @@ class Run:
         chosen = self.choose(which, average)
 
         def write_weights(file: Location) -> None:
-            weights = chosen.load()
+            weights = chosen.open()
             write_safetensors(part_of(weights, module) if module else weights, file, chosen.checkpoint.step)
 
         if not names_a_folder(out):
