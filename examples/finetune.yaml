@@ -1,21 +1,16 @@
-task: {use: finetune.py:LanguageModel, model: &model distilbert/distilgpt2}
+task:
+  use: distrain.hf:CausalLM
+  model: &model HuggingFaceTB/SmolLM2-135M-Instruct
+  lora: {r: 8, lora_alpha: 16}
 data:
-  train: {use: finetune.py:paragraphs, model: *model, most_rows: 192}   # null takes all
-  valid: {use: finetune.py:paragraphs, model: *model, most_rows: 32, held_out: true}
-  collate: finetune.py:pad
-epochs: 2
+  train: {use: finetune.py:conversations, rows: 160}
+  valid: {use: finetune.py:conversations, rows: 16, seed: 1}
+  map: {use: distrain.hf:chat, model: *model}
+epochs: 1
 batch_size: 8
-accumulate: {1: 2}
-freeze: [model.transformer.wte, model.transformer.wpe, "model.transformer.h.[0-3]"]   # to suit a CPU
-optimizer:
-  use: torch.optim:AdamW
-  lr: {cosine: [2e-4, 0], warmup: 0.1}
-  weight_decay: 0.1
-  groups:
-    - {match: ["*.bias", "*.ln_*"], weight_decay: 0}
+optimizer: {use: torch.optim:AdamW, lr: {cosine: [1e-3, 0], warmup: 0.1}}
 clip: 1.0
 derived: {perplexity: exp(loss)}
-validate: {metric: perplexity, every: 12}
-checkpoint: {keep: 1}
-log: {every: 4}
+validate: {every: 10}
+log: {every: 2}
 cluster: {workers: 2, gpus: 0}

@@ -48,6 +48,8 @@ def check_evaluation(stored: Config, config: Config) -> None:
     An override that only repeats the run's own value is let through, so that `train` and `eval` can share them.
     """
     unused = _OF_TRAINING_ROWS if isinstance(config.data.valid, float) else (*_OF_TRAINING_ROWS, "data.train")
+    if isinstance(config.init_from, dict) and config.init_from != stored.init_from:
+        raise InputError("init_from: eval scores the weights of a whole task; give one path, and not one for a module")
     for change in redacted_differences(storable(stored), storable(config)):
         is_used = is_within(change.key, _EVALUATED) and not is_within(change.key, unused)
         is_turned_off = change.key in _OFF_IN_EVAL and not change.new

@@ -54,23 +54,51 @@ def test_the_gan_trains_both_players(tmp_path):
     assert [run.progress[f"optimizer_step/{name}"]["total"]["completed"] for name in ("critic", "artist")] == [46, 46]
 
 
-@pytest.mark.processes
-def test_a_fine_tuned_language_model_loads_back_into_transformers(tmp_path, monkeypatch):
+def require_model(name):
     from huggingface_hub import try_to_load_from_cache
-    from transformers import AutoConfig, AutoModelForCausalLM
 
-    if not isinstance(try_to_load_from_cache("distilbert/distilgpt2", "model.safetensors"), str):
-        pytest.skip("needs distilbert/distilgpt2 in the Hugging Face cache")
-    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-    small = ["data.train.most_rows=8", "data.valid.most_rows=3", "batch_size=4", "epochs=1", "optimizer.lr=1e-4"]
-    run = example("finetune", tmp_path, *small)
-    run.export(tmp_path / "hf/model.safetensors", module="model")
-    AutoConfig.from_pretrained("distilbert/distilgpt2", local_files_only=True).save_pretrained(tmp_path / "hf")
-    model, rows = AutoModelForCausalLM.from_pretrained(tmp_path / "hf"), run.config.data.valid.build()
+    if not isinstance(try_to_load_from_cache(name, "model.safetensors"), str):
+        pytest.skip(f"needs {name} in the Hugging Face cache")
+
+
+def test_the_chat_examples_adapter_loads_in_peft_and_scores_the_replies_alike(tmp_path):
+    import peft
+    import transformers
+
+    require_model("HuggingFaceTB/SmolLM2-135M-Instruct")
+    one_exchange = [f"data.{part}.{setting}" for part in ("train", "valid") for setting in ("rows=1", "seed=4")]
+    small = [*one_exchange, "batch_size=1", "optimizer.lr=1e-3", "cluster.workers=0", f"dir={tmp_path}/run"]
+    run = distrain.train(ROOT / "examples/finetune.yaml", small)
+    run.export(f"{tmp_path}/adapter/")
+    model = peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "adapter", dtype=torch.float32)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "adapter")
+    [row] = run.config.data.valid.build()
+    question, _ = row["messages"]
+    tokens = tokenizer.apply_chat_template(row["messages"], return_tensors="pt")["input_ids"]
+    labels = tokens.clone()
+    labels[:, : len(tokenizer.apply_chat_template([question], add_generation_prompt=True)["input_ids"])] = -100
     with torch.no_grad():
-        total = sum(model(row[None], labels=row[None]).loss.item() * (len(row) - 1) for row in rows)
-    assert len({len(row) for row in rows}) > 1
-    assert run.best.value == pytest.approx(math.exp(total / sum(len(row) - 1 for row in rows)), rel=1e-4)
+        assert run.best.value == pytest.approx(model(tokens, labels=labels).loss.item(), rel=1e-4)
+        with model.disable_adapter():
+            assert run.best.value < model(tokens, labels=labels).loss.item()
+
+
+def test_a_fully_fine_tuned_model_loads_back_into_transformers(tmp_path):
+    import transformers
+
+    require_model(name := "distilbert/distilgpt2")
+    texts = ["The run goes on from its last checkpoint.", "Each token weighs the same."]
+    data = {"train": "t.parquet", "valid": "t.parquet", "map": {"use": "distrain.hf:tokenize", "model": name}}
+    settings = {"steps": 1, "batch_size": 2, "optimizer": {"use": "torch.optim:SGD", "lr": 1e-3}}
+    run = Project(tmp_path, task={"use": "distrain.hf:CausalLM", "model": name}, data=data, **settings)
+    run = run.table(text=texts).train()
+    run.export(f"{tmp_path}/model/")
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "model")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "model")
+    rows = [tokenizer(text + tokenizer.eos_token, return_tensors="pt")["input_ids"] for text in texts]
+    with torch.no_grad():
+        total = sum(model(row, labels=row).loss.item() * (row.numel() - 1) for row in rows)
+    assert run.best.value == pytest.approx(total / sum(row.numel() - 1 for row in rows), rel=1e-4)
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
