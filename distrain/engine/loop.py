@@ -1,6 +1,7 @@
 """The training loop of one worker. Every branch in it is taken by all workers alike."""
 
 import contextlib
+import functools
 from collections.abc import Mapping
 from time import perf_counter
 from typing import Any
@@ -24,6 +25,7 @@ from distrain.engine.step import StepRunner, advance_scheduler
 from distrain.engine.teamwork import workers_on_host
 from distrain.engine.train_state import TrainState
 from distrain.engine.validation import Validator, leaving_no_trace
+from distrain.engine.validation_callbacks import ValidationCallbacks
 from distrain.hub.messages import WAITING, Decision, Link, Mark
 from distrain.runs.attempt import Attempt
 from distrain.runs.outcome import INTERRUPTED, TIME_LIMIT, Outcome
@@ -58,6 +60,7 @@ class TrainingLoop:
         self._steps = StepRunner(attempt, state, strategy, passes, train, position, self._reporter, self._spikes)
         self._validator = Validator(attempt, state, world, valid, heartbeat, self._errors)
         self._callbacks = Callbacks(attempt, world, state, position, heartbeat, self._errors, self._rollback.edits)
+        self._on_validation = ValidationCallbacks(config, self._callbacks, self._validator)
         self._contents = CheckpointContents(state, strategy, self._callbacks, self._rollback)
         self._profile = Profile(config.profile, world, attempt.folder)
 
@@ -194,15 +197,19 @@ class TrainingLoop:
     def _validate(self) -> Decision:
         position = self._position
         ctx = validation_context(self._config, position.step - 1, position.epoch, self._attempt.curve_steps)
+        advance_schedulers = functools.partial(self._advance_schedulers, "validation")
         with self._state.evaluating(), contextlib.ExitStack() as afterwards:
             with leaving_no_trace(self._state, afterwards):
                 totals = self._validator.measure(ctx)
             self._errors.stop_if_any()
-            decision = self._link.ask(self._reporter.report(self._mark(), totals))
-            if decision.value is not None:
-                position.validated, self._early_stop = position.step, decision.stop
-                self._advance_schedulers("validation", decision.value)
-                self._call("on_validation", decision.metrics)
+            completed = self._on_validation.run(totals, advance_schedulers)
+            mark = self._mark(scored_by=completed.scored_by)
+            decision = self._link.ask(self._reporter.report(mark, completed.totals))
+        self._on_validation.conclude(is_logged=decision.value is not None)
+        if decision.value is not None:
+            position.validated, self._early_stop = position.step, decision.stop
+            if not completed.scored_early:
+                advance_schedulers(decision.value)
         return decision
 
     def _obey(self, decision: Decision) -> Outcome | None:
@@ -238,7 +245,8 @@ class TrainingLoop:
         """Calls the hook that raised before the restart, if the run's own course would not come back to it."""
         if call := self._callbacks.was_interrupted_in("on_step"):
             self._call("on_step", *call.details)
-        elif call := self._callbacks.was_interrupted_in("on_validation"):
+        elif (call := self._callbacks.was_interrupted_in("on_validation")) and not call.totals:
+            # A checkpoint of format 1 has its validation logged already.
             with self._state.evaluating():
                 self._call("on_validation", *call.details)
 

@@ -7,7 +7,9 @@ from dataclasses import replace
 from typing import Any
 
 from distrain import layout
-from distrain.config.sections.run import Config
+from distrain.config.loading import storable
+from distrain.config.schema import is_within
+from distrain.config.sections.run import Config, Validate
 from distrain.config.throwaway import for_throwaway_run
 from distrain.errors import InputError
 from distrain.launch import torchrun, training
@@ -21,12 +23,17 @@ def evaluate(
     run: Run, overrides: dict[str, Any], which: Which, average: int | None, on_ray: training.Launcher
 ) -> dict[str, Any]:
     """With `init_from` among the overrides, those weights stand in for the checkpoint's."""
-    trained = open_trained(run, overrides, which, average)
+    trained = open_trained(run, overrides, which, average, calls_callbacks=True)
     config, where = trained.config, trained.where
     if isinstance(config.data.valid, float) and "data.valid" not in overrides:
         cache = _prepared_data_of(Location.given(run.dir), config)
         where = where._replace(held_out=run.metadata.data.get("data.valid"), cache=cache)
-    config = _for_validation(config)
+    called = _callbacks_to_call(run, config, overrides)
+    if not trained.other_weights:
+        where = where._replace(checkpoint=trained.chosen.checkpoint, callback_states=_with_state(run, config, called))
+    config = replace(_for_validation(config), callbacks=[config.callbacks[number] for number in called])
+    if _gives_callbacks(overrides) and "validate.metric" not in overrides:
+        config = replace(config, validate=Validate())  # the run's own metric may have come from another callback
     scratch = Location(str(config.dir))
     try:
         outcome = trained.launch(config, where, scratch, on_ray)
@@ -34,6 +41,26 @@ def evaluate(
         if torchrun.is_first():
             scratch.remove()
     return dict(outcome.metrics or {})
+
+
+def _gives_callbacks(overrides: dict[str, Any]) -> bool:
+    return any(is_within(key, ["callbacks"]) for key in overrides)
+
+
+def _callbacks_to_call(run: Run, config: Config, overrides: dict[str, Any]) -> list[int]:
+    """The places of those that gave the run metrics, and of those that an override has added or changed."""
+    if not config.callbacks:
+        return []
+    scored_by = {number for line in run.records for number in line.get("callbacks", ())}
+    wanted = storable(config)["callbacks"]
+    own = dict(enumerate(storable(run.config)["callbacks"] if _gives_callbacks(overrides) else wanted))
+    return [number for number, use in enumerate(wanted) if number in scored_by or use != own.get(number)]
+
+
+def _with_state(run: Run, config: Config, called: list[int]) -> tuple[tuple[int, int], ...]:
+    """A callback takes its state from the checkpoint if the run had one of its class in its place."""
+    own, wanted = (dict(enumerate(use["use"] for use in storable(each)["callbacks"])) for each in (run.config, config))
+    return tuple((place, number) for place, number in enumerate(called) if own.get(number) == wanted[number])
 
 
 def _prepared_data_of(run: Location, config: Config) -> Location | None:
@@ -58,4 +85,4 @@ def _for_validation(config: Config) -> Config:
         data = replace(data, train=first, weights=None, group_by_length=None, exclude=None)
     # A checkpoint's weights are the averaged ones already.
     config = replace(for_throwaway_run(config, str(folder)), ema=None)
-    return replace(config, data=replace(data, drop_last=False), callbacks=[])
+    return replace(config, data=replace(data, drop_last=False))

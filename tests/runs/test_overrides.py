@@ -45,7 +45,7 @@ def test_eval_refuses_to_choose_between_two_tables(trained):
         distrain.evaluate(trained.dir, {"data.valid": trained.folder / "t.parquet"}, data="other.parquet")
 
 
-IGNORED = "dir=other ema=0.9 callbacks=[samples.py:Tally] steps=9 optimizer.lr=1 clip=1 freeze=[w] log.to=[wandb]"
+IGNORED = "dir=other ema=0.9 steps=9 optimizer.lr=1 clip=1 freeze=[w] log.to=[wandb]"
 IGNORED += " profile=[1,2] spike.action=warn checkpoint.keep=1 validate.every=1 data.train=x.parquet accumulate=2"
 IGNORED += " data.drop_last=true micro_batch_size=auto cluster.accelerator=A100"
 
