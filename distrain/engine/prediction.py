@@ -40,7 +40,7 @@ class Prediction:
         gaps = world.share(parts.missing(parts.written(self._folder), rows) if world.is_rank_zero else None)
         is_through = False
         try:
-            with self._model.evaluating(), self._errors.caught():
+            with self._model.evaluating(), self._errors.caught(), self._model.lending():
                 is_through = self._predict_share(gaps)
                 self._link.heartbeat.doing = WAITING
             self._errors.wait_while_others_work()

@@ -37,8 +37,8 @@ def _prefix(ctx: Context) -> str:
 class Forward:
     """Calls the task's `loss` on a micro-batch: seeded, on the device, and under any autocast and compilation."""
 
-    def __init__(self, task: Task, config: Config, device: torch.device) -> None:
-        self._loss = torch.compile(task.loss) if config.compile else task.loss
+    def __init__(self, task: Task, config: Config, device: torch.device, method: str = "loss") -> None:
+        self._loss = torch.compile(getattr(task, method)) if config.compile else getattr(task, method)
         self._seed, self._device, self._dtype = config.seed, device, _AUTOCAST.get(config.precision)
         self._name, self._generators = config.task.name, OwnGenerators(task)
 
@@ -49,7 +49,7 @@ class Forward:
         batch, rows = batch if isinstance(batch, ShortBatch) else (batch, where.rows)
         if not rows:
             return NO_LOSS
-        return outputs.take(self._call_task(batch, where, ctx, turn), rows, _prefix(ctx))
+        return outputs.take(self.call(batch, where, ctx, turn), rows, _prefix(ctx))
 
     def alone(self, batch: Any, where: MicroBatch, ctx: Context, outputs: LossOutputs) -> Loss:
         """The loss of a micro-batch as if it were the whole step."""
@@ -84,7 +84,8 @@ class Forward:
         seed_globals(seed, self._device)
         self._generators.seed(seed)
 
-    def _call_task(self, batch: Any, where: MicroBatch, ctx: Context, turn: int) -> Any:
+    def call(self, batch: Any, where: MicroBatch, ctx: Context, turn: int = 0) -> Any:
+        """What the task's `loss`, or the other `method`, returns."""
         self._seed_pass(where.step, where.part, turn)
         if self._device.type != "cpu":
             batch = to_device(batch, self._device)
