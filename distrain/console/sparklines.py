@@ -21,7 +21,7 @@ def curves(history: History, metric: str, encoding: str) -> list[str]:
         (_label(group, name), series)
         for name in history.metrics(metric)
         for group, series in history.of(name).items()
-        if name != "batch_rows" and (group != EPOCH or not history.get(TRAIN, name))
+        if name != "batch_rows" and name not in history.totals and (group != EPOCH or not history.get(TRAIN, name))
     ]
     shown = rows[:MAX_CURVES]
     width = max((len(label) for label, _ in shown), default=0)

@@ -29,7 +29,7 @@ from distrain.data.tables.transformed import TransformedSource, first_rows
 from distrain.runs.attempt import plan_of
 from distrain.schedule.buckets import form_buckets
 from distrain.schedule.mixture import Mixture
-from distrain.schedule.plan import Extent, Share
+from distrain.schedule.plan import FROM_SCRATCH, Extent, Share, Start
 from distrain.seeding import Purpose, derive
 from distrain.storage import Location
 
@@ -46,8 +46,11 @@ def prepare(config: Config, cache: Location, write_dataset: ray_tables.Write | N
                 _try_transform(items[0], cache)
 
 
-def open_train(config: Config, cache: Location, *, pin: bool = False) -> Source:
-    return _open("data.train", sets_of(config)["data.train"], cache, pin)
+def open_train(config: Config, cache: Location, *, pin: bool = False, start: Start = FROM_SCRATCH) -> Source:
+    """A source that goes on from `start` keeps its order, which for a streamed table depends on its share."""
+    shares: dict[str | None, float] = {source.name: source.share for source in start.sources}
+    items = [item._replace(share=shares.get(item.source, item.share)) for item in sets_of(config)["data.train"]]
+    return _open("data.train", items, cache, pin, start=start)
 
 
 def open_valid(config: Config, cache: Location, *, pin: bool = False) -> dict[str | None, Source]:
@@ -80,11 +83,13 @@ def _content(item: RowSet, cache: Location) -> dict[str, Any]:
         return {"bytes": None if item.data.map or item.data.pack else table_cache.inner_digest(path)}
 
 
-def _open(key: str, items: list[RowSet], cache: Location, pin: bool = False, writes: bool = False) -> Source:
+def _open(
+    key: str, items: list[RowSet], cache: Location, pin: bool = False, writes: bool = False, start: Start = FROM_SCRATCH
+) -> Source:
     """The stages in order: each set's streams of rows, the sampler that interleaves them, and collation."""
     items = [as_prepared(item, item.table_cache(cache)) for item in items]
     first, config = items[0], items[0].config
-    streams, names, sampler, extent = _sampled(items, cache, writes)
+    streams, names, sampler, extent = _sampled(items, cache, writes, start)
     tables = {number: stream for number, stream in streams.items() if not isinstance(stream, DatasetRows)}
     datasets = [stream for stream in streams.values() if isinstance(stream, DatasetRows)]
     schema = _common_schema({names[number]: stream.schema for number, stream in tables.items()}, first)
@@ -107,7 +112,7 @@ def _open(key: str, items: list[RowSet], cache: Location, pin: bool = False, wri
 
 
 def _sampled(
-    items: list[RowSet], cache: Location, writes: bool
+    items: list[RowSet], cache: Location, writes: bool, start: Start
 ) -> tuple[dict[int, Stream], dict[int, str | None], Sampler | None, Extent]:
     """The streams and the name of each one's source, by their numbers in the sampler. A lone stream needs none."""
     config = items[0].config
@@ -120,7 +125,7 @@ def _sampled(
     rows, names = [stream.rows for stream in streams.values()], dict(enumerate(item.source for item in items))
     extent = Extent(sum(rows), _shares(items, rows))
     if extent.shares:
-        return streams, names, Mixture(plan_of(config, extent)), extent
+        return streams, names, Mixture(plan_of(config, extent, start)), extent
     return streams, names, Concatenation(rows) if items[0].source else None, extent
 
 

@@ -78,7 +78,8 @@ def _prepare(attempt: Attempt, world: World, link: Link) -> Job:
         valid = data.open_valid(config, attempt.cache, pin=pin)
         model = Model(config, world.device, strategy)
         return Evaluation(attempt, attempt.evaluating, model, world, valid, link)
-    train = data.open_train(config, attempt.cache, pin=pin)  # first, as its code may fit a vocabulary for the others
+    # First, as its code may fit a vocabulary for the others.
+    train = data.open_train(config, attempt.cache, pin=pin, start=attempt.plan.start)
     valid = data.open_valid(config, attempt.cache, pin=pin)
     if config.micro_batch_size == "auto":
         attempt = replace(attempt, micro_batch_size=largest_that_fits(attempt, world, train))

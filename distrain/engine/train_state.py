@@ -44,8 +44,9 @@ class Turn:
         stepper["optimizer"] = named_state.by_name(self.optimizer, stepper["optimizer"])
         return {"stepper": stepper, "guard": self.guard.state_dict(), "scale": scale}
 
-    def load_state_dict(self, state: dict[str, Any], replays_scheduler: bool, mesh: Any) -> None:
-        self.optimizer.load_state_dict(self._read_stepper(state["stepper"], mesh), replays_scheduler)
+    def load_state_dict(self, state: dict[str, Any], attempt: Attempt, mesh: Any) -> None:
+        stepper = self._read_stepper(state["stepper"], mesh)
+        self.optimizer.load_state_dict(stepper, attempt.replays_scheduler, attempt.changed_options)
         self.guard.load_state_dict(unpack(read_all(state["guard"])))
         self._load_scale(state)
 
@@ -84,11 +85,11 @@ class TrainState(Model):
             self._trained |= {name: optimizer.masters.of(each) for name, each in parameters.items()}
             self._names |= {each: name for name, each in parameters.items()}
             scale = LossScale() if in_fp16 else None
-            guard = Guard(config.spike, 1 if config.exact else attempt.workers)
+            guard = Guard(config.spike, 1 if config.exact else attempt.workers, attempt.plan.start.step)
             self.turns.append(Turn(name, number, optimizer, guard, scale))
         self.ema = Ema(list(self._trained.values()), config.ema) if config.ema else None
         self.frozen = FrozenWeights()
-        self._replays_scheduler = attempt.replays_scheduler
+        self._attempt = attempt
         self._has_two_points = any(turn.optimizer.has_modes for turn in self.turns)
 
     @contextlib.contextmanager
@@ -163,7 +164,7 @@ class TrainState(Model):
         if "modes" in training:
             self.eval_mode_parts.load_state_dict(training["modes"])
         for turn in self.turns:
-            turn.load_state_dict(training["turns"][turn.name], self._replays_scheduler, mesh_of(self.task))
+            turn.load_state_dict(training["turns"][turn.name], self._attempt, mesh_of(self.task))
 
     def rewind(self, weights: dict[str, Any], training: dict[str, Any]) -> None:
         """A rollback: the weights, moments and spike history of then, with the schedules of now."""

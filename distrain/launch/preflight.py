@@ -11,6 +11,7 @@ from distrain.hub.records import check_skips_copy
 from distrain.launch.given_objects import check_objects
 from distrain.results.init_from import check_init_from
 from distrain.runs import identity
+from distrain.runs.branching.trunk import trunk_folder
 from distrain.runs.owner import OwnedRun
 from distrain.schedule.plan import Extent
 from distrain.storage import Location
@@ -55,7 +56,9 @@ def check(config: Config) -> Config:
     data.inspect(config)
     if copy := config.spike.skips_copy:
         check_skips_copy(Location(copy), Location(str(config.dir)))
-    if config.init_from and not store.folders(Location(str(config.dir))):
+    if config.branch_from:
+        trunk_folder(config)
+    elif config.init_from and not store.folders(Location(str(config.dir))):
         check_init_from(config.init_from)
     return config
 
@@ -63,6 +66,12 @@ def check(config: Config) -> Config:
 def survey(config: Config, cache: Location) -> tuple[Extent, dict[str, str]]:
     """Of prepared data: the training set's extent, and each set's fingerprint by its setting."""
     return data.open_train(config, cache).extent, data.fingerprints(config, cache)
+
+
+def is_other_data(trunks: dict[str, str] | None, present: dict[str, str]) -> bool:
+    """Whether a branch's training rows, or their order, differ from those that its trunk's fingerprints stand for."""
+    training = {key: value for key, value in present.items() if key.startswith("data.train")}
+    return trunks is None or any(data.change_in(trunks.get(key, ""), value) for key, value in training.items())
 
 
 def compare_data(run: OwnedRun, present: dict[str, str]) -> dict[str, str]:

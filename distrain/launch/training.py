@@ -61,6 +61,8 @@ def run_to_end(
 def meet_data(run: OwnedRun, warn: Callable[[str], None]) -> Outcome | None:
     """Show the run its prepared data. Returns how it ended, if it has nothing left to do."""
     extent, fingerprints = preflight.survey(run.config, run.cache)
+    if run.at_fork:
+        run.place_in_data(preflight.is_other_data(run.at_fork.fingerprints, fingerprints))
     run.meet_data(extent, preflight.compare_data(run, fingerprints))
     if outcome := run.begin():
         trackers.catch_up(run.config, run.checkpoint, warn)
@@ -101,6 +103,8 @@ def _as_owner(
         run.evaluating = evaluating
         if evaluating and evaluating.cache:
             run.cache = evaluating.cache
+        if run.trunk:
+            run.trunk.share_prepared_data(run.cache)
         outcome = launcher(run, console, signals)
         if run.lease.lost:
             raise InputError(f"{run.folder} was taken over by another process while this one could not renew its lease")

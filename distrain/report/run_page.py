@@ -109,10 +109,12 @@ def _metric_plot(run: Run, history: History, name: str, marks: Marks, gallery: G
 
 
 def _time_spent(run: Run, history: History) -> list[TimeSpent]:
+    first_step = run.metadata.fork.step if run.metadata.fork else 0
+
     def total_of(name: str) -> float:
         """A timing's sum over the steps. The history has each window's mean, by step and by worker."""
         series = history.get(TIME, name)
-        return float(np.nansum(np.diff(series.steps, prepend=0) * series.values)) if series else 0.0
+        return float(np.nansum(np.diff(series.steps, prepend=first_step) * series.values)) if series else 0.0
 
     windows = history.get(TIME, "seconds")
     if not windows:

@@ -8,7 +8,7 @@ from distrain.config.loading import decode, storable
 from distrain.config.schema import Place
 from distrain.config.sections.run import Config
 from distrain.errors import InputError
-from distrain.schedule.plan import Extent, Plan
+from distrain.schedule.plan import FROM_SCRATCH, Extent, Plan, Start
 from distrain.storage import Location
 
 
@@ -37,10 +37,10 @@ class Evaluating(NamedTuple):
     predicting: Predicting | None = None  # then it is not validated, but makes predictions for `data.valid`
 
 
-def plan_of(config: Config, extent: Extent) -> Plan:
+def plan_of(config: Config, extent: Extent, start: Start = FROM_SCRATCH) -> Plan:
     rows, shares, buckets = extent
     limits = (config.epochs, config.steps)
-    plan = Plan(rows, config.batch_total, config.factors, config.data.drop_last, *limits, shares, buckets)
+    plan = Plan(rows, config.batch_total, config.factors, config.data.drop_last, *limits, shares, buckets, start)
     if not plan.epoch_rows:
         raise InputError(f"data.drop_last leaves nothing: there are {rows} rows, and batch_size is more than that")
     return plan
@@ -64,7 +64,8 @@ class Attempt:
     token: str
     evaluating: Evaluating | None = None
     micro_batch_size_is_set: bool = True  # by the user, as against worked out from the cluster
-    replays_scheduler: bool = False  # the checkpoint's lr_scheduler had another horizon than the config's
+    replays_scheduler: bool = False  # the checkpoint's lr_scheduler was not the config's
+    changed_options: tuple[str, ...] = ()  # the optimizers' options, such as lr, that the checkpoint had otherwise
     is_unchecked: bool = False  # the checkpoint's checksums are left to the workers
 
     def without_code(self) -> "Attempt":

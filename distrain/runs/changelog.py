@@ -1,8 +1,9 @@
 """Says and records what has changed when a run is started again: settings, code, and the length of its curves."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 
 from distrain.config.changes import Change
+from distrain.config.schema import is_within
 from distrain.runs import code_digests
 from distrain.runs.metadata import RunMetadata
 
@@ -15,10 +16,14 @@ class Changelog:
     ) -> None:
         self._metadata, self.pending, self._digests, self._log = metadata, pending, digests, log
 
-    def changed_since(self, step: int, keys: Iterable[str]) -> bool:
-        """Whether any of these settings differs from what the checkpoint of this step was saved under."""
-        changed = {each["key"] for each in self._metadata.changes if each["step"] >= step}
-        return not changed.union(change.key for change in self.pending).isdisjoint(keys)
+    def keys_since(self, step: int) -> set[str]:
+        """The settings that differ from what the checkpoint of this step was saved under."""
+        recorded = {each["key"] for each in self._metadata.changes if each["step"] >= step}
+        return recorded.union(change.key for change in self.pending)
+
+    def changed_since(self, step: int, section: str) -> bool:
+        """Whether one of those is this setting, or lies within it."""
+        return any(is_within(key, [section]) for key in self.keys_since(step))
 
     def record_settings(self, step: int) -> None:
         for change in self.pending:

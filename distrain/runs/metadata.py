@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 from distrain import layout
 from distrain.errors import InputError
+from distrain.runs.fork import Fork
 from distrain.storage import Location
 
 T = TypeVar("T")
@@ -40,6 +41,7 @@ class RunMetadata(Metadata):
     """run.json. `curve_steps` is the length that curves span, and `data` each set's fingerprint by its setting.
 
     `code` has the digests of the user's files; it is None until a run has trained under a distrain that takes them.
+    Only a branch has a `fork`.
     """
 
     attempts: list[dict[str, Any]] = field(default_factory=list)
@@ -47,6 +49,7 @@ class RunMetadata(Metadata):
     data: dict[str, str] = field(default_factory=dict)
     code: dict[str, str] | None = None
     micro_batch_size_is_set: bool = True
+    fork: Fork | None = None
 
     def write(self, folder: Location) -> None:
         own = {
@@ -55,6 +58,7 @@ class RunMetadata(Metadata):
             "data": self.data,
             "code": self.code,
             "micro_batch_size_is_set": self.micro_batch_size_is_set,
+            "fork": self.fork and self.fork.to_json(),
         }
         known = {key: value for key, value in own.items() if value is not None}
         (folder / layout.METADATA).write_json(self._shared_json() | known)
@@ -73,6 +77,7 @@ class RunMetadata(Metadata):
             data=stored.get("data", {}),
             code=stored.get("code"),
             micro_batch_size_is_set=stored.get("micro_batch_size_is_set", True),
+            fork=Fork.from_json(stored["fork"]) if "fork" in stored else None,
         )
 
 

@@ -8,6 +8,7 @@ from datetime import UTC, datetime
 from types import TracebackType
 
 from distrain import layout
+from distrain.checkpoint import store
 from distrain.checkpoint.latest_valid import is_large, latest_valid_checkpoint
 from distrain.checkpoint.store import Checkpoint
 from distrain.config.changes import Change
@@ -15,13 +16,16 @@ from distrain.config.sections.run import Config
 from distrain.errors import InputError
 from distrain.runs import archive, code_digests, horizon, identity, reranking, status
 from distrain.runs.attempt import Attempt, Evaluating, plan_of
+from distrain.runs.branching import rules
+from distrain.runs.branching.trunk import Trunk, open_trunk
 from distrain.runs.changelog import Changelog
 from distrain.runs.config_file import exposes_secrets, store_config, stored_config
+from distrain.runs.fork import Fork
 from distrain.runs.lease import claim
 from distrain.runs.metadata import RunMetadata
 from distrain.runs.outcome import PATIENCE, SCHEDULER, TIME_LIMIT, Outcome
 from distrain.runs.status import RunStatus
-from distrain.schedule.plan import Extent, Plan
+from distrain.schedule.plan import FROM_SCRATCH, Extent, Plan
 from distrain.storage import Location
 
 Log = Callable[[str], None]
@@ -49,6 +53,7 @@ class OwnedRun:
         self.checkpoint: Checkpoint | None = None
         self._is_unchecked = False  # only the sizes of the checkpoint's files have been checked
         self._found_by_workers: dict[str, str] = {}
+        self.trunk: Trunk | None = None  # only if the run has just been branched from it
 
     def __enter__(self) -> "OwnedRun":
         self._is_new = self.folder.local and not self.folder.exists()
@@ -61,23 +66,23 @@ class OwnedRun:
                 raise InputError(
                     f"{self.folder} has checkpoints but no {layout.METADATA}; restore it or choose another dir"
                 )
-            if self.checkpoint:
-                changes = self._compare_configs(self.checkpoint)
-            else:
-                changes = []
-                self._start_afresh()
+            changes = self._go_on_or_start()
             self._changelog = Changelog(self._metadata, changes, code_digests.digests(self.config), self._log)
             self._rerank()
-        except BaseException:
-            self.lease.release()
+        except BaseException as error:
+            self._release(error)
             raise
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
         if error is not None and self._begun:
             self.end(_outcome_of(error))
+        self._release(error)
+
+    def _release(self, error: BaseException | None) -> None:
         self.lease.release()
-        if isinstance(error, InputError) and self._is_new and not RunStatus.read(self.folder).step:
+        first_step = self._metadata.fork.step if self._metadata.fork else 0
+        if isinstance(error, InputError) and self._is_new and RunStatus.read(self.folder).step <= first_step:
             layout.remove_own(self.folder)  # this call made it, and no step was taken
 
     @property
@@ -106,12 +111,29 @@ class OwnedRun:
 
     @property
     def fingerprints(self) -> dict[str, str] | None:
-        """Those of the data that the run has been trained with; None if it starts from the first step."""
-        return self._metadata.data if self.checkpoint else None
+        """Those of the data that the run has been trained with; None if it has saved no step of its own."""
+        return self._metadata.data if self.checkpoint and not self.at_fork else None
+
+    @property
+    def at_fork(self) -> Fork | None:
+        """For a branch that has saved no step of its own: where it left its trunk."""
+        fork = self._metadata.fork
+        return fork if fork and self.checkpoint and self.checkpoint.step == fork.step else None
+
+    def place_in_data(self, has_other_data: bool) -> None:
+        """For a branch `at_fork`, before `meet_data`."""
+        assert self.at_fork
+        self._metadata.fork = replace(self.at_fork, has_other_data=has_other_data)
+        self.checkpoint = self._find_checkpoint()
 
     def meet_data(self, extent: Extent, fingerprints: Mapping[str, str]) -> None:
         """`fingerprints` are the ones to record, keyed by the setting that names the data."""
-        self._plan = plan_of(self.config, extent)
+        fork = self._metadata.fork
+        self._plan = plan_of(self.config, extent, fork.start(extent) if fork else FROM_SCRATCH)
+        if self.at_fork:
+            rules.require_steps(self._plan, self.at_fork.step)
+            if self.at_fork.has_other_data:
+                self._log(rules.describe_start(self._plan))
         self._metadata.data = dict(fingerprints)
 
     def attempt(self, workers: int, max_workers: int, reason: str = "") -> Attempt:
@@ -143,7 +165,8 @@ class OwnedRun:
             token=self.lease.token,
             evaluating=self.evaluating,
             micro_batch_size_is_set=self._size_is_set,
-            replays_scheduler=self._changelog.changed_since(step, horizon.HORIZON_KEYS),
+            replays_scheduler=self._changelog.changed_since(step, "lr_scheduler"),
+            changed_options=rules.optimizer_options(self._changelog.keys_since(step)),
             is_unchecked=self._is_unchecked,
         )
 
@@ -203,10 +226,10 @@ class OwnedRun:
         saved = RunStatus.read(self.folder).saved
         found = latest_valid_checkpoint(self.folder, saved, self._log, None if thorough else self._found_by_workers)
         self._is_unchecked = found is not None and is_large(found) and not thorough
-        return found
+        return self._metadata.fork.placed(found) if found and self._metadata.fork else found
 
     def _rerank(self) -> None:
-        if self.checkpoint and self._changelog.changed_since(self.checkpoint.step, ["validate.mode"]):
+        if self.checkpoint and self._changelog.changed_since(self.checkpoint.step, "validate.mode"):
             self.checkpoint = reranking.reranked(self.checkpoint, self.folder, self.config)
 
     def _keep_found_size(self) -> None:
@@ -227,13 +250,43 @@ class OwnedRun:
         metadata.write(self.folder)
         store_config(self.folder, self.config)
 
+    def _go_on_or_start(self) -> list[Change]:
+        """Returns the changes to the config. A run that has saved no step of its own takes any config."""
+        if self.checkpoint:
+            given = self.config
+            try:
+                return self._compare_configs(self.checkpoint)
+            except InputError:
+                if not (self.at_fork and given.branch_from):
+                    raise
+                self.config = given
+        if self.config.branch_from:
+            self._branch(open_trunk(self.config, self._base))
+        else:
+            self._start_afresh()
+        return []
+
+    def _branch(self, trunk: Trunk) -> None:
+        """The checkpoint comes last, so that a branch which is killed before it has that starts over."""
+        RunStatus().write(self.folder, durable=True)
+        for folder in store.folders(self.folder):
+            store.remove(folder)
+        self.trunk, self.config = trunk, trunk.branch
+        self._start_afresh()
+        trunk.pass_on(self._metadata)
+        self._store()
+        trunk.copy_checkpoint(self.folder)
+        self.checkpoint = self._find_checkpoint()
+        for change in trunk.changes:
+            self._log(f"from step {trunk.checkpoint.step} on, {change}")
+
     def _start_afresh(self) -> None:
-        """With no checkpoint there is no training to go on with, so any config will do."""
         attempts = self._metadata.attempts
         if attempts:
             kept = archive.keep_history(self.folder)
             note = f"; its history so far is kept in {kept}" if kept else ""
-            self._log(f"{self.folder} was begun before but has no checkpoint, so it starts from the first step{note}")
+            start = "its trunk" if self.config.branch_from else "the first step"
+            self._log(f"{self.folder} was begun before but has no checkpoint, so it starts from {start}{note}")
         self._metadata = RunMetadata(attempts=attempts, micro_batch_size_is_set=self._size_is_set)
         self._store()
 

@@ -20,6 +20,8 @@ class Mixture:
 
     def __init__(self, plan: Plan) -> None:
         self._plan, self._weights = plan, tuple(share.weight for share in plan.shares)
+        earlier = {source.name: source.drawn for source in plan.start.sources}
+        self._drawn_at_start = np.array([earlier.get(share.name, 0) for share in plan.shares], np.int64)
 
     def locate(self, epoch: int, places: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The source of each place, and which of that source's draws it is."""
@@ -46,7 +48,7 @@ class Mixture:
     def _drawn(self, earlier: Counter[int], size: int, place: int) -> np.ndarray:
         """Steps of each size go through a cycle of their own, so an epoch's short last step is in proportion too."""
         whole, rest = divmod(min(place, self._plan.epoch_rows), size)
-        drawn = np.zeros(len(self._weights), np.int64)
+        drawn = self._drawn_at_start.copy()
         for rows, steps in (earlier + Counter({size: whole, rest: 1})).items():
             if rows:
                 cycle = _cycle(self._weights, rows)

@@ -55,6 +55,26 @@ class Extent(NamedTuple):
     buckets: "Buckets | None" = None
 
 
+class Continued(NamedTuple):
+    """A mixture's source of `rows`, of which a trunk has `drawn` some, in the order that suited this `share`."""
+
+    name: str
+    rows: int
+    drawn: int
+    share: float
+
+
+class Start(NamedTuple):
+    """Where a plan begins. That of a branch with other data than its trunk's begins `epoch` after `step` steps."""
+
+    step: int = 0
+    epoch: int = 0
+    sources: tuple[Continued, ...] = ()
+
+
+FROM_SCRATCH = Start()
+
+
 def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 
@@ -91,6 +111,7 @@ class Plan:
     steps: int | None = None
     shares: tuple[Share, ...] = ()
     buckets: "Buckets | None" = None
+    start: Start = FROM_SCRATCH
 
     @property
     def epoch_rows(self) -> int:
@@ -122,20 +143,23 @@ class Plan:
 
     def stretches_before(self, epoch: int) -> Iterator[tuple[int, int]]:
         """The earlier epochs, as ranges that each have one factor."""
-        return pairwise(sorted({0, epoch, *(first for first in self.accumulate if first < epoch)}))
+        edges = {self.start.epoch, epoch, *self.accumulate}
+        return pairwise(sorted(edge for edge in edges if self.start.epoch <= edge <= epoch))
 
     def steps_before(self, epoch: int) -> int:
-        return sum((end - first) * self.steps_in(first) for first, end in self.stretches_before(epoch))
+        stretches = self.stretches_before(epoch)
+        return self.start.step + sum((end - first) * self.steps_in(first) for first, end in stretches)
 
     def step(self, index: int) -> Step:
-        return next(self._steps_from(index))
+        """The plan's first step stands in for those before its start, whose rows are not at hand."""
+        return next(self._steps_from(max(index, self.start.step)))
 
     def steps_from(self, index: int) -> Iterator[Step]:
         """The rest of the run, after `index` steps."""
         return islice(self._steps_from(index), max(self.length - index, 0))
 
     def _steps_from(self, index: int) -> Iterator[Step]:
-        first = max(edge for edge in (0, *self.accumulate) if self.steps_before(edge) <= index)
+        first = max([self.start.epoch, *(edge for edge in self.accumulate if self.steps_before(edge) <= index)])
         epochs, within = divmod(index - self.steps_before(first), self.steps_in(first))
         rows, batches, size, buckets = self.epoch_rows, self.batches, self.batch_size, self.buckets
         for epoch in count(first + epochs):

@@ -68,7 +68,7 @@ def counters(plan: Plan, position: Position, underway: MicroBatch | None = None)
     begun = epoch + int(bool(row or busy))
     epochs = _stages(begun, epoch + at_end) | {"completed": epoch + (at_end and position.settled)}
     batches = plan.batches_before(epoch, row)
-    earlier = epoch * plan.batches
+    earlier = (epoch - plan.start.epoch) * plan.batches
     found = {
         "epoch": {"total": epochs, "current": dict(epochs)},
         "batch": {

@@ -76,10 +76,13 @@ class Rise(NamedTuple):
 
 
 class Guard:
-    """Judges one optimizer's steps, from numbers that are the same on every worker."""
+    """Judges one optimizer's steps, from numbers that are the same on every worker.
 
-    def __init__(self, options: Spike, workers: int = 1) -> None:
-        self._options = options
+    A history from before `first_step` is that of other data, and is not taken back.
+    """
+
+    def __init__(self, options: Spike, workers: int = 1, first_step: int = 0) -> None:
+        self._options, self._first_step = options, first_step
         self.rule: QuantileRule | RunningMeanRule = (
             QuantileRule(options.window, options.warmup)
             if options.rule == "quantile"
@@ -269,8 +272,13 @@ class Guard:
         self._rollbacks = [*(earlier for earlier in self._rollbacks if step - earlier < ROLLBACK_STEPS), step]
         return len(self._rollbacks) >= MAX_ROLLBACKS
 
+    def _of_this_data(self, state: dict[str, Any]) -> dict[str, Any]:
+        known = state.get("known")
+        return Guard(self._options).state_dict() if known and known[0] < self._first_step else state
+
     def rewind(self, state: dict[str, Any]) -> None:
         """Take back a snapshot's history. The count of rollbacks stays."""
+        state = self._of_this_data(state)
         if state["rule"] == self._options.rule:
             self.rule.load_state_dict(state["history"])
         self._drift.load_state_dict(state["drift"])
@@ -297,6 +305,7 @@ class Guard:
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        state = self._of_this_data(state)
         self.rewind(state)
         self.streak, self._non_finite, self._rollbacks = state["streak"], state["non_finite"], list(state["rollbacks"])
         self._finite_alarms = [Reading(*reading) for reading in state["finite_alarms"]]

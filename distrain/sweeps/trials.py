@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from distrain import extras
+from distrain import extras, layout
 from distrain.config.changes import may_change
 from distrain.config.decoding import read_value
 from distrain.config.loading import assign, storable
@@ -20,7 +20,9 @@ from distrain.config.sections.run import Config
 from distrain.config.sections.tune import Axis, Tune
 from distrain.errors import InputError
 from distrain.launch import preflight
+from distrain.runs.branching.trunk import open_trunk
 from distrain.seeding import seed_globals
+from distrain.storage import Location
 
 MAX_CHECKED = 16
 MUTABLE = ("optimizer", "optimizers", "params", "clip", "ema", "spike", "task")
@@ -85,6 +87,8 @@ def check(config: Config, base: str) -> Config:
     first = _first_params(tune)
     typical = trial_config(config, base, first)
     preflight.check(typical)
+    if typical.branch_from and not (Location(str(config.dir)) / layout.SWEEP).exists():
+        open_trunk(typical, base)
     for key, axis in tune.space.items():
         for value in _examples(axis)[1:]:
             try:

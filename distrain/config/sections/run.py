@@ -164,6 +164,11 @@ class Config(Section):
         doc="First weights: a safetensors file, a checkpoint's folder, or a run's (its best, or else its latest). "
         "`{module: path, ...}` fills only those modules of the task, also from a Hugging Face folder.",
     )
+    branch_from: PathOrUrl | None = setting(
+        None,
+        doc="Another run's checkpoint, or that run for its newest: this one goes on from its weights, optimizer, step "
+        "and place in the data.",
+    )
     callbacks: ListOf[Use] = setting(list, doc="`distrain.Callback` classes, each as `{use: ...}` with its arguments.")
     spike: Spike = setting(Spike, may_change=True, doc="The guard against loss spikes.")
     validate: Validate = setting(Validate, doc="Validation and early stopping.")

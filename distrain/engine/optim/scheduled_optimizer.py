@@ -86,7 +86,9 @@ class ScheduledOptimizer:
             if isinstance(value, Curve)
         ]
         self._configured = [_options(group) for group in self.inner.param_groups]
+        own_keys = set(self.inner.param_groups[0])
         self._scheduler: Any = _build_scheduler(scheduler, self.inner, config.validate.mode) if scheduler else None
+        self._schedulers_keys = self.inner.param_groups[0].keys() - own_keys  # such as initial_lr and max_lr
 
     def set_mode(self, training: bool) -> None:
         for optimizer in filter(_has_modes, self.optimizers):
@@ -112,17 +114,19 @@ class ScheduledOptimizer:
         scheduler = self._scheduler.state_dict() if self._scheduler else None
         return {"optimizer": self.inner.state_dict(), "scheduler": scheduler, "configured": self._configured}
 
-    def load_state_dict(self, state: dict[str, Any], replay: bool = False) -> None:
-        """Where the config differs from the one that saved the state, as under PBT, the config wins.
+    def load_state_dict(self, state: dict[str, Any], replay: bool = False, changed: Iterable[str] = ()) -> None:
+        """Where the config differs from the one that saved the state, as under PBT or in a branch, the config wins.
 
-        If `replay`, the scheduler's horizon has changed, and the new schedule is followed to where the run is.
+        If `replay`, the scheduler has changed or gone, and any new one is followed to where the run is. `changed` are
+        options that are known to differ, if only in that they were curves.
         """
         kept = ["fused", "foreach"]  # the device may be another
+        kept += [name for name in changed if name != "lr" or not self._scheduler]
         if replay:
             with warnings.catch_warnings(action="ignore"):  # torch's, that no update came between the steps
-                for _ in range(scheduler_steps(state["scheduler"])):
+                for _ in range(scheduler_steps(state["scheduler"]) if self._scheduler else 0):
                     self._scheduler.step()
-            state, kept = state | {"scheduler": None}, [*kept, "lr", "momentum", "betas"]
+            state, kept = state | {"scheduler": None}, [*kept, "lr", "momentum", "betas", *self._schedulers_keys]
         state = unpack_into(self.state_dict(), state, "the optimizer's or scheduler's state")
         for saved, own in zip(state["optimizer"]["param_groups"], self.inner.param_groups, strict=True):
             saved.update({name: own[name] for name in kept if name in own})
@@ -131,7 +135,7 @@ class ScheduledOptimizer:
             self._scheduler.load_state_dict(state["scheduler"])
         for index, group in enumerate(self.inner.param_groups):
             for name, new in self._configured[index].items():
-                old = state["configured"][index].get(name)
+                old = new if name in kept else state["configured"][index].get(name)
                 if name == "lr" and self._scheduler and old and new != old:
                     group["lr"] *= new / old  # the scheduler's decay so far stays
                     group["initial_lr"] = new

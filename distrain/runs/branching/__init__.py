@@ -1,0 +1,1 @@
+"""`branch_from`: a new run that goes on from a checkpoint of another, its trunk."""
