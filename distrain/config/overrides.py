@@ -19,7 +19,7 @@ _OFF_IN_EVAL = ("callbacks", "log.to", "profile", "tune", "spike.exclude_batches
 _WHY = {
     "dir": "eval keeps nothing; to score another run, name its folder as DIR",
     "ema": "a checkpoint's weights are the averaged ones already, if the run kept an average",
-    "callbacks": "eval calls none",
+    "callbacks": "predict calls none",
     "data.train": "eval does not read it; say what to evaluate on with --data",
 }
 _PLACEMENT = ("address", "accelerator", "resources", "placement")

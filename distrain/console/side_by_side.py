@@ -26,7 +26,7 @@ def result_rows(comparison: Comparison) -> list[Row]:
     rows += _metric_rows("last train", [each.train for each in comparison.runs])
     if any(run.best for run in runs):
         rows.append(("best", [_best(each) for each in comparison.runs]))
-    return rows + _metric_rows("valid", [each.valid for each in comparison.runs], " there")
+    return rows + _metric_rows("valid", [each.valid for each in comparison.runs], " at best")
 
 
 def _best(compared: ComparedRun) -> str:

@@ -47,6 +47,19 @@ def test_pretraining_learns_and_keeps_packed_documents_apart(tmp_path):
     torch.testing.assert_close(together[:, 9:], task(tokens[:, 9:], torch.arange(6)[None]))
 
 
+def test_the_speech_model_learns_words_and_so_does_the_average_of_its_best(tmp_path):
+    from torchmetrics.functional.text import word_error_rate
+
+    small = ["data.train.count=300", "data.valid.count=20", "batch_size.total=700", "epochs=4", "task.width=32"]
+    here = [f"dir={tmp_path}/out", "cluster.workers=0", "optimizer.lr=5e-3"]
+    run = distrain.train(ROOT / "examples/speech.yaml", [*small, *here])
+    assert run.best.value < 0.5 < series(run, "wer", "valid")[0][1]
+    task, rows = run.task(average=2), run.config.data.valid.build()
+    heard = [task.transcribe({"features": row[None], "frames": torch.tensor([len(row)])})[0] for row, _ in rows]
+    expected = word_error_rate(heard, [text for _, text in rows]).item()
+    assert distrain.evaluate(run.dir, average=2)["wer"] == pytest.approx(expected) and expected < 0.5
+
+
 @pytest.mark.processes
 def test_the_gan_trains_both_players(tmp_path):
     run = example("gan", tmp_path, "epochs=2")

@@ -190,8 +190,9 @@ def test_a_run_whose_metric_was_not_returned_goes_on_once_it_is(tmp_path, monkey
 
 
 @pytest.mark.processes
-def test_three_workers_give_the_same_through_an_error_on_one_and_a_kill(alone, tmp_path):
-    calm, hit = finish(counting(tmp_path / "calm"), ranks=3), counting(tmp_path / "hit")
+def test_three_sharded_workers_give_the_same_through_an_error_on_one_and_a_kill(alone, tmp_path):
+    calm, hit = (counting(tmp_path / name, shard=["inner", "outer"]) for name in ("calm", "hit"))
+    calm = finish(calm, ranks=3)
     assert validations(calm) == [pytest.approx(each, rel=1e-5) for each in validations(alone)]
     (marker := hit.folder / "raise-2").touch()
     assert launch(hit, ranks=3).wait() == [1, 1, 1] and "walrus" in hit.open().error
