@@ -48,10 +48,20 @@ def write_safetensors(weights: Mapping[str, Any], out: Location, step: int) -> N
         if not _may_replace(out):
             raise InputError(f"{out} exists, and is not an export of distrain's; give another name, or delete it first")
         out.remove_drafts()
-        with out.create() as file:
-            write_tensors(tensors, metadata, file.write)
+        _write_whole(tensors, metadata, out)
     except OSError as error:
         raise InputError(f"cannot write {out}: {error.strerror or error}") from None
+
+
+def _write_whole(tensors: dict[str, LazyTensor], metadata: dict[str, str], out: Location) -> None:
+    """An object store would keep what had been written before an error."""
+    try:
+        with out.create() as file:
+            write_tensors(tensors, metadata, file.write)
+    except BaseException:
+        if not out.local:
+            out.remove()
+        raise
 
 
 def open_safetensors(source: Location) -> dict[str, Any]:

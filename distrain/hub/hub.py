@@ -34,7 +34,7 @@ class Hub:
         self._next = 0
         self._manifests: dict[int, Manifest] = {}
         self._written: dict[int, list[Saved]] = {}
-        self._is_unwritable = False
+        self._is_unwritable = self._is_alone = False
         self._warned: set[str] = set()
         self._score: tuple[int, float | None] = (0, None)
         self._broken = False
@@ -128,7 +128,7 @@ class Hub:
         if reports[0].valid is not None:
             self.decisions[index] = self._merge_validation(mark, [report.valid or {} for report in reports])
         if mark.saves:
-            self._manifests[index] = self._manifest(mark)
+            self._manifests[index], self._is_alone = self._manifest(mark), mark.alone
         self._records.protect(mark.good, prune=not self._manifests)
         self._commit()
 
@@ -187,15 +187,16 @@ class Hub:
         )
 
     def _commit(self) -> None:
-        """Commit each checkpoint that has both all its files and the merged history up to its step."""
-        for index in sorted(self._manifests.keys() & self._written.keys()):
-            words = sorted(self._written[index], key=lambda saved: saved.rank)
-            if len(words) < len(words[0].writers):
-                continue
+        """Commit, in order, each checkpoint that has both all its files and the merged history up to its step."""
+        for index in sorted(self._manifests):
+            words = sorted(self._written.get(index, []), key=lambda saved: saved.rank)
+            if not words or len(words) < len(words[0].writers):
+                if self._is_alone:  # the other workers' files may never come
+                    continue
+                return
             manifest = self._manifests[index]
-            for earlier in [each for each in self._manifests if each <= index]:  # worker 0 may have overtaken, alone
-                del self._manifests[earlier]
-                self._written.pop(earlier, None)
+            self._manifests = {later: each for later, each in self._manifests.items() if later > index}
+            del self._written[index]
             if failure := next(filter(None, (saved.failure for saved in words)), None):
                 what = f"the checkpoint of step {manifest.step}"
                 self.failure = self.failure or Outcome.unwritable(self._attempt.folder, what, failure)

@@ -18,7 +18,7 @@ from distrain.checkpoint import latest_valid, parts, store
 from distrain.engine.rollback.snapshots import Snapshots
 
 pytestmark = pytest.mark.processes
-LAYOUTS = ["whole"]
+LAYOUTS = ["whole", "sharded"]
 RANKS = range(3)
 
 
@@ -58,12 +58,13 @@ def train_the_cases_in(top, patch):
         replace(source, target)
 
     train("calm")
-    train("damaged", "steps=4")
+    train("damaged", "steps=3")
     if dist.get_rank() == 0:
-        flip(top / "damaged/out/checkpoints/step-4/training.worker-1.safetensors")
+        flip(top / "damaged/out/checkpoints/step-3/training.worker-1.safetensors")
     patch.setattr(store, "_sha256", lambda file: (note(top, "checked", file), sha256(file))[1])
     train("damaged")
     patch.setattr(store, "_sha256", sha256)
+    train("futile")
     train("doubted alone")
     train("doubted together")
     patch.setattr(Snapshots, "add", noting_add)
@@ -84,19 +85,20 @@ def launched(tmp_path_factory):
             return adapted(top / name, steps, **settings | config)
 
         usual = {"ema": 0.5, "checkpoint": {"every": 1, "keep": 3}}
-        hurt = (use("Hurt", at=[35]), own("WholeWitness", at=[32, 37]))
-        in_doubt = {"checkpoint": {"every": 36, "keep": 9}}
+        hurt = (use("Hurt", at=[10]), own("WholeWitness", at=[8, 11]))
+        in_doubt = {"checkpoint": {"every": 10, "keep": 9}}
         found[layout] = {
             "top": top,
-            "calm": case("calm", 6, own("KeepsFirst"), own("WholeWitness", at=[6]), **usual),
-            "damaged": case("damaged", 6, own("KeepsFirst"), **usual),
+            "calm": case("calm", 4, own("KeepsFirst"), own("WholeWitness", at=[4]), **usual),
+            "damaged": case("damaged", 4, own("KeepsFirst"), **usual),
             "full": case("full", 4, **usual),
-            "hurt": case("hurt", 38, *hurt),
-            "doubted alone": case("doubted alone", 38, *hurt, use("Crash", at=[37]), **in_doubt),
-            "doubted together": case("doubted together", 38, *hurt, **in_doubt),
+            "hurt": case("hurt", 11, *hurt),
+            "futile": case("futile", 11, own("Penalise", at=10), own("WholeWitness", at=[11])),
+            "doubted alone": case("doubted alone", 11, *hurt, use("Crash", at=[11]), **in_doubt),
+            "doubted together": case("doubted together", 11, *hurt, **in_doubt),
         }
         until_crash(found[layout]["doubted alone"])
-        os.remove(f"{found[layout]['doubted alone'].dir}.37.0.pt")
+        os.remove(f"{found[layout]['doubted alone'].dir}.11.0.pt")
     first = found[LAYOUTS[0]]["calm"]
     started = launch(
         first, ranks=3, before=functools.partial(train_the_cases, [each["top"] for each in found.values()])
@@ -112,7 +114,7 @@ def cases(request, launched):
 
 def test_each_worker_writes_its_share_and_one_process_reads_it_all(cases):
     project = cases["calm"]
-    run, seen = project.open(), witnessed(project, 6)
+    run, seen = project.open(), witnessed(project, 4)
     [frozen] = frozen_folders(top := project.dir / "checkpoints")
     shares = [load_file(top / frozen / f"weights.worker-{rank}.safetensors")["base.weight"] for rank in RANKS]
     assert [len(share) for share in shares] == [25_000] * 3
@@ -128,34 +130,42 @@ def test_each_worker_writes_its_share_and_one_process_reads_it_all(cases):
 
 def test_the_workers_share_the_checking_and_pass_over_a_damaged_piece_by_name(cases):
     run, checked = cases["damaged"].open(), notes(cases["top"], "checked")
-    assert f"{run.dir}/checkpoints/step-4: training.worker-1.safetensors does not match" in cases["said"]
-    assert [attempt["step"] for attempt in run.attempts] == [0, 3]
+    assert f"{run.dir}/checkpoints/step-3: training.worker-1.safetensors does not match" in cases["said"]
+    assert [attempt["step"] for attempt in run.attempts] == [0, 2]
     assert_equal(run.weights("latest"), cases["calm"].open().weights("latest"))
-    own_files = [file for files in checked for file in files if "step-3/" in file]
+    own_files = [file for files in checked for file in files if "step-2/" in file]
     assert all(checked) and len(own_files) == len(set(own_files)) == 8
 
 
 def test_a_rollback_joins_the_workers_shares_of_a_snapshot(cases):
     project, held = cases["hurt"], [int(sizes[-1]) for sizes in notes(cases["top"], "held")]
-    assert rollbacks(project.open()) == [(37, 32)]
+    assert rollbacks(project.open()) == [(11, 8)]
     for rank in RANKS:
-        assert_equal(witnessed(project, 37, rank), witnessed(project, 32))
+        assert_equal(witnessed(project, 11, rank), witnessed(project, 8))
     assert min(held) > 0 and max(held) < 0.6 * sum(held) and sum(held) < 1000  # 68 numbers, with two moments each
+
+
+def test_a_rollback_that_does_not_help_is_undone(cases, tmp_path):
+    project, plain = cases["futile"], adapted(tmp_path, 11, callbacks=[own("WholeWitness", at=[11])])
+    assert not rollbacks(project.open()) and "the loss itself has changed" in str(project.open().events)
+    plain.train()
+    for rank in RANKS:
+        torch.testing.assert_close(witnessed(project, 11, rank), witnessed(plain, 11))
 
 
 def test_the_way_back_in_one_workers_checkpoint_serves_three(cases):
     project = cases["doubted alone"]
-    assert [attempt["step"] for attempt in project.open().attempts] == [0, 36]
+    assert [attempt["step"] for attempt in project.open().attempts] == [0, 10]
     for rank in RANKS:
-        assert_equal(witnessed(project, 37, rank), witnessed(project, 32))
+        assert_equal(witnessed(project, 11, rank), witnessed(project, 8))
 
 
 def test_the_way_back_in_three_workers_checkpoint_serves_one(cases):
     project = cases["doubted together"]
-    flip(project.dir / "checkpoints/step-38/manifest.json")
-    os.remove(f"{project.dir}.37.0.pt")
-    assert [attempt["step"] for attempt in project.train().attempts] == [0, 36]
-    assert_equal(witnessed(project, 37), witnessed(project, 32))
+    flip(project.dir / "checkpoints/step-11/manifest.json")
+    os.remove(f"{project.dir}.11.0.pt")
+    assert [attempt["step"] for attempt in project.train().attempts] == [0, 10]
+    assert_equal(witnessed(project, 11), witnessed(project, 8))
 
 
 def test_one_worker_that_cannot_write_stops_the_run_and_leaves_no_part_of_that_checkpoint(cases):

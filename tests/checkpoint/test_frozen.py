@@ -77,20 +77,20 @@ def test_a_base_that_a_callback_changes_is_saved_as_it_then_is_and_the_old_one_g
 @pytest.mark.parametrize(
     "callbacks, every, in_snapshots",
     [
-        ([use("Hurt", at=[35])], 1000, False),
-        ([use("Hurt", at=[35]), own("ChangeBase", at=list(range(40)), by=0.999)], 1000, True),
-        ([own("ChangeBase", at=[35], by=float("nan"))], 10, False),
+        ([use("Hurt", at=[11])], 1000, False),
+        ([use("Hurt", at=[11]), own("ChangeBase", at=list(range(14)), by=0.999)], 1000, True),
+        ([own("ChangeBase", at=[11], by=float("nan"))], 10, False),
     ],
     ids=["a base that stays", "a teacher", "a stored base that is damaged"],
 )
 def test_a_rollback_restores_frozen_weights_too(tmp_path, monkeypatch, callbacks, every, in_snapshots):
     held, add = [], Snapshots.add
     monkeypatch.setattr(Snapshots, "add", lambda *call: (held.append(set(call[2].pieces)), add(*call)))
-    callbacks = [use("Witness", at=[36, 37]), *callbacks, use("Witness", at=[32])]
-    project = adapted(tmp_path, 38, callbacks=callbacks, checkpoint={"every": every})
+    callbacks = [use("Witness", at=[12, 13]), *callbacks, use("Witness", at=[8])]
+    project = adapted(tmp_path, 14, callbacks=callbacks, checkpoint={"every": every})
     [(step, to)] = rollbacks(project.train())
-    assert to == 32 and {"weights/base.weight" in names for names in held} == {in_snapshots}
-    assert_equal(witnessed(project, step), witnessed(project, 32))
+    assert to == 8 and {"weights/base.weight" in names for names in held} == {in_snapshots}
+    assert_equal(witnessed(project, step), witnessed(project, 8))
 
 
 def changes_in_place(weight):

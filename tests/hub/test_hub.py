@@ -109,6 +109,21 @@ def test_a_checkpoint_is_committed_only_with_every_workers_history(run):
     assert Totals.from_state_dict(saved.manifest.hub.window["train"]).means() == {"a": 1.5}
 
 
+@pytest.mark.parametrize("alone", [False, True])
+def test_checkpoints_are_committed_in_order_with_all_their_files_unless_worker_0_is_left_alone(run, alone):
+    hub = Hub(run.attempt(2, 2), lambda event: None)
+    hub.receive(report(0, 0, Totals(), saves=True))
+    hub.receive(report(0, 1, Totals()))
+    hub.receive(report(1, 0, Totals(), saves=True, alone=alone))
+    if not alone:
+        hub.receive(report(1, 1, Totals()))
+    hub.saved(Saved(0, "step-1", {}, 0, writers=(0, 1)))
+    hub.saved(Saved(1, "step-2", {}, 0, writers=(0,)))
+    assert [each.step for each in store.committed(run.folder)] == ([2] if alone else [])
+    hub.saved(Saved(0, "step-1", {}, 1, writers=(0, 1)))
+    assert [each.step for each in store.committed(run.folder)] == ([2] if alone else [1, 2]) and not hub.failure
+
+
 @given(st.lists(st.none() | st.integers(0, 5), min_size=1, max_size=12), st.integers(1, 3), st.integers(1, 3))
 def test_retention_keeps_just_the_newest_and_the_best(values, keep, keep_best):
     kept = []

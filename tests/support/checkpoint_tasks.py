@@ -9,12 +9,26 @@ from torch import nn
 import distrain
 
 
+class Shelf:
+    """An object of the task's that has a state, and no place for a tensor until it is given one."""
+
+    kept = None
+
+    def state_dict(self):
+        return {"kept": self.kept}
+
+    def load_state_dict(self, state):
+        self.kept = state["kept"]
+
+
 class Adapted(distrain.Task):
     """A frozen base of 1.2 MB under small blocks, with a tied weight, a single number, and too few rows to go round."""
 
+    penalty = 0.0
+
     def __init__(self):
         super().__init__()
-        self.gain = nn.Parameter(torch.ones(()))
+        self.gain, self.shelf = nn.Parameter(torch.ones(())), Shelf()
         self.base = nn.Embedding(75_000, 4).requires_grad_(False)
         self.first, self.again = nn.Linear(4, 4), nn.Linear(4, 4)
         self.again.weight = self.first.weight
@@ -22,7 +36,8 @@ class Adapted(distrain.Task):
 
     def loss(self, batch, ctx):
         hidden = self.again(self.first(batch["x"] + self.base(torch.tensor([0, 74_999])).sum(0) / 4))
-        return F.mse_loss(self.gain * self.blocks[1](self.blocks[0](hidden).tanh()).squeeze(1), batch["y"])
+        guess = self.gain * self.blocks[1](self.blocks[0](hidden).tanh()).squeeze(1)
+        return F.mse_loss(guess, batch["y"]) + self.penalty
 
 
 class ChangeBase(distrain.Callback):
@@ -34,6 +49,17 @@ class ChangeBase(distrain.Callback):
     def on_step(self, state, loss, applied):
         if state.step in self.at:
             state.task.base.weight.data.mul_(self.by)
+
+
+class Penalise(distrain.Callback):
+    """After step `at` the loss is far higher, whatever the weights, so no rollback helps."""
+
+    def __init__(self, at: int):
+        self.at = at
+
+    def on_step(self, state, loss, applied):
+        if state.step == self.at:
+            state.task.penalty = 1e6
 
 
 def whole(tree):
@@ -56,19 +82,11 @@ class WholeWitness(distrain.Callback):
             torch.save(seen, f"{state.dir}.{state.step}.{os.environ.get('RANK', 0)}.pt")
 
 
-class KeepsFirst(distrain.Callback):
-    """Its state is a copy of one weight from step 1, which it has no place for until then."""
-
-    kept = None
+class KeepsFirst(Shelf, distrain.Callback):
+    """Keeps copies of one weight from step 1, in its own state and in the task's, and pulls the weight towards both."""
 
     def on_step(self, state, loss, applied):
         weight = state.task.blocks[0].weight.detach()
         if state.step == 1:
-            self.kept = weight.clone()
-        weight.lerp_(self.kept, 0.01)
-
-    def state_dict(self):
-        return {"kept": self.kept}
-
-    def load_state_dict(self, state):
-        self.kept = state["kept"]
+            self.kept, state.task.shelf.kept = weight.clone(), weight * 2
+        weight.lerp_(self.kept + state.task.shelf.kept, 0.01)

@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch import nn
 
 from distrain.checkpoint.serialization import has_state_dict, pack, unpack, unpack_into
+from distrain.checkpoint.shards import is_sharded
 from distrain.engine.parallel.world import World
 from distrain.torch_internals import buffer_table, non_persistent_buffers
 from distrain.trees import has_plain_storage, map_tensors
@@ -142,7 +143,8 @@ class Attributes:
         """A collective. Worker 0 gets each worker's own, by rank, since each has seen other rows."""
         own: dict[str, Any] = {"changed": self.changed()}
         if not world.is_rank_zero:  # worker 0's is stored with the weights
-            own |= self.copy_of_extra_state()
+            for kind, states in self.copy_of_extra_state().items():  # and so are every worker's rows of a sharded one
+                own[kind] = {name: state for name, state in states.items() if not _has_shards(state)}
         if world.size == 1 or not world.any(any(own.values())):
             return [own]
         gathered: list[Any] = [None] * world.size
@@ -207,6 +209,12 @@ def _bytes(value: Any) -> int:
     if isinstance(value, dict | list | tuple | deque):
         return sum(map(_bytes, value.values() if isinstance(value, dict) else value))
     return int(getattr(value, "nbytes", 8 if isinstance(value, numbers.Number) else 0))
+
+
+def _has_shards(packed: Any) -> bool:
+    found: list[bool] = []
+    map_tensors(packed, lambda tensor: found.append(is_sharded(tensor)))
+    return any(found)
 
 
 def _copied(value: Any) -> Any:

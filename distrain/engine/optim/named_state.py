@@ -1,5 +1,6 @@
 """An optimizer's state under its parameters' names, as it is stored, and under torch's numbers again."""
 
+import itertools
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,7 +15,7 @@ from distrain.engine.optim.scheduled_optimizer import ScheduledOptimizer
 
 def by_name(optimizer: ScheduledOptimizer, state: dict[str, Any]) -> dict[str, Any]:
     """`state` is the torch optimizer's. One that is not laid out as torch's are stays as it is."""
-    if not _is_usual(state, optimizer.inner):
+    if not _is_usual(state, optimizer.inner) or _keys(state) != list(range(len(_keys(state)))):
         return state
     names = _names(optimizer)
     keys = {
@@ -34,19 +35,21 @@ def by_number(optimizer: ScheduledOptimizer, stored: dict[str, Any], mesh: Any) 
     if not _is_usual(stored, optimizer.inner):
         return dict(read_like(stored, None, mesh))
     parameters = [each for group in optimizer.inner.param_groups for each in group["params"]]
-    names, saved = _names(optimizer), [key for group in stored["param_groups"] for key in group["params"]]
-    if any(isinstance(key, str) for key in saved):
-        saved = [names.get(each, key) for key, each in zip(saved, parameters, strict=True)]
-    numbers = {key: number for number, key in enumerate(saved)}
-    state = {}
+    keys, rest = _keys(stored), read_like(stored | {"state": None}, None, mesh)
+    numbers = dict(zip(keys, keys, strict=True))
+    if any(isinstance(key, str) for key in keys):
+        names, counter = _names(optimizer), itertools.count()
+        keys = [names.get(each, number) for number, each in enumerate(parameters)]
+        numbers = {key: number for number, key in enumerate(keys)}
+        for group in rest["param_groups"]:
+            group["params"] = [next(counter) for _ in group["params"]]
+    owners, state = dict(zip(keys, parameters, strict=True)), {}
     for key, entry in stored["state"].items():
-        if key in numbers:
-            state[numbers[key]] = _read_entry(optimizer, parameters[numbers[key]], entry, mesh)
+        if key in owners:
+            state[numbers[key]] = _read_entry(optimizer, owners[key], entry, mesh)
         else:
             state[key] = read_like(entry, None, mesh)
-    rest, counter = read_like(stored | {"state": None}, None, mesh), iter(range(len(parameters)))
-    groups = [group | {"params": [next(counter) for _ in group["params"]]} for group in rest["param_groups"]]
-    return dict(rest, state=state, param_groups=groups)
+    return dict(rest, state=state)
 
 
 def _read_entry(optimizer: ScheduledOptimizer, parameter: nn.Parameter, entry: Any, mesh: Any) -> Any:
@@ -76,4 +79,8 @@ def _is_usual(state: Mapping[str, Any], optimizer: Optimizer) -> bool:
     sizes = [len(group.get("params", ())) if isinstance(group, dict) else None for group in groups]
     if sizes != [len(group["params"]) for group in optimizer.param_groups]:
         return False
-    return all(type(key) in (int, str) for group in groups for key in group["params"])
+    return all(type(key) in (int, str) for key in _keys(state))
+
+
+def _keys(state: Mapping[str, Any]) -> list[Any]:
+    return [key for group in state["param_groups"] for key in group["params"]]

@@ -249,8 +249,11 @@ class Rollback:
         return None
 
     def store_way_back(self, in_doubt: bool, further: bool) -> None:
-        """A checkpoint of weights that are `in_doubt` takes along the snapshot that a rollback would restore."""
-        ways = self._ways_back(further) if in_doubt else []
+        """A checkpoint of weights that are `in_doubt` takes along the snapshot that a rollback would restore.
+
+        After an error in a callback the workers' weights may differ, and their doubts with them.
+        """
+        ways = self._ways_back(further) if self._world.any(in_doubt) else []
         self._to_store = ways[0] if ways else None
 
     def way_back(self) -> Part | None:
