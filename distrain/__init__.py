@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from distrain.api import check, evaluate, open, resume, train, tune
+    from distrain.api import check, evaluate, open, predict, resume, train, tune
     from distrain.checking.finding import Finding
     from distrain.checkpoint.store import Checkpoint
     from distrain.config.sections.run import Config
@@ -35,6 +35,7 @@ __all__ = [
     "check",
     "evaluate",
     "open",
+    "predict",
     "resume",
     "train",
     "tune",

@@ -55,7 +55,7 @@ def tune(config: Given, overrides: Overrides = ()) -> Sweep:
 def resume(dir: Dir | Run | Sweep, overrides: Overrides = ()) -> Run | Sweep:
     """Continue a run or a sweep, failed trials included, under the config stored with it.
 
-    Here and in `evaluate`, `dir` may be what `train` or `tune` returned, which still has the objects that it was given.
+    Here and in `evaluate` and `predict`, `dir` may be what `train` or `tune` returned, which has its objects still.
     """
     (folder, given), overrides = _folder_and_given(dir), parse_overrides(overrides)
     if (other := overrides.get("dir")) and Location.given(str(other)) != folder:
@@ -103,6 +103,37 @@ def evaluate(
             raise InputError("data.valid: it names what to evaluate on, and so does --data; leave one of them out")
         changes = {"data.valid": data} | changes
     return evaluation.evaluate(run, changes, which, average, _on_ray)
+
+
+def predict(
+    dir: Dir | Run | Sweep,
+    overrides: Overrides = (),
+    *,
+    data: Any,
+    out: str | os.PathLike[str],
+    which: Which = None,
+    average: int | None = None,
+) -> str:
+    """Write what the task's `predict` gives for each row of `data` to the Parquet file `out`, and return its path.
+
+    After a kill, the same call goes on where it was. The other arguments are as for `evaluate`.
+    """
+    from distrain.launch import prediction
+
+    changes, file = parse_overrides(overrides), Location.given(out)
+    if os.fspath(out).lower().endswith(("/", ".csv", ".tsv", ".json", ".jsonl", ".txt", ".npy", ".pt")):
+        raise InputError(f"--out: predictions are one Parquet file; name it so, and not {out}")
+    for key in (
+        key
+        for key in changes
+        if is_within(key, ["dir", "data.train", "data.valid", "callbacks", "derived", "validate"])
+    ):
+        raise InputError(
+            f"{key}: this would have no effect, as predict reads only --data, calls no callbacks and scores nothing"
+        )
+    origin = {"rows": data} if isinstance(data, dict) and "from" in data and "use" not in data else data
+    prediction.predict(_best_run(dir), {"data.valid": origin} | changes, which, average, file, _on_ray)
+    return str(file)
 
 
 def check(config: Given, overrides: Overrides = ()) -> "list[Finding]":

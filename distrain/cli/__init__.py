@@ -17,6 +17,7 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "resume": commands.resume,
     "check": commands.check,
     "eval": commands.evaluate,
+    "predict": commands.predict,
     "show": commands.show,
     "export": commands.export,
     "report": commands.report,

@@ -61,6 +61,22 @@ def evaluate(
         print(json.dumps(finite_or_none(metrics), indent=2) if as_json else printable(lines))
 
 
+def predict(
+    folder: Folder,
+    overrides: Overrides = None,
+    *,
+    data: Annotated[str, typer.Option(help="A table, file.py:Name or {use: ...}.", show_default=False)],
+    out: Annotated[str, typer.Option(metavar="FILE", help="The Parquet file to write.", show_default=False)],
+    which: Which = None,
+    average: Average = None,
+) -> None:
+    """Write the task's predictions for each row, in order, or go on with them. Add cluster.workers=N to spread it."""
+    from distrain.config import text
+
+    origin = text.parse(data, "--data") if data.startswith("{") else data
+    distrain.predict(folder, overrides or (), data=origin, out=out, which=which, average=average)
+
+
 def show(folder: Folder, as_json: AsJson = False, others: OtherFolders = None) -> None:
     """Print status, progress and the best result, or several runs side by side. It works while training goes on."""
     from distrain.console import formatting, side_by_side, summary, trial_table

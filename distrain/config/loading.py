@@ -157,9 +157,12 @@ def with_given(config: Config, given: Mapping[str, Any]) -> Config:
     """A stored config with what was `given_in_python` back in its place, unless an override has taken that."""
 
     def restored(use: Use) -> Use:
-        own = given.get(use.place.key)
+        own: Any = given.get(use.place.key)
         is_same = own and use.use == name_of(own) and (DESCRIPTION in use.args) == isinstance(own, GivenObject)
-        return use.of(own) if is_same else use
+        if not is_same:
+            return use
+        # An object is described anew, as it may have been changed since.
+        return use.of(GivenObject(own.value, own.role) if isinstance(own, GivenObject) else own)
 
     whole: Config = map_uses(config, restored)
     return whole

@@ -17,6 +17,7 @@ from distrain.engine.model.model import Model
 from distrain.engine.parallel.ddp import Ddp
 from distrain.engine.parallel.strategy import Strategy
 from distrain.engine.parallel.world import World
+from distrain.engine.prediction import Prediction
 from distrain.engine.teamwork import find_damage
 from distrain.engine.train_state import TrainState
 from distrain.hub.messages import Link
@@ -25,7 +26,7 @@ from distrain.runs.outcome import Outcome
 
 
 class Job(Protocol):
-    """What a group of workers is asked to do with a model: train it, or evaluate it."""
+    """What a group of workers is asked to do with a model: train it, evaluate it, or predict with it."""
 
     def run(self) -> Outcome:
         """Every worker calls it. On a lone worker, an exception from the user's code passes through as it is."""
@@ -77,6 +78,8 @@ def _prepare(attempt: Attempt, world: World, link: Link) -> Job:
     if attempt.evaluating:
         valid = data.open_valid(config, attempt.cache, pin=pin)
         model = Model(config, world.device, strategy)
+        if attempt.evaluating.predicting:
+            return Prediction(attempt, attempt.evaluating, model, world, valid[None], link)
         return Evaluation(attempt, attempt.evaluating, model, world, valid, link)
     # First, as its code may fit a vocabulary for the others.
     train = data.open_train(config, attempt.cache, pin=pin, start=attempt.plan.start)

@@ -69,6 +69,7 @@ def predict(
 def _predict(
     run: Run, overrides: dict[str, Any], which: Which, average: int | None, out: Location, on_ray: training.Launcher
 ) -> None:
+    output.check_writable(out)
     output.check_replaceable(out)
     trained = open_trained(run, overrides, which, average, unused=["pack"])
     folder = _folder_beside(out)

@@ -130,5 +130,6 @@ def _implied(overrides: dict[str, Any]) -> dict[str, Any]:
 def one_row(folder: Location, column: str) -> From:
     """A table that stands in for the training data, which a launch needs and these jobs do not read."""
     file = folder / "one-row.jsonl"
-    file.write(json.dumps({column: 1}).encode())
+    if torchrun.is_first():
+        file.write(json.dumps({column: 1}).encode())
     return From(str(file), {"columns": None, "dtypes": {}, "fill": {}, "map": None})

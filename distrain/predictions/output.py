@@ -1,7 +1,9 @@
 """The Parquet file that a prediction ends in. It replaces only an earlier one."""
 
 import base64
+import os
 from collections.abc import Callable, Iterator
+from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -17,6 +19,12 @@ def check_replaceable(out: Location) -> None:
     if out.exists() and not (out.info().is_file and _is_prediction(out)):
         what = "a file that distrain did not write" if out.info().is_file else "a folder"
         raise InputError(f"--out: {out} is {what}; name another Parquet file")
+
+
+def check_writable(out: Location) -> None:
+    folder = next(each for each in Path(out.path).parents if each.exists()) if out.local else None
+    if folder and not (folder.is_dir() and os.access(folder, os.W_OK)):
+        raise InputError(f"--out: cannot write to {folder}; name another place")
 
 
 def _is_prediction(file: Location) -> bool:

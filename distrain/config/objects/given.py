@@ -50,7 +50,7 @@ class GivenObject:
         """`instead` has, by the id of a part, what the copy is to hold in its place."""
         from distrain.config.objects.copies import copy_of
 
-        return copy_of(self.value, instead or {}, shares_data=self.role == "rows")
+        return copy_of(self.value, instead or {}, shares_data=self.role in ("rows", "function"))
 
     @cached_property
     def description(self) -> dict[str, Any]:
