@@ -73,8 +73,6 @@ class CausalLM(PretrainedTask):
 
     def predict(self, batch: Any, ctx: Context) -> dict[str, Any]:
         """Continues each row. An answer that the row ends with, by its `labels`, is left out of the prompt."""
-        if "input_ids_position" in batch:
-            raise InputError("data.pack: packed rows are no prompts; predict with data.pack=null")
         tokens, is_real = token_column(batch, "input_ids")
         labels, tokenizer = _labels(batch, tokens), self.tokenizer
         end = None if tokenizer is None else tokenizer.eos_token_id

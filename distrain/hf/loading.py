@@ -6,7 +6,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import fields
 from typing import Any
 
-import transformers
+from transformers import AutoTokenizer  # here, or each process that maps rows would take seconds to import it
+from transformers.pytorch_utils import Conv1D
 from transformers.utils import find_adapter_config_file, logging
 
 from distrain.errors import InputError, suggest
@@ -77,7 +78,7 @@ def _with_lora(model: Any, lora: Mapping[str, Any], kind: str, new_weights: Iter
     inside = f"{model.base_model_prefix}."
     new_modules = {key.rpartition(".")[0] if key.startswith(inside) else key.partition(".")[0] for key in new_weights}
     saved = sorted({*(lora.get("modules_to_save") or ()), *new_modules})
-    stores_transposed = any(isinstance(each, transformers.pytorch_utils.Conv1D) for each in model.modules())
+    stores_transposed = any(isinstance(each, Conv1D) for each in model.modules())
     defaults = {"task_type": kind, "target_modules": "all-linear", "fan_in_fan_out": stores_transposed}
     try:
         config = peft.LoraConfig(**{**defaults, **lora, "modules_to_save": saved or None})
@@ -94,7 +95,7 @@ def find_tokenizer(name: str, options: Mapping[str, Any]) -> Any:
         return None
     if (key := repr((name, options))) not in _tokenizers:
         try:
-            _tokenizers[key] = transformers.AutoTokenizer.from_pretrained(name, **options)
+            _tokenizers[key] = AutoTokenizer.from_pretrained(name, **options)
         except (OSError, ValueError) as error:
             raise InputError(f"cannot load the tokenizer of {name}: {_first_lines(error)}") from None
     # Without its files, transformers 5.27 makes a tokenizer that knows only the special tokens, and says nothing.
