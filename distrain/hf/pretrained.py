@@ -64,6 +64,7 @@ class PretrainedTask(Task):
         if (tokenizer := self.tokenizer) is not None:
             tokenizer.save_pretrained(str(folder))
 
+    @torch.compiler.disable
     def _check_tokens(self, tokens: torch.Tensor, length: int) -> None:
         """The model itself would fail with a bare IndexError or, on a GPU, take the process down."""
         if self._max_length and length > self._max_length:
