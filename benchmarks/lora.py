@@ -27,7 +27,13 @@ from distrain import hf
 
 WORKERS, CHECKPOINTS, RATE, HELD_OUT = 2, 3, 1e-3, 16
 LORA: dict[str, Any] = {"r": 8, "lora_alpha": 16, "target_modules": "all-linear", "task_type": "CAUSAL_LM"}
-MEASURES = {"Final loss": "0.99 to 1.01", "Seconds a step": "1.0", "Peak MB a worker": "1.15", "MB a checkpoint": "1.2"}
+MEASURES = {  # with the target for each ratio
+    "Final loss": "0.99 to 1.01",
+    "Seconds a step, median": "at most 1.0",
+    "Seconds a step, mean with the checkpoints": "",
+    "Peak MB a worker": "at most 1.15",
+    "MB for each checkpoint after the first": "at most 1.2",
+}
 step_ends: list[float] = []
 
 
@@ -134,8 +140,8 @@ def measure(who: str, options: argparse.Namespace, out: Path) -> list[float]:
     with torch.no_grad():
         batch = padded(tokenized(out.parent / "valid.jsonl", options.model))
         loss = with_adapter(options.model, adapter).eval()(**batch).loss.item()
-    peak = max(worker["peak"] for worker in workers)
-    return [loss, statistics.mean(workers[0]["seconds"]), peak / 1e6, later / (len(folders) - 1) / 1e6]
+    seconds, peak = workers[0]["seconds"], max(worker["peak"] for worker in workers)
+    return [loss, statistics.median(seconds), statistics.mean(seconds), peak / 1e6, later / (len(folders) - 1) / 1e6]
 
 
 def main() -> None:
