@@ -3,15 +3,24 @@
 import errno
 import functools
 import os
+import shutil
 from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
-from checkpointkit import adapted, flip, frozen_folders, own
+from checkpointkit import (
+    STORED_IN_DOUBT,
+    adapted,
+    assert_ended_as_if_unbroken,
+    copy_of_stored,
+    flip,
+    frozen_folders,
+    own,
+)
 from forks import launch
 from safetensors.torch import load_file
-from spikekit import assert_equal, rollbacks, until_crash, use, witnessed
+from spikekit import assert_equal, rollbacks, use, witnessed
 
 import distrain
 from distrain.checkpoint import latest_valid, parts, store
@@ -57,6 +66,8 @@ def train_the_cases_in(top, patch):
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         replace(source, target)
 
+    for name in STORED_IN_DOUBT:
+        distrain.resume(top / name / "run", {"shard": top.name.startswith("sharded")})
     train("calm")
     train("damaged", "steps=3")
     if dist.get_rank() == 0:
@@ -65,8 +76,6 @@ def train_the_cases_in(top, patch):
     train("damaged")
     patch.setattr(store, "_sha256", sha256)
     train("futile")
-    train("doubted alone")
-    train("doubted together")
     patch.setattr(Snapshots, "add", noting_add)
     train("hurt")
     patch.setattr(os, "replace", full_on_worker_2)
@@ -86,19 +95,15 @@ def launched(tmp_path_factory):
 
         usual = {"ema": 0.5, "checkpoint": {"every": 1, "keep": 3}}
         hurt = (use("Hurt", at=[10]), own("WholeWitness", at=[8, 11]))
-        in_doubt = {"checkpoint": {"every": 10, "keep": 9}}
         found[layout] = {
             "top": top,
             "calm": case("calm", 4, own("KeepsFirst"), own("WholeWitness", at=[4]), **usual),
             "damaged": case("damaged", 4, own("KeepsFirst"), **usual),
             "full": case("full", 4, **usual),
-            "hurt": case("hurt", 11, *hurt),
+            "hurt": case("hurt", 11, *hurt, checkpoint={"every": 10}),
             "futile": case("futile", 11, own("Penalise", at=10), own("WholeWitness", at=[11])),
-            "doubted alone": case("doubted alone", 11, *hurt, use("Crash", at=[11]), **in_doubt),
-            "doubted together": case("doubted together", 11, *hurt, **in_doubt),
         }
-        until_crash(found[layout]["doubted alone"])
-        os.remove(f"{found[layout]['doubted alone'].dir}.11.0.pt")
+        found[layout]["stored"] = [copy_of_stored(name, top) for name in STORED_IN_DOUBT]
     first = found[LAYOUTS[0]]["calm"]
     started = launch(
         first, ranks=3, before=functools.partial(train_the_cases, [each["top"] for each in found.values()])
@@ -153,19 +158,16 @@ def test_a_rollback_that_does_not_help_is_undone(cases, tmp_path):
         torch.testing.assert_close(witnessed(project, 11, rank), witnessed(plain, 11))
 
 
-def test_the_way_back_in_one_workers_checkpoint_serves_three(cases):
-    project = cases["doubted alone"]
-    assert [attempt["step"] for attempt in project.open().attempts] == [0, 10]
-    for rank in RANKS:
-        assert_equal(witnessed(project, 11, rank), witnessed(project, 8))
+def test_stored_runs_of_either_format_go_on_and_take_their_way_back(cases):
+    for folder in cases["stored"]:
+        assert_ended_as_if_unbroken(distrain.open(folder))
 
 
-def test_the_way_back_in_three_workers_checkpoint_serves_one(cases):
-    project = cases["doubted together"]
-    flip(project.dir / "checkpoints/step-11/manifest.json")
-    os.remove(f"{project.dir}.11.0.pt")
-    assert [attempt["step"] for attempt in project.train().attempts] == [0, 10]
-    assert_equal(witnessed(project, 11), witnessed(project, 8))
+def test_the_way_back_in_three_workers_checkpoint_serves_one(cases, tmp_path):
+    project = cases["hurt"]
+    flip(shutil.copytree(project.dir, tmp_path / "out") / "checkpoints/step-11/manifest.json")
+    assert [attempt["step"] for attempt in project.train(f"dir={tmp_path}/out").attempts] == [0, 10]
+    assert_equal(torch.load(tmp_path / "out.11.0.pt"), witnessed(project, 8))
 
 
 def test_one_worker_that_cannot_write_stops_the_run_and_leaves_no_part_of_that_checkpoint(cases):

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from checkpointkit import STORED_IN_DOUBT, assert_ended_as_if_unbroken, copy_of_stored, flip
 from forks import finish, launch
 from kit import TESTS, assert_same_run, fragile, series, wait_until
 from pyarrow import fs
@@ -34,12 +35,6 @@ def crashed(folder, **config):
     return project
 
 
-def flip(file):
-    content = bytearray(file.read_bytes())
-    content[len(content) // 2] ^= 1
-    file.write_bytes(content)
-
-
 @pytest.mark.parametrize(
     "harm",
     [
@@ -47,9 +42,10 @@ def flip(file):
         lambda folder: flip(folder / "manifest.json"),
         lambda folder: os.truncate(folder / "training.worker-0.safetensors", 100),
         lambda folder: (folder / "training.worker-0.safetensors").unlink(),
+        lambda folder: flip(folder / "training.outline.json"),
         lambda folder: (folder / "manifest.json").unlink(),
     ],
-    ids=["flipped", "manifest", "truncated", "missing", "uncommitted"],
+    ids=["flipped", "manifest", "truncated", "missing", "outline", "uncommitted"],
 )
 @pytest.mark.slow
 def test_a_bad_checkpoint_is_named_and_passed_over(tmp_path, calm, capsys, harm):
@@ -237,6 +233,11 @@ def test_a_run_stored_in_format_1_opens_and_goes_on(tmp_path):
     ]
     weights = {name: torch.tensor(value) for name, value in expected["weights"].items()}
     torch.testing.assert_close(done.weights("latest"), weights, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("name", STORED_IN_DOUBT)
+def test_a_stored_run_of_either_format_goes_on_and_takes_its_way_back(tmp_path, name):
+    assert_ended_as_if_unbroken(distrain.resume(copy_of_stored(name, tmp_path)))
 
 
 def test_a_sweep_stored_in_format_1_opens(tmp_path):
