@@ -168,6 +168,8 @@ class Callbacks:
 
     def copy_of_state(self, number: int) -> dict[int, Any]:
         """For `states_to_save`. It is empty if the state cannot be saved, which the next checkpoint will say."""
+        if not (self._world.is_rank_zero or self._state.is_sharded):  # a checkpoint asks the same workers
+            return {}
         try:
             state = self._packed_state(number)
         except Exception:

@@ -75,7 +75,7 @@ class ValidationCallbacks:
     def _call_one(self, call: Call, number: int, sets: Sets) -> None:
         callbacks, errors, who = self._callbacks, self._errors, self._callbacks.name_of(number, HOOK)
         own, given = Returned(), keyed_means(sets, self._config.derived)
-        before = callbacks.copy_of_state(number) if self._world.is_rank_zero else {}
+        before = callbacks.copy_of_state(number)
         self._states_before |= before
         callbacks.states_to_save = before
         with errors.caught():

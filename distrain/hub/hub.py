@@ -136,9 +136,9 @@ class Hub:
         rule, position, sets = self._attempt.config.validate, mark.position, merge_sets(shares)
         first = next(iter(sets))
         watched = with_derived(sets[first].means(), self._attempt.config.derived)
-        for name in self._attempt.config.derived.keys() - watched.keys():
-            missing = next(each for each in self._attempt.config.derived[name].names if each not in watched)
-            self._warn(f"derived.{name}: {_not_reported(missing, watched)}")
+        for unmet in self._attempt.config.derived.keys() - watched.keys():
+            missing = next(each for each in self._attempt.config.derived[unmet].names if each not in watched)
+            self._warn(f"derived.{unmet}: {_not_reported(missing, watched)}")
         if rule.metric not in watched:
             problem = f"validate.metric: {_not_reported(rule.metric, watched)}"
             if self._attempt.config.callbacks:

@@ -107,8 +107,9 @@ def _best(run: "Run", aside: Sequence[Checkpoint], count: int) -> tuple[Checkpoi
             "checkpoints, so they are not of one model; choose one of them"
         )
     if gone := [step for step in steps if step not in kept]:
+        fewer = f"average {most}, or " if (most := steps.index(gone[0])) > 1 else ""
         raise InputError(
-            f"average: {run.dir} keeps no checkpoint of {_listed(gone)}, among its {count} best. It has the best "
-            f"{steps.index(gone[0])}; to keep more, train with checkpoint.keep_best={count}"
+            f"average: {run.dir} keeps no checkpoint of {_listed(gone)}, among its {count} best; "
+            f"{fewer}train with checkpoint.keep_best={count}"
         )
     return tuple(kept[step] for step in steps)

@@ -93,7 +93,7 @@ def _differing(values: Sequence[Any], shown: Sequence[Any], key: str) -> Iterato
     """`shown` are the same `values`, masked. Each difference is named by its deepest key."""
     if not _differ(values, key):
         return
-    found = []
+    found: list[tuple[str, list[Any]]] = []
     for name in _names_within(shown, key):
         inner = [[_entry(each, name) for each in side] for side in (values, shown)]
         found += _differing(inner[0], inner[1], f"{key}.{name}" if key else str(name))

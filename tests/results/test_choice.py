@@ -86,7 +86,10 @@ def test_an_average_has_the_mean_of_statistics_and_the_best_ones_counters_and_fr
         ({"average": 0}, "at least 1"),
         ({"average": 2.0}, "the number of checkpoints"),
         ({"average": 2, "which": "latest"}, "leave one out"),
-        ({"average": 4}, "no checkpoint of step 3, .* the best 3; .*keep_best=4"),  # step 7 is kept, and is the worst
+        (
+            {"average": 4},
+            "no checkpoint of step 3, .*; average 3, or .*keep_best=4",
+        ),  # step 7 is kept, and is the worst
         ({"average": 8}, "only 7 of the validations"),
     ],
 )
