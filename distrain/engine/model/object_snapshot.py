@@ -14,6 +14,7 @@ import torch
 from torch import nn
 
 from distrain.checkpoint.serialization import has_state_dict
+from distrain.checkpoint.shards import is_sharded
 from distrain.installed import is_users_file
 from distrain.objects import reachable
 from distrain.seeding import OwnGenerators
@@ -70,6 +71,8 @@ class ObjectSnapshot:
             self._undo.append(partial(np.copyto, item, item.copy()))
         elif kind in (torch.Tensor, nn.Parameter) and has_plain_storage(item):
             self._note_tensor(item, lazy)
+        elif issubclass(kind, torch.Tensor) and is_sharded(item) and item.is_leaf:  # a pass writes only to its copy
+            self._undo.append(partial(item.requires_grad_, item.requires_grad))
         elif issubclass(kind, torch.jit.ScriptModule):  # its state is in C++
             self._undo += [partial(setattr, each, "training", each.training) for each in item.modules()]
             for tensor in filter(has_plain_storage, (*item.parameters(), *item.buffers())):

@@ -88,7 +88,7 @@ def untied(task: nn.Module, blocks: Blocks) -> Blocks:
     return {path: block for path, block in blocks.items() if all(holders[each] == 1 for each in block.parameters())}
 
 
-def change_tensors(value: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:
+def change_tensors(value: Any, change: Callable[[torch.Tensor], Any]) -> Any:
     """In a block's arguments or result. Lists and objects stay as they are, since the block may add to them."""
     if isinstance(value, torch.Tensor):
         return change(value)
@@ -100,8 +100,10 @@ def group_input_gradients(module: nn.Module, args: Any, kwargs: dict[str, Any]) 
 
     FSDP has the same effect, and so would otherwise change the order of those sums.
     """
-
-    def alias(tensor: torch.Tensor) -> torch.Tensor:
-        return tensor.view_as(tensor) if tensor.requires_grad and tensor.layout == torch.strided else tensor
-
-    return change_tensors(args, alias), {name: change_tensors(value, alias) for name, value in kwargs.items()}
+    given = (args, tuple(kwargs.values()))
+    tensors: list[torch.Tensor] = []
+    change_tensors(given, tensors.append)
+    # Autograd goes from the newest node to the oldest, and FSDP hands the gradients on from the first to the last.
+    aliases = [each.view_as(each) if each.requires_grad and not each.is_sparse else each for each in reversed(tensors)]
+    args, values = change_tensors(given, lambda _: aliases.pop())
+    return args, dict(zip(kwargs, values, strict=True))
