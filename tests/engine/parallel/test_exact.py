@@ -62,7 +62,7 @@ def test_any_layout_gives_the_bits_and_history_of_one_process(projects, name):
         ]
         assert written[0] == written[1] and bool(written[0]) == (name == "habits")
     kinds = {event["kind"] for event in alone.events}
-    assert ("rollback" in kinds) == (name == "rollback") and ("alarm" in kinds) == (name in ("rollback", "turns"))
+    assert ("rollback" in kinds) == (name == "rollback") and ("alarm" in kinds) == (name == "turns")
 
 
 @pytest.mark.processes

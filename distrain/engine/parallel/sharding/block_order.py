@@ -39,6 +39,10 @@ class BlockOrder:
         self.before(BACKWARD if has_backward else NO_BACKWARD)
         self._expected = self._seen
 
+    def forget(self) -> None:
+        """All compare their next pass, so that one which differs is refused at once."""
+        self._expected = []
+
     def _compare(self, place: int, block: int) -> None:
         own = torch.tensor([place, block])
         found = [torch.empty_like(own) for _ in range(self._group.size())]

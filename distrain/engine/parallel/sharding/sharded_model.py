@@ -202,6 +202,7 @@ class ShardedModel:
         finally:
             self.clear_gradients()
             self._root.zero_grad()
+            self._order.forget()
 
     @contextlib.contextmanager
     def lending(self) -> Iterator[None]:
