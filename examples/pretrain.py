@@ -56,4 +56,5 @@ class Transformer(distrain.Task):
         is_real = torch.arange(tokens.shape[1], device=tokens.device) < batch["tokens_length"][:, None]
         is_target = (is_real & (positions > 0))[:, 1:]  # nothing comes before a document's first token
         losses = F.cross_entropy(self(tokens, positions)[:, :-1].mT, tokens[:, 1:], reduction="none")
-        return distrain.Mean(sum=(losses * is_target).sum(), count=is_target.sum())
+        loss = distrain.Mean(sum=(losses * is_target).sum(), count=is_target.sum())
+        return {"loss": loss, "tokens": distrain.Sum(batch["tokens_length"])}

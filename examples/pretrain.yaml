@@ -9,7 +9,14 @@ data:
   pack: {column: tokens, length: *length}
 steps: 600
 batch_size: 32
-optimizer: {use: torch.optim:AdamW, lr: {cosine: [5e-3, 1e-4], warmup: 30}}
+optimizer:
+  use: torch.optim:AdamW
+  lr: &lr {constant: 5e-3, warmup: 30, cooldown: 100}
+  groups:
+    - match: ["blocks.*proj*weight", "blocks.*.linear?.weight"]   # the hidden matrices
+      use: torch.optim:Muon
+      lr: *lr
+      adjust_lr_fn: match_rms_adamw
 clip: 1.0
 derived: {bits_per_byte: loss / log(2)}
 validate: {every: 200}
