@@ -1,5 +1,6 @@
 """Whether a config still describes the run or sweep that a folder holds."""
 
+import os
 from collections.abc import Iterable, Sequence
 
 from distrain.config.changes import Change, may_change, redacted_differences
@@ -19,7 +20,13 @@ def changes(old: Config, old_root: str, new: Config, new_root: str) -> list[Chan
     paths = relative_paths(before, old_root)
     moved = {key: path for key, path in paths.items() if resolve(path, new_root) == present.get(key)}
     found = redacted_differences(with_paths(before, moved, new_root), now)
-    return [change for change in found if change.key != "dir"]
+
+    def is_same_module(change: Change) -> bool:
+        """One that lies beside an extended file is written with its folder."""
+        is_use = change.key.endswith(".use") and isinstance(change.old, str) and isinstance(change.new, str)
+        return is_use and os.path.join(old_root, change.old) == os.path.join(new_root, change.new)
+
+    return [change for change in found if change.key != "dir" and not is_same_module(change)]
 
 
 def forbidden(found: Iterable[Change], free: Sequence[str] = ()) -> list[Change]:

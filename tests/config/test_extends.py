@@ -190,6 +190,11 @@ def test_a_stored_run_needs_none_of_the_files_that_it_came_from(project, tmp_pat
     assert series(run, phase="valid") == [(1, 123), (2, 123)] and "shifting/constants.py" in run.metadata.code
 
 
+def test_a_config_in_another_folder_may_branch_from_the_run_of_its_base(project, tmp_path):
+    trunk = distrain.train("../lib/base.yaml", [f"dir={tmp_path / 'trunk'}", "task.extra=3"])
+    assert series(distrain.train("run.yaml", [f"branch_from={trunk.dir}", "steps=2"]), phase="valid") == [(2, 123)]
+
+
 def test_a_sweeps_trials_find_what_the_base_names(project, tmp_path):
     def trial(*overrides):
         config = map_uses(load_config("run.yaml", ["cluster.workers=1", *overrides]), Use.with_outside_paths)
