@@ -91,9 +91,9 @@ class Use(Readable):
             key = self.place.key
             replace(self.place, file="").fail(
                 f"this was a {self.name} object in Python, and a run stores no objects. To go on with the run, run "
-                f"that program again. To use its weights, give the object as an override, {{{key!r}: ...}}, or name "
-                f"code that builds it, as in {key}=file.py:NAME"
-                + ("; Run.task takes either as `use`" if key == "task" else "")
+                f"that program again. `eval` and `predict` take it as an override: {{{key!r}: OBJECT}} in Python, or "
+                f"{key}=file.py:NAME for code that builds it"
+                + (". For the trained task, or to export it: distrain.open(DIR).task(use=...)" if key == "task" else "")
             )
         for name, value in self.args.items():
             if isinstance(value, str) and value.startswith(_OBJECT):

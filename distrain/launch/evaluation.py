@@ -23,7 +23,7 @@ def evaluate(
     run: Run, overrides: dict[str, Any], which: Which, average: int | None, on_ray: training.Launcher
 ) -> dict[str, Any]:
     """With `init_from` among the overrides, those weights stand in for the checkpoint's."""
-    trained = open_trained(run, overrides, which, average, calls_callbacks=True)
+    trained = open_trained(run, overrides, which, average)
     config, where = trained.config, trained.where
     if isinstance(config.data.valid, float) and "data.valid" not in overrides:
         cache = _prepared_data_of(Location.given(run.dir), config)

@@ -69,15 +69,13 @@ def open_trained(
     which: Which,
     average: int | None,
     unused: Collection[str] = (),
-    calls_callbacks: bool = False,
 ) -> Trained:
     """It refuses overrides that would have no effect. `unused` are those of `READING` that the job has no use for."""
     folder, metadata = Location.given(run.dir), run.metadata
     config, base = stored_config(folder, metadata, _implied(overrides) | overrides)
     config = with_given(config, run.given)
     other_dir = overrides.get("dir") and Location.given(str(overrides["dir"]))
-    callbacks = run.config.callbacks if calls_callbacks else config.callbacks
-    check_evaluation(run.config, replace(config, dir=str(other_dir or folder), callbacks=callbacks))
+    check_evaluation(run.config, replace(config, dir=str(other_dir or folder), callbacks=run.config.callbacks))
     check_placement(config, overrides, torchrun.is_active())
     if "data.valid" in overrides:
         config = replace(config, data=_read_as_in_training(config.data, [*unused, *typed_settings(overrides)]))

@@ -49,8 +49,10 @@ def join(folder: Location, rows: int, out: Location, weights: str, advance: Call
         raise InputError("data: the code that loads it dropped every row")
     check_replaceable(out)
     out.remove_drafts()
+    kept = pa.schema([schema.field(name) for name in names])
+    repeating = [each.name for each in kept if not (pa.types.is_floating(each.type) or pa.types.is_nested(each.type))]
     try:
-        with out.create() as file, pq.ParquetWriter(file, schema.empty_table().select(names).schema) as writer:
+        with out.create() as file, pq.ParquetWriter(file, kept, use_dictionary=repeating) as writer:
             for group in _row_groups(folder, stretches, schema):
                 writer.write_table(group.select(names))
                 advance(len(group))
@@ -64,7 +66,7 @@ def join(folder: Location, rows: int, out: Location, weights: str, advance: Call
 def _schemas(folder: Location, stretches: list[parts.Stretch]) -> Iterator[pa.Schema]:
     for stretch in stretches:
         with (folder / stretch.file_name).open() as file:
-            yield pq.read_schema(file)
+            yield pa.ipc.open_stream(file).schema
 
 
 def _row_groups(folder: Location, stretches: list[parts.Stretch], schema: pa.Schema) -> Iterator[pa.Table]:
@@ -72,7 +74,7 @@ def _row_groups(folder: Location, stretches: list[parts.Stretch], schema: pa.Sch
     for stretch in stretches:
         if stretch.stop <= reached:
             continue
-        part = pq.ParquetFile(pa.BufferReader((folder / stretch.file_name).read())).read(use_threads=False)
+        part = pa.ipc.open_stream((folder / stretch.file_name).read()).read_all()
         held.append(part.slice(reached - stretch.start))
         size, reached = size + part.nbytes, stretch.stop
         if size >= parts.MAX_BYTES:

@@ -1,4 +1,4 @@
-"""Each part is a Parquet file with the predictions for one stretch of rows, which its name gives.
+"""Each part is an Arrow stream with the predictions for one stretch of rows, which its name gives.
 
 A part is there whole or not at all, so the names alone say what is left to do.
 """
@@ -19,7 +19,7 @@ from distrain.storage import Location
 MAX_BYTES, MAX_SECONDS = 32 << 20, 30.0  # of the predictions that a worker holds before it writes them
 DROPPED = "<dropped>"  # the only column of a row that the loading code dropped; the output has nulls there
 
-_NAME = re.compile(r"(\d+)-(\d+)\.parquet")
+_NAME = re.compile(r"(\d+)-(\d+)\.arrow")
 _STRETCHES_EACH = 16
 _SHARE_AT_RISK = 8
 
@@ -34,7 +34,7 @@ class Stretch(NamedTuple):
 
     @property
     def file_name(self) -> str:
-        return f"{self.start}-{self.stop}.parquet"
+        return f"{self.start}-{self.stop}.arrow"
 
 
 def written(folder: Location) -> list[Stretch]:
@@ -78,15 +78,17 @@ class PartWriter:
         self._held: list[pa.Table] = []
         self._stretch = Stretch(0, 0)
         self._bytes, self._since, self._rows_written = 0, time.monotonic(), 0
-        self._schema = pa.schema([])
+        self._schema = self._latest = pa.schema([])
 
     def add(self, start: int, rows: pa.RecordBatch) -> None:
         if start != self._stretch.stop:
             self.flush()
             self._stretch = Stretch(start, start)
-        if rows.schema != self._schema:
+        if rows.schema != self._latest:
+            self._latest = rows.schema
             with types_agreeing():  # now, and not after the last row
                 self._schema = pa.unify_schemas([self._schema, rows.schema], promote_options="permissive")
+                pq.write_table(self._schema.empty_table(), pa.MockOutputStream())
         self._held.append(pa.table(pa.concat_batches([rows])))  # a copy, as the task may reuse its tensors
         self._stretch = Stretch(self._stretch.start, start + len(rows))
         self._bytes += rows.nbytes + 1024 * rows.num_columns  # what a tiny batch takes is mostly overhead
@@ -99,8 +101,11 @@ class PartWriter:
         self._held, self._stretch = [], Stretch(stretch.stop, stretch.stop)
         self._bytes, self._since = 0, time.monotonic()
         if held:
-            content = pa.BufferOutputStream()
             with types_agreeing():
-                pq.write_table(pa.concat_tables(held, promote_options="permissive"), content)
+                table = pa.concat_tables(held, promote_options="permissive").combine_chunks()
+            del held
+            content = pa.BufferOutputStream()  # first, as an object store would keep half a file after an error
+            with pa.ipc.new_stream(content, table.schema) as stream:
+                stream.write_table(table)
             (self._folder / stretch.file_name).write(content.getvalue())
             self._rows_written += stretch.rows

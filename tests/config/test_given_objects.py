@@ -3,20 +3,24 @@
 import copy
 import functools
 import pickle
-import subprocess
-import sys
+import runpy
 import threading
 
+import cloudpickle
+import forks
 import numpy as np
 import pytest
 import torch
-from kit import SGD, output, succeeded, torchrun
+from kit import SGD, Project
 from torch import nn
 from torch.utils.data import TensorDataset
 
 import distrain
+from distrain.config.loading import given_objects, load_config
 from distrain.config.objects.content import content_digest
 from distrain.config.objects.given import GivenObject
+from distrain.launch.given_objects import require_picklable
+from distrain.sweeps import trials
 
 
 class Line(distrain.Task):
@@ -193,14 +197,16 @@ def test_a_copy_shares_a_datasets_bulk_but_nothing_that_an_epoch_or_a_step_chang
 
     task = Line()
     task.net[0].weight.no_decay, task.last_output = True, task.net(torch.ones(2))
+    task.traced = torch.jit.trace(nn.Linear(1, 1), torch.ones(1))
     twin = GivenObject(task, "task")()
+    assert all(each.is_leaf and each.requires_grad for each in twin.parameters())
     twin.apply_net(torch.ones(2)).backward()
     assert twin.net[0].weight.no_decay and twin.net[0].weight.grad is not None and task.net[0].weight.grad is None
     assert content_digest(rows()) == content_digest(rows()) != content_digest(rows(1))
 
 
 SCRIPT = """
-import os, sys, torch, distrain
+import os, torch, distrain
 from torch.utils.data import TensorDataset
 
 class Line(distrain.Task):
@@ -217,36 +223,41 @@ class Saving(distrain.Callback):
     def on_end(self, state):
         torch.save(self.net.weight.detach(), f"{state.dir}-{state.rank}.pt")
 
-torch.manual_seed(int(os.environ.get("RANK", 0)))  # as if unseeded: each process draws other weights and rows
+os.chdir(os.path.dirname(__file__))
+torch.manual_seed(int(os.environ["RANK"]))  # as if unseeded: each process draws other weights and rows
 task, x = Line(), torch.randn(8, 2)
 rows, first = TensorDataset(x, x.sum(1)), task.net.weight.detach().clone()
 config = dict(task=task, data={"train": rows, "valid": rows}, callbacks=[Saving(task.net)], batch_size=8, steps=3,
-              optimizer={"use": torch.optim.SGD, "lr": 0.05}, dir="out",
-              cluster={"workers": int(sys.argv[1]), "gpus": 0})
-if sys.argv[1] == "0":
-    run = distrain.train(config)
-else:
-    run = distrain.tune(config | {"tune": {"space": {"optimizer.lr": {"grid": [0.05]}}}}).best.run
+              optimizer={"use": torch.optim.SGD, "lr": 0.05}, dir="out", cluster={"gpus": 0})
+run = distrain.train(config)
 trained, score = run.task("latest"), distrain.evaluate(run, which="latest")["loss"]
 assert torch.equal(task.net.weight, first)
-if os.environ.get("RANK", "0") == "0":
+if os.environ["RANK"] == "0":
     optimizer = torch.optim.SGD(task.parameters(), 0.05)
     for _ in range(3):
         optimizer.zero_grad()
         task.loss(rows.tensors, None).backward()
         optimizer.step()
     torch.testing.assert_close(trained.state_dict(), task.state_dict())
-    torch.testing.assert_close(torch.load(f"{run.dir}-1.pt"), task.net.weight)
+    torch.testing.assert_close(torch.load("out-1.pt"), task.net.weight)
     torch.testing.assert_close(score, task.loss(rows.tensors, None).item(), rtol=1e-5, atol=0)
-    print("as in a plain loop")
+    print("as in a plain loop", flush=True)
 """
 
 
-@pytest.mark.parametrize(
-    "launcher", [pytest.param("torchrun", marks=pytest.mark.processes), pytest.param("ray", marks=pytest.mark.ray)]
-)
-def test_a_scripts_objects_reach_all_workers_as_the_first_has_them(tmp_path, launcher):
+@pytest.mark.processes
+def test_under_torchrun_all_workers_have_the_first_ones_objects(tmp_path):
     (tmp_path / "script.py").write_text(SCRIPT)
-    command = [*torchrun(2), "script.py", "0"] if launcher == "torchrun" else [sys.executable, "script.py", "2"]
-    done = succeeded(subprocess.run(command, cwd=tmp_path, capture_output=True, text=True))
-    assert "as in a plain loop" in output(done)
+    script = functools.partial(runpy.run_path, str(tmp_path / "script.py"), run_name="__main__")
+    started = forks.launch(Project(tmp_path), ranks=2, before=script, words=["--help"])
+    assert started.wait() == [0, 0] and "as in a plain loop" in started.output, started.output
+
+
+def test_a_sweeps_trials_each_get_a_copy_and_an_object_that_cannot_be_sent_is_named(tmp_path):
+    task, space = Line(), {"data.train": {"grid": [rows(3)]}, "optimizer.lr": {"grid": [0.1]}}
+    given = config(tmp_path, task, callbacks=[Watching(task.net)], tune={"space": space}, cluster={"workers": 1})
+    trial = trials.check(load_config(given), str(tmp_path))
+    assert trial.task.load() is task and trial.task.build() is not task
+    assert torch.equal(trial.data.train.build().tensors[0], rows(3).tensors[0])
+    with pytest.raises(distrain.InputError, match=r"callbacks\.0: the Watching object cannot be sent .*lock"):
+        require_picklable(given_objects(trial), cloudpickle.dumps)

@@ -1,6 +1,8 @@
 """`distrain predict`, from a trained run to its Parquet file."""
 
+import os
 import shutil
+import signal
 
 import forks
 import numpy as np
@@ -11,7 +13,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from kit import SUPPORT, Project, cli, output, succeeded
+from kit import SUPPORT, Project
 
 import distrain
 from distrain.predictions import parts
@@ -203,12 +205,27 @@ def test_a_prediction_that_is_killed_or_stopped_goes_on_with_any_workers_to_the_
 
 
 @pytest.mark.ray
-def test_on_ray_a_dead_worker_is_replaced_and_the_file_is_the_same(tmp_path):
-    project = guessing(tmp_path)
-    whole = predict(project, out="whole.parquet")
-    (tmp_path / "fate").write_text("SIGKILL 44")
-    assert "died" in output(succeeded(cli(*words(project, "cluster.workers=2"))))
-    assert pq.read_table(tmp_path / "p.parquet") == whole
+def test_a_notebooks_objects_predict_on_ray_as_they_do_here_although_a_worker_dies(tmp_path, capfd):
+    class Local(distrain.Task):
+        def __init__(self):
+            super().__init__()
+            self.scale, self.w = torch.randn(()), torch.nn.Parameter(torch.randn(2))
+
+        def loss(self, batch, ctx):
+            return (batch["x"] @ self.w).square().mean()
+
+        def predict(self, batch, ctx):
+            if 44 in batch["id"] and (tmp_path / "fate").exists():
+                (tmp_path / "fate").unlink()
+                os.kill(os.getpid(), signal.SIGKILL)
+            return {"id": batch["id"], "guess": batch["x"] @ self.w * self.scale, "drawn": torch.rand(len(batch["x"]))}
+
+    rows = [{"id": number, "x": x} for number, x in enumerate(X)]
+    run = distrain.train(project_with(tmp_path, None).config, {"task": Local(), "data.train": rows})
+    here = distrain.predict(run, data=rows, out=tmp_path / "here.parquet")
+    (tmp_path / "fate").touch()
+    there = distrain.predict(run, ["cluster.workers=2"], data=rows, out=tmp_path / "there.parquet")
+    assert pq.read_table(there) == pq.read_table(here) and "died" in capfd.readouterr().err
 
 
 def test_the_file_may_be_on_object_storage(tmp_path, s3):

@@ -8,11 +8,13 @@ from distrain.checkpoint import store
 from distrain.config.sections.cluster import Cluster
 from distrain.errors import RunFailed
 from distrain.hub.watcher import Watcher
+from distrain.predictions import parts
 from distrain.ray.cluster.autoscaler import AutoscalerRequest
 from distrain.ray.cluster.resources import Demand
 from distrain.ray.internals.core import draining_nodes
 from distrain.ray.workers.restart_policy import End, Restart, RestartPolicy
 from distrain.ray.workers.worker_group import OnValidation, WorkerGroup, WorkersLost
+from distrain.runs.attempt import Attempt
 from distrain.runs.outcome import Outcome
 from distrain.runs.owner import OwnedRun
 from distrain.trackers import tracked
@@ -35,6 +37,12 @@ class Siblings(Protocol):
     def take_idle_group(self) -> IdleGroup | None: ...
 
     def any_has_workers(self) -> bool: ...
+
+
+def _predicted_parts(attempt: Attempt) -> list[parts.Stretch]:
+    """They are to a prediction what checkpoints are to a run."""
+    predicting = attempt.evaluating and attempt.evaluating.predicting
+    return parts.written(predicting.parts) if predicting else []
 
 
 class Supervisor:
@@ -87,6 +95,7 @@ class Supervisor:
 
         attempt = run.attempt(group.size, self._demand.max_workers, policy.restart_reason)
         policy.begin(group.size)
+        predicted = _predicted_parts(attempt)
         try:
             with watcher.showing(attempt, "cuda" if "GPU" in self._demand.bundle else "cpu"):
                 outcome = group.run(attempt, policy, watcher.emit, should_halt, on_validation)
@@ -95,6 +104,7 @@ class Supervisor:
             group.is_healthy = False
             checkpoints = store.committed(run.folder)
             saved = bool(checkpoints) and checkpoints[-1] != attempt.checkpoint
+            saved = saved or _predicted_parts(attempt) != predicted
             replaceable = not halt() and group.can_restart()
             return policy.after_loss(str(lost), saved=saved, halted=halt(), replaceable=replaceable)
         except BaseException:
