@@ -68,7 +68,7 @@ class ResidentTensor(LazyTensor):
 
 
 def unusual_order(tensor: torch.Tensor) -> list[int] | None:
-    return None if tensor.is_contiguous() else sorted(range(tensor.dim()), key=lambda dim: -tensor.stride(dim))
+    return None if tensor.is_contiguous() else sorted(range(tensor.dim()), key=lambda dim: -tensor.stride()[dim])
 
 
 def fill(target: torch.Tensor, blocks: Iterator[torch.Tensor]) -> None:

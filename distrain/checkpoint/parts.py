@@ -69,7 +69,7 @@ class Division:
             self.sharded_names.append(name)
         key = tensor if is_lazy else identity(tensor)
         if key not in self._found:
-            description = {"tensor": name, "dtype": DTYPE_NAMES[tensor.dtype], "shape": list(tensor.shape)}
+            description: Description = {"tensor": name, "dtype": DTYPE_NAMES[tensor.dtype], "shape": list(tensor.shape)}
             if order := tensor.order if is_lazy else unusual_order(local_part(tensor)):
                 description["order"] = list(order)
             if is_sharded(tensor) or (is_lazy and tensor.was_sharded):

@@ -62,7 +62,7 @@ def write_tensors(tensors: Mapping[str, LazyTensor], metadata: dict[str, str], w
 
 def _bytes_of(flat: torch.Tensor) -> memoryview:
     """`as_strided`, because a tensor of one value counts as contiguous whatever its stride, which `view` refuses."""
-    return memoryview(flat.contiguous().as_strided(flat.shape, (1,)).view(torch.uint8).numpy())
+    return flat.contiguous().as_strided(flat.shape, (1,)).view(torch.uint8).numpy().data
 
 
 class SafetensorsFile:

@@ -1,6 +1,7 @@
 """The weights that stay as they are, which a run stores once and no snapshot needs."""
 
 import functools
+import zlib
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -16,7 +17,7 @@ from distrain.engine.parallel.world import World
 
 MIN_BYTES = 1 << 20  # with less in all, each checkpoint has them, and needs no other folder
 _KEYS = 1 << 16
-_ROWS_AT_ONCE = {"cpu": 2, "cuda": 64}
+_ROWS_AT_ONCE = 64
 
 
 class FrozenWeights:
@@ -77,22 +78,28 @@ def _can_watch(value: Any) -> bool:
 
 
 def _fingerprints(tensors: Mapping[str, torch.Tensor]) -> dict[str, Any]:
-    """With one wait for a GPU."""
-    sums = [_weighted_sum(local_part(each)) for each in tensors.values()]
-    numbers = torch.stack([each.to(sums[0].device) for each in sums]).tolist() if sums else []
-    return {name: (each.dtype, each.shape, n) for (name, each), n in zip(tensors.items(), numbers, strict=True)}
+    """With one wait for a GPU. On a CPU, a CRC takes a quarter of the time of the sum that a GPU can work out."""
+    sums = {name: _weighted_sum(_bits(each)) for name, each in tensors.items() if not each.is_cpu}
+    numbers = dict(zip(sums, torch.stack(list(sums.values())).tolist() if sums else [], strict=True))
+    numbers |= {name: zlib.crc32(_bits(each).numpy().data) for name, each in tensors.items() if each.is_cpu}
+    return {name: (each.dtype, each.shape, numbers[name]) for name, each in tensors.items()}
 
 
-def _weighted_sum(tensor: torch.Tensor) -> torch.Tensor:
-    """Of its bits, as integers that wrap around. Each place has a random weight, so that no reordering hides."""
-    flat = tensor.contiguous().as_strided((tensor.numel(),), (1,))
+def _bits(tensor: torch.Tensor) -> torch.Tensor:
+    """Those of this worker's rows, as flat integers."""
+    part = local_part(tensor)
+    flat = part.contiguous().as_strided((part.numel(),), (1,))
     is_aligned = flat.nbytes % 4 == 0 and int(flat.storage_offset()) * flat.element_size() % 4 == 0
-    words = flat.view(torch.int32 if is_aligned else torch.uint8)
-    keys, whole = _keys(tensor.device), len(words) // _KEYS * _KEYS
+    return flat.view(torch.int32 if is_aligned else torch.uint8)
+
+
+def _weighted_sum(words: torch.Tensor) -> torch.Tensor:
+    """It wraps around. Each place has a random weight, so that no reordering and no change of signs hides."""
+    keys, whole = _keys(words.device), len(words) // _KEYS * _KEYS
     rest, rows = words[whole:], words[:whole].view(-1, _KEYS)
-    sums = [(block * keys).sum(1) for block in rows.split(_ROWS_AT_ONCE.get(tensor.device.type, 2))]
+    sums = [(block * keys).sum(1) for block in rows.split(_ROWS_AT_ONCE)]
     by_row = torch.cat([*sums, (rest * keys[: len(rest)]).sum().view(1)])
-    return (by_row * (2 * torch.arange(len(by_row), device=tensor.device) + 1)).sum()
+    return (by_row * (2 * torch.arange(len(by_row), device=words.device) + 1)).sum()
 
 
 @functools.cache

@@ -95,16 +95,19 @@ def test_a_rollback_restores_frozen_weights_too(tmp_path, monkeypatch, callbacks
 
 def changes_in_place(weight):
     yield weight.neg_
+    yield weight[:, 1].neg_
     yield lambda: weight.copy_(weight.flip(0))
     yield lambda: weight.copy_(weight.flip(1))
     yield lambda: weight.view(-1)[: 1 << 18].copy_(weight.view(-1)[: 1 << 18].view(2, -1).flip(0).flatten())
-    yield lambda: weight.view(-1)[-1].copy_(weight.view(-1)[-1].nextafter(torch.tensor(9.0)))
+    yield lambda: weight.view(-1).view(torch.int16)[-1:].add_(1)
 
 
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 @pytest.mark.parametrize("dtype, rows", [(torch.float32, 75_000), (torch.bfloat16, 175_001)])
-def test_no_change_of_a_frozen_weight_goes_unseen(dtype, rows):
-    weights, world = {"w": torch.randn(rows, 5).to(dtype), "other": torch.ones(2)}, World(torch.device("cpu"))
-    for change in list(changes_in_place(weights["w"]))[: 5 if dtype == torch.float32 else 4]:
+def test_no_change_of_a_frozen_weight_goes_unseen(dtype, rows, device):
+    weights = {"w": torch.randn(rows, 5, dtype=dtype, device=device), "other": torch.ones(2)}
+    world = World(weights["w"].device)
+    for change in changes_in_place(weights["w"]):
         (frozen := FrozenWeights()).watch(weights)
         assert list(frozen.refresh(weights, world)) == ["w", "other"]
         change()

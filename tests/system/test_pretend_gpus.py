@@ -11,6 +11,7 @@ from kit import ROOT, TESTS, succeeded
 
 pytestmark = pytest.mark.skipif(torch.backends.cuda.is_built(), reason="only a CPU build of torch can pretend")
 FILES = [
+    "checkpoint/test_frozen.py",
     "engine/test_cuda.py",
     "engine/test_habits.py",
     "engine/test_split_probe.py",
