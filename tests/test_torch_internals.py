@@ -33,6 +33,22 @@ def test_no_other_file_names_a_private_part_of_torch():
                 assert not (first in ("torch", "nn", "dist") and private), f"{file}: {name}"
 
 
+def test_the_count_of_collectives_grows_in_any_group(group):
+    second, before = dist.new_group(), internals.collectives_begun()
+    dist.all_reduce(torch.ones(1), group=second)
+    dist.all_reduce(torch.ones(1))
+    assert internals.collectives_begun() == before + 2
+
+
+def test_a_tensors_hooks_and_whether_it_is_a_view_can_be_read():
+    tensor = torch.zeros(2, requires_grad=True)
+    assert internals.tensor_hooks(tensor) == internals.accumulation_hooks(tensor) == []
+    tensor.register_hook(abs)
+    tensor.register_post_accumulate_grad_hook(print)
+    assert (internals.tensor_hooks(tensor), internals.accumulation_hooks(tensor)) == ([abs], [print])
+    assert internals.is_view(tensor[:1]) and not internals.is_view(tensor.clone())
+
+
 def test_the_foreach_kernels_do_what_a_loop_does():
     values, others = [torch.tensor([3.0, 4.0]), torch.tensor([2.0])], [torch.zeros(2), torch.tensor([8.0])]
     assert [each.item() for each in internals.foreach_norm(values, 2)] == [5, 2]

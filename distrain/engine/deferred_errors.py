@@ -3,6 +3,7 @@
 import contextlib
 import socket
 import time
+import uuid
 from collections.abc import Iterator
 from typing import Any
 
@@ -36,7 +37,8 @@ class DeferredErrors:
         self._sections = self._ticks = 0
         self._store: Any = None
         if world.size > 1:
-            self._store = world.private_store()
+            group: Any = dist.group.WORLD
+            self._store = dist.PrefixStore(f"passed-{world.share(uuid.uuid4().hex)}", group.get_group_store())
             self.show_progress()
 
     @property

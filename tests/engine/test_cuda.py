@@ -7,6 +7,7 @@ import pytest
 import torch
 from forks import finish, launch
 from kit import Project, assert_same_run, fragile, series
+from layoutkit import Contrastive, language, plain_loop
 from splitkit import plain_pytorch, ragged
 
 import distrain
@@ -44,6 +45,14 @@ def test_a_killed_run_ends_bit_for_bit_the_same_under_nccl(tmp_path, precision):
     for _ in range(2):
         assert launch(killed, ON_GPU, ranks=1).wait() == [-9]
     assert_same_run(finish(calm, ON_GPU, ranks=1), finish(killed, ON_GPU, ranks=1))
+
+
+def test_an_exact_run_with_a_whole_loss_equals_plain_pytorch_and_repeats_under_nccl(tmp_path):
+    settings = {"kind": Contrastive, "exact": True, "recompute": True}
+    alone, joined = (finish(language(tmp_path / str(ranks), **settings), ON_GPU, ranks=ranks) for ranks in (0, 1))
+    assert_same_run(alone, joined)
+    task, _ = plain_loop(Contrastive("plain"))
+    torch.testing.assert_close(alone.weights("latest"), dict(task.state_dict()), rtol=0, atol=1e-4)
 
 
 def take_the_second_gpu():

@@ -176,6 +176,8 @@ def install():
         "set_sync_debug_mode": lambda mode: streams.debugging.update(waits=mode),
         "_sleep": lambda cycles: current_stream().launch(),
         "default_generators": (torch.default_generator,) * 2,
+        "get_rng_state": lambda device=None: torch.get_rng_state(),
+        "set_rng_state": lambda state, device=None: torch.set_rng_state(state),
         "mem_get_info": lambda device=None: (1 << 36, 1 << 36),
         "max_memory_reserved": lambda device: 1 << 30,
         "reset_peak_memory_stats": lambda device: None,

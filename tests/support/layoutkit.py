@@ -92,7 +92,7 @@ class Contrastive(Language):
 
     def contrast(self, a, b):
         scores = a @ b.T * self.heat
-        return {"loss": F.cross_entropy(scores.float(), torch.arange(len(a))), "best": scores.max()}
+        return {"loss": F.cross_entropy(scores.float(), torch.arange(len(a), device=a.device)), "best": scores.max()}
 
     def loss(self, batch, ctx):
         h = self.hidden(batch["tokens"][:, :2])

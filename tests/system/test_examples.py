@@ -61,6 +61,13 @@ def test_the_speech_model_learns_words_and_so_does_the_average_of_its_best(tmp_p
 
 
 @pytest.mark.processes
+def test_the_contrastive_model_finds_the_other_half_with_the_same_bits_on_any_workers(tmp_path):
+    two, one = (example("contrastive", tmp_path / str(ranks), "epochs=3", ranks=ranks) for ranks in (2, 0))
+    assert two.best.value == one.best.value > 5 / 120
+    torch.testing.assert_close(two.weights(), one.weights(), rtol=0, atol=0)
+
+
+@pytest.mark.processes
 def test_the_gan_trains_both_players(tmp_path):
     run = example("gan", tmp_path, "epochs=2")
     assert 0.5 < run.best.value <= 1 and run.task().sample(torch.arange(3)).shape == (3, 64)

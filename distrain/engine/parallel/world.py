@@ -1,6 +1,5 @@
 """This worker's place among the others."""
 
-import uuid
 import weakref
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -51,10 +50,9 @@ class World:
             _host_groups[world] = dist.new_group(backend="gloo", timeout=timedelta(days=7))  # the watchdog finds hangs
         return _host_groups[world]
 
-    def private_store(self) -> dist.Store:
-        """A collective: a part of the group's store that nothing else uses."""
-        group: Any = dist.group.WORLD
-        return dist.PrefixStore(self.share(uuid.uuid4().hex), group.get_group_store())
+    def cpu_group(self) -> Any:
+        """The default group, unless the user's program has made that for NCCL alone."""
+        return None if "gloo" in dist.get_backend_config() else self.host_group()
 
     def gather(self, own: Any) -> list[Any]:
         """Every worker's value, by rank. They are pickled, so they should be small."""
