@@ -30,8 +30,9 @@ class Curve:
         return _in_steps(self.warmup, length)
 
     def cooldown_steps(self, length: int) -> int:
-        """However small its share, a cooldown has the last step."""
-        return min(max(_in_steps(self.cooldown, length), 1), length) if self.cooldown else 0
+        """In a run that is too short for both, the warm-up comes first. But a cooldown always has the last step."""
+        room = length - self.warmup_steps(length)
+        return max(min(_in_steps(self.cooldown, length), room), 1) if self.cooldown else 0
 
     def at(self, step: int, length: int) -> float:
         """The value at a step (from 0) of a run of `length` steps. Past the end it holds its last value.

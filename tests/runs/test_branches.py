@@ -35,12 +35,17 @@ def assert_same_weights(a, b):
     torch.testing.assert_close(a.weights("latest"), b.weights("latest"), rtol=0, atol=0)
 
 
+def assert_same_run_from(branch, trunk, step):
+    assert_same_weights(branch, trunk)
+    assert after(branch, 0) == after(trunk, step)
+
+
 def test_with_the_same_config_it_ends_as_the_trunk_did_and_neither_touches_nor_needs_it(tmp_path):
     made = fragile(tmp_path, ema=0.9, checkpoint={"every": 1, "keep": 99})
     trunk, before = made.train(), contents(made.dir)
     branch = made.train(*fork(made, 5))
-    assert_same_weights(branch, trunk)
-    assert after(branch, 0) == after(trunk, 5) and contents(made.dir) == before
+    assert_same_run_from(branch, trunk, 5)
+    assert contents(made.dir) == before
     assert all(line["time"]["seconds"] > 0 for line in branch.records if line["phase"] == "train")
 
     longer = made.train("epochs=5").weights("latest")
@@ -144,6 +149,20 @@ def test_under_other_weights_each_source_goes_on_where_it_was(tmp_path, memory):
     }
 
 
+def doubled(batch):
+    return {"v": [2 * value for value in batch["v"]]}
+
+
+def test_mapped_data_is_shared_with_the_trunk_and_outlasts_it(tmp_path):
+    data = {"train": "t.parquet", "map": f"{__name__}:doubled", "shuffle": False}
+    made = Project(tmp_path, task=f"{__name__}:Notes", data=data, batch_size=2, steps=1).table(v=range(6))
+    made.train()
+    assert rows_of(made, *fork(made, 1), "steps=2")[1] == [4, 6]
+    assert {file.stat().st_nlink for file in (tmp_path / "branch/prepared").rglob("*.blocks")} == {2}
+    shutil.rmtree(made.dir)
+    assert rows_of(made, *fork(made, 1), "steps=3")[1] == [8, 10]
+
+
 def test_harder_data_is_no_spike(tmp_path):
     made = gauge(tmp_path, 40).table("hard.parquet", v=[50.0] * 20, g=[1.0] * 20)
     made.train()
@@ -185,7 +204,7 @@ def test_what_cannot_differ_is_named_and_leaves_no_folder(tmp_path):
 
 class Fussy(Base):
     def loss(self, batch, ctx):
-        return super().loss(batch, ctx) / ctx.params["scale"] + 0 / ctx.params["scale"]
+        return super().loss(batch, ctx) * (1 / ctx.params["scale"])
 
 
 def test_a_branch_that_failed_before_it_saved_takes_a_mended_config(tmp_path):
@@ -196,11 +215,6 @@ def test_a_branch_that_failed_before_it_saved_takes_a_mended_config(tmp_path):
     assert_same_run_from(made.train(*fork(made, 2)), trunk, 2)
     with pytest.raises(distrain.InputError, match=r"would make into another:\s+optimizer\.lr"):
         made.train(*fork(made, 2), "optimizer.lr=9")
-
-
-def assert_same_run_from(branch, trunk, step):
-    assert_same_weights(branch, trunk)
-    assert after(branch, 0) == after(trunk, step)
 
 
 def test_a_run_of_format_1_is_a_trunk(tmp_path):

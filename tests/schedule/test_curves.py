@@ -33,7 +33,7 @@ def test_cosine_is_torchs_cosine_annealing():
         ({"constant": 1, "warmup": 0.8}, [0.25, 0.5, 0.75, 1, 1]),
         ({"constant": 1, "cooldown": 4}, [1, 0.75, 0.5, 0.25, 0]),
         ({"constant": 1, "warmup": 2, "cooldown": 0.4}, [0.5, 1, 1, 0.5, 0]),
-        ({"constant": 1, "warmup": 4, "cooldown": 3}, [0.25, 0.5, 1 / 3, 1 / 6, 0]),
+        ({"constant": 1, "warmup": 3, "cooldown": 4}, [1 / 3, 2 / 3, 1, 0.5, 0]),
         ({"constant": 1, "cooldown": 0.01}, [1, 1, 1, 1, 0]),
         ({"constant": 1, "cooldown": 500}, [0.8, 0.6, 0.4, 0.2, 0]),
         ({"exponential": [16, 1], "cooldown": 2}, [16, 8, 4, 2, 0]),
@@ -53,7 +53,8 @@ def test_a_curve_runs_from_first_to_last_and_then_holds(shape, first, last, leng
 
 
 @given(st.sampled_from(SHAPES), st.integers(0, 30), st.integers(1, 30), st.integers(1, 30))
-def test_a_cooldown_changes_no_earlier_step_and_falls_in_a_line_to_zero(shape, warmup, before, cooldown):
+def test_a_cooldown_changes_no_earlier_step_and_falls_in_a_line_to_zero(shape, warmup, steady, cooldown):
+    before = warmup + steady
     written, length = {shape: 3 if shape in ONE_ENDED else [3, 1], "warmup": warmup}, before + cooldown
     plain, cooled = values(written, length), values(written | {"cooldown": cooldown}, length, length + 2)
     assert cooled[:before] == plain[:before] and cooled[length - 1 :] == [0, 0, 0]
