@@ -88,12 +88,12 @@ class Use(Readable):
 
     def _require_stored_arguments(self) -> None:
         if DESCRIPTION in self.args:
-            key = self.place.key
+            setting = self.place.key
+            for_task = ". For the trained task, or to export it: distrain.open(DIR).task(use=...)"
             replace(self.place, file="").fail(
                 f"this was a {self.name} object in Python, and a run stores no objects. To go on with the run, run "
-                f"that program again. `eval` and `predict` take it as an override: {{{key!r}: OBJECT}} in Python, or "
-                f"{key}=file.py:NAME for code that builds it"
-                + (". For the trained task, or to export it: distrain.open(DIR).task(use=...)" if key == "task" else "")
+                f"that program again. `eval` and `predict` take it as an override: {{{setting!r}: OBJECT}} in Python, "
+                f"or {setting}=file.py:NAME for code that builds it{for_task if setting == 'task' else ''}"
             )
         for name, value in self.args.items():
             if isinstance(value, str) and value.startswith(_OBJECT):

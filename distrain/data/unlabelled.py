@@ -4,6 +4,7 @@ import contextlib
 import itertools
 from collections.abc import Collection, Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import pyarrow as pa
@@ -85,9 +86,10 @@ def _fitted_to_table(data: Data, path: str, typed: Collection[str]) -> tuple[Dat
     unreadable = {name for name in empty - set(data.fill) if not is_bytes(item_type(schema.field(name).type))}
     if unreadable and present and "columns" not in typed:
         data = replace(data, columns=[name for name in data.columns or schema.names if name not in unreadable])
-    for setting in {"dtypes", "fill"} - set(typed):
-        data = replace(data, **{setting: _of_columns(getattr(data, setting), set(schema.names) - unreadable)})
-    return data, present
+    read = set(schema.names) - unreadable
+    dtypes = data.dtypes if "dtypes" in typed else _of_columns(data.dtypes, read)
+    fill = data.fill if "fill" in typed else _of_columns(data.fill, read)
+    return replace(data, dtypes=dtypes, fill=fill), present
 
 
 def _of_columns(by_name: dict[str, Any], names: Collection[str]) -> dict[str, Any]:
@@ -106,33 +108,40 @@ def _scan(path: str, data: Data, max_files: int | None = None) -> tuple[pa.Schem
 
 
 def _with_stand_ins(data: Data, trained_on: Data, present: Collection[str], seed: int) -> Data:
-    """There are none unless the run's training table is within reach."""
-    rows = None
+    """There are none unless one of the run's training tables is within reach."""
+    if (rows := _training_rows(trained_on, present)) is None:
+        return data
+    transform = data.transform
+    if transform:
+        with contextlib.suppress(InputError):
+            transform = _transform_carrying(transform, data, rows, present, seed)
+    return replace(data, map=data.map and _carrying(data.map, rows.to_pydict(), rows, present), transform=transform)
+
+
+def _training_rows(trained_on: Data, present: Collection[str]) -> pa.RecordBatch | None:
     for key, source in trained_on.sources.items():
         path = source.origin if isinstance(source, From) else source
-        if rows is None and key.startswith("data.train") and isinstance(path, str):
+        if key.startswith("data.train") and isinstance(path, str):
             with contextlib.suppress(InputError, OSError):
-                rows = _varied_rows(path, trained_on.in_force[key], present)
-    if rows is None:
-        return data
-    plain, columns = data, rows.to_pydict()
+                return _varied_rows(path, trained_on.in_force[key], present)
+    return None
+
+
+def _transform_carrying(transform: Use, data: Data, rows: pa.RecordBatch, present: Collection[str], seed: int) -> Use:
+    """Its stand-ins are a batch of tensors, made of any map's output."""
     if data.map:
-        data = replace(data, map=_carrying(data.map, columns, rows, present))
-    if data.transform:
-        with contextlib.suppress(InputError):
-            if plain.map and (rows := in_fork(lambda: _mapped(plain, columns, seed))) is None:
-                return data
-            options = ReadOptions(fill=_of_columns(data.fill, rows.schema.names))
-            options = replace(options, dtypes=_of_columns(data.dtypes, rows.schema.names))
-            rows = conform(rows, plain_schema(rows.schema, "data.train", options), "data.train", 0, options)
-            [batch] = cut(rows, [len(rows)])
-            data = replace(data, transform=_carrying(data.transform, batch, rows, () if plain.map else present))
-    return data
+        rows, present = in_fork(partial(_mapped, data.map, rows, seed)), ()
+        if rows is None:
+            return transform
+    names = rows.schema.names
+    options = ReadOptions(dtypes=_of_columns(data.dtypes, names), fill=_of_columns(data.fill, names))
+    rows = conform(rows, plain_schema(rows.schema, "data.train", options), "data.train", 0, options)
+    [batch] = cut(rows, [len(rows)])
+    return _carrying(transform, batch, rows, present)
 
 
-def _mapped(data: Data, columns: dict[str, list[Any]], seed: int) -> pa.RecordBatch:
-    assert data.map
-    return record_batch(bind(data.map, seed, False)(columns), "data.map")
+def _mapped(use: Use, rows: pa.RecordBatch, seed: int) -> pa.RecordBatch:
+    return record_batch(bind(use, seed, False)(rows.to_pydict()), "data.map")
 
 
 def _varied_rows(path: str, data: Data, present: Collection[str]) -> pa.RecordBatch | None:

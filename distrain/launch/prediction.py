@@ -108,9 +108,9 @@ def _is_same(one: Location, other: Location) -> bool:
 
 def _for_prediction(config: Config, stored: Config, overrides: Mapping[str, Any], folder: Location) -> Config:
     """Its batches have a number of rows that no count of workers bears on. Under a budget, that is still the budget."""
-    given = config.data.valid
+    given: object = config.data.valid
     if isinstance(given, dict) and len(given) == 1:
-        [given] = given.values()
+        given = next(iter(given.values()))
     if not isinstance(given, str | Use | From):
         raise InputError("--data: give one table or Dataset to predict for")
     own, origin = (given.settings, given.origin) if isinstance(given, From) else ({}, given)
@@ -118,7 +118,7 @@ def _for_prediction(config: Config, stored: Config, overrides: Mapping[str, Any]
     settings = replace(config.data, train=origin, valid=origin, **own)
     if settings.pack and "pack" in typed:
         raise InputError("data.pack: predictions are made for each row, so rows are not packed; leave this out")
-    size = config.micro_batch_size or config.batch_total
+    size = config.micro_batch_size if isinstance(config.micro_batch_size, int) else config.batch_total
     config = replace(for_throwaway_run(config, str(folder)), data=settings, callbacks=[], ema=None)
     config = preflight.check_code(replace(config, batch_size=size, micro_batch_size=size))
     if preflight.lacks_method(config.task, "predict"):

@@ -15,7 +15,6 @@ from distrain.console.progress import Console
 from distrain.errors import InputError
 from distrain.launch import preflight, torchrun, training
 from distrain.results.choice import ChosenWeights, Which
-from distrain.results.init_from import InitFrom
 from distrain.results.run import Run
 from distrain.runs import code_digests, identity
 from distrain.runs.attempt import Evaluating
@@ -36,7 +35,7 @@ class Trained:
     config: Config
     base: str
     chosen: ChosenWeights
-    other_weights: InitFrom | None
+    other_weights: str | dict[str, str] | None
     where: Evaluating
 
     def launch(

@@ -47,7 +47,7 @@ def supervise(monkeypatch, tmp_path):
 
     def attempt(workers, max_workers, reason):
         reasons.append(reason)
-        return SimpleNamespace(checkpoint=None)
+        return SimpleNamespace(checkpoint=None, evaluating=None)
 
     def train(*story):
         fates.extend(story)

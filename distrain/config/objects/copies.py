@@ -53,7 +53,7 @@ def _deep_copy(value: Any, parts: list[Any], memo: Memo) -> Any:
         memo[key].cell_contents = cell.cell_contents if is_module else copy.deepcopy(cell.cell_contents, memo)
     for part in parts:
         if type(part) is nn.Parameter and id(part) in memo:  # it loses attributes such as `no_decay` (torch 2.13)
-            vars(memo[id(part)]).update(copy.deepcopy(vars(part), memo))
+            memo[id(part)].__dict__.update(copy.deepcopy(vars(part), memo))
     for parameter in copied.parameters() if isinstance(copied, nn.Module) else ():
         if not parameter.is_leaf:  # a scripted module's are cloned with their gradients flowing back (torch 2.13)
             parameter.detach_().requires_grad_()
