@@ -40,7 +40,8 @@ class CombinedOptimizer(Optimizer):
         for owner, group in zip(self.owners, self._in_order([each["param_groups"] for each in saved]), strict=True):
             numbers[owner] |= {own: next(counter) for own in group["params"]}
             groups.append(group | {"params": [numbers[owner][own] for own in group["params"]]})
-        state, others = {}, []
+        state: dict[int, Any] = {}
+        others = []
         for own, number in zip(saved, numbers.values(), strict=True):
             state |= {number[key]: value for key, value in own["state"].items() if key in number}
             of_no_parameter = {key: value for key, value in own["state"].items() if key not in number}

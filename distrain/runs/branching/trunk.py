@@ -4,6 +4,7 @@ import contextlib
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from distrain import layout
 from distrain.checkpoint import store
@@ -102,15 +103,17 @@ class Trunk:
             raise InputError(f"branch_from: {self.checkpoint.path} has just been removed; choose another") from None
 
     def share_prepared_data(self, cache: Location) -> None:
-        """Links the trunk's converted tables, where a disk allows it. Their names say what is in them."""
+        """Links the trunk's, where a disk allows it. Such files are named for their content, and never edited."""
         source = self.folder / layout.PREPARED
-        for name in source.names() if source.local and cache.local else ():
-            with contextlib.suppress(OSError):  # then the branch prepares what it needs
-                # Each table's JSON file goes last, as it says that the table is whole.
-                files = sorted(os.listdir((source / name).path), key=lambda file: file.endswith(".json"))
-                for file in files if files and files[-1].endswith(".json") else ():
-                    os.makedirs((cache / name).path, exist_ok=True)
-                    os.link((source / name / file).path, (cache / name / file).path)
+        if not (source.local and cache.local):
+            return
+        files = [file.relative_to(source.path) for file in Path(source.path).rglob("*") if file.is_file()]
+        with contextlib.suppress(OSError):  # then the branch prepares the rest
+            # A JSON file says that the files beside or below it are whole, so it comes after them.
+            for file in sorted(files, key=lambda file: (file.suffix == ".json", -len(file.parts))):
+                if not (target := Path(cache.path, file)).exists():
+                    target.parent.mkdir(parents=True, exist_ok=True)
+                    target.hardlink_to(Path(source.path, file))
 
 
 def open_trunk(config: Config, base: str) -> Trunk:
