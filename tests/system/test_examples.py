@@ -45,6 +45,12 @@ def test_pretraining_learns_and_keeps_packed_documents_apart(tmp_path):
     task, tokens = run.task(), torch.tensor([list(b"first onesecond")])
     together = task(tokens, torch.tensor([[*range(9), *range(6)]]))
     torch.testing.assert_close(together[:, 9:], task(tokens[:, 9:], torch.arange(6)[None]))
+    fork = f"branch_from={run.dir}/checkpoints/step-20"
+    branch = example("pretrain-anneal", tmp_path / "anneal", *small, fork, "steps=24", ranks=0)
+    assert {name: source["drawn"] for name, source in branch.sources.items()} == {
+        "manual": 40 + 16,
+        "library": 120 + 16,
+    }
 
 
 def test_the_speech_model_learns_words_and_so_does_the_average_of_its_best(tmp_path):
