@@ -147,7 +147,7 @@ def measure(who: str, options: argparse.Namespace, out: Path) -> list[float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--steps", type=int, default=12, help=f"at least {CHECKPOINTS}")
+    parser.add_argument("--steps", type=int, default=9, help=f"at least {CHECKPOINTS}")
     parser.add_argument("--batch-size", type=int, default=8)
     parser.add_argument("--rounds", type=int, default=1)
     parser.add_argument("--worker", help=argparse.SUPPRESS)

@@ -6,7 +6,7 @@ from distrain.errors import InputError
 
 # By extra: the module that shows it to be installed, and the packages that the extra stands for.
 _EXTRAS = {
-    "hf": ("transformers", "transformers peft"),
+    "hf": ("peft", "transformers peft"),
     "jobs": ("aiohttp", "'ray[default]'"),
     "optuna": ("optuna", "optuna"),
     "plots": ("matplotlib", "matplotlib"),

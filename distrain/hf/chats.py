@@ -47,7 +47,7 @@ def chat(
     columns: Columns = {"input_ids": [], "labels": []}
     for row, conversation in enumerate(_conversations(batch, messages, prompt, reply)):
         tools = batch["tools"][row] if "tools" in batch else None
-        own = {"tools": json.loads(tools) if isinstance(tools, str) else tools} if tools else {}
+        own = {"tools": json.loads(tools) if isinstance(tools, str) else _without_nulls(tools)} if tools else {}
         encode = partial(tokenizer.apply_chat_template, **template | own | fixed)
         tokens = encode(conversation, add_generation_prompt=conversation[-1]["role"] != "assistant")
         labels = [IGNORED] * len(tokens)
@@ -92,7 +92,14 @@ def _checked(conversation: Any, column: str) -> Conversation:
     for message in conversation:
         if (role := message["role"]) not in _ROLES:  # or replies under another name would be masked in silence
             raise InputError(f"data.map.messages: {column} has the role {role!r}; {suggest(role, _ROLES)}")
-    return list(conversation)
+    return list(map(_without_nulls, conversation))
+
+
+def _without_nulls(value: Any) -> Any:
+    """A table gives every tool call the arguments of all the others too, as nulls."""
+    if isinstance(value, Mapping):
+        return {name: _without_nulls(item) for name, item in value.items() if item is not None}
+    return list(map(_without_nulls, value)) if isinstance(value, list) else value
 
 
 def _span_of_reply(

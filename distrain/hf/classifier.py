@@ -37,7 +37,12 @@ class TextClassifier(PretrainedTask):
         super().__init__(model, lora, dtype, tokenizer, _head_options(classes, multi_label) | dict(options or {}))
         config = self.model.config
         config.problem_type = config.problem_type or (_REGRESSION if config.num_labels == 1 else _SINGLE)
-        self._kind, self._classes = config.problem_type, [config.id2label[index] for index in range(config.num_labels)]
+        self._kind, self._classes = (
+            config.problem_type,
+            [str(config.id2label[index]) for index in range(config.num_labels)],
+        )
+        are_numbers = all(name.removeprefix("-").isdecimal() for name in self._classes)  # such as 1 to 5 stars
+        self._is_named_by_numbers = are_numbers and self._classes != list(map(str, range(config.num_labels)))
         text_config = config.get_text_config()
         if getattr(text_config, "pad_token_id", None) is None:  # a decoder finds a row's last token by it
             end = getattr(text_config, "eos_token_id", None)
@@ -71,6 +76,8 @@ class TextClassifier(PretrainedTask):
         return {"loss": F.binary_cross_entropy_with_logits(logits, wanted), "accuracy": is_right.float().mean()}
 
     def _class_indices(self, labels: Any) -> torch.Tensor:
+        if isinstance(labels, torch.Tensor) and labels.dim() == 1 and self._is_named_by_numbers:
+            labels = [f"{number:.15g}" for number in labels.tolist()]
         if not isinstance(labels, torch.Tensor):
             for name in labels:
                 if name not in self._classes:

@@ -36,7 +36,7 @@ def load_model(
     if os.path.isabs(name) and not os.path.isdir(name):
         raise InputError(f"task.model: there is no folder {name}")
     where = hub_options(options)
-    if not find_adapter_config_file(name, **where):
+    if not is_adapter(name, where):
         model, new_weights = _from_pretrained(auto_class, name, options)
         return model if lora is None else _with_lora(model, lora, kind, new_weights, where.get("revision"))
 
@@ -48,6 +48,13 @@ def load_model(
     base_options = {**options, "revision": adapter.revision, "subfolder": ""}
     model, _ = _from_pretrained(auto_class, str(adapter.base_model_name_or_path), base_options)
     return peft.PeftModel.from_pretrained(model, name, is_trainable=True, torch_device="cpu", **where)
+
+
+def is_adapter(name: str, where: Mapping[str, Any]) -> bool:
+    try:
+        return find_adapter_config_file(name, **where) is not None
+    except (OSError, ValueError):  # loading it as a model says what is wrong
+        return False
 
 
 def hub_options(options: Mapping[str, Any]) -> dict[str, Any]:
@@ -88,8 +95,7 @@ def _with_lora(model: Any, lora: Mapping[str, Any], kind: str, new_weights: Iter
 
 
 def find_tokenizer(name: str, options: Mapping[str, Any]) -> Any:
-    """None if the model has none. Each process loads it once."""
-    options = hub_options(options) | {key: options[key] for key in ("trust_remote_code",) if key in options}
+    """None if the model has none. `options` are for its `from_pretrained`. Each process loads it once."""
     folder = os.path.join(name, options.get("subfolder", ""))
     if os.path.isdir(folder) and not any(file.startswith(_TOKENIZER_FILES) for file in os.listdir(folder)):
         return None

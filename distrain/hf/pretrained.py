@@ -9,7 +9,7 @@ import transformers
 
 from distrain.config.paths import NameOrPath
 from distrain.errors import InputError, suggest
-from distrain.hf.loading import find_tokenizer, load_model, no_progress_bars
+from distrain.hf.loading import find_tokenizer, hub_options, load_model, no_progress_bars
 from distrain.task import Task
 
 _DTYPES = ("float32", "bfloat16", "float16", "auto")
@@ -38,7 +38,8 @@ class PretrainedTask(Task):
             raise InputError(f"task.dtype: it is {dtype}; {suggest(dtype, _DTYPES)}")
         options = {"dtype": dtype, **(options or {})}
         self._name = str(model)
-        self._tokenizer_source = (str(tokenizer), {}) if tokenizer else (self._name, options)
+        shared = hub_options(options) | {name: options[name] for name in options.keys() & {"trust_remote_code"}}
+        self._tokenizer_source = (str(tokenizer), {}) if tokenizer else (self._name, shared)
         self.model = load_model(getattr(transformers, self.AUTO_CLASS), self._name, options, lora, self.PEFT_TASK_TYPE)
         self.model.train()
 

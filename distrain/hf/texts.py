@@ -9,7 +9,7 @@ import transformers
 from distrain.config.paths import NameOrPath
 from distrain.errors import InputError
 from distrain.hf.columns import IGNORED
-from distrain.hf.loading import hub_options, require_tokenizer
+from distrain.hf.loading import hub_options, is_adapter, require_tokenizer
 from distrain.hf.map_columns import Columns, kept_columns, limited, read_column
 
 
@@ -31,6 +31,7 @@ def tokenize(
     - With neither, each row is a document, and gets the tokenizer's end token.
 
     Data to predict on may lack the `target` or `label` column. `keep` names other columns to keep; default `id`.
+    `options` are for the tokenizer's `from_pretrained`.
     """
     names = [text] if isinstance(text, str) else list(text)
     if len(names) not in (1, 2):
@@ -89,7 +90,7 @@ def _after_prompts(prompts: list[list[int]], batch: Mapping[str, list[Any]], tar
 
 @functools.cache
 def _has_encoder(model: str, options: tuple[tuple[str, Any], ...]) -> bool:
-    if transformers.utils.find_adapter_config_file(model, **dict(options)):
+    if is_adapter(model, dict(options)):
         import peft
 
         return bool(peft.PeftConfig.from_pretrained(model, **dict(options)).task_type == "SEQ_2_SEQ_LM")

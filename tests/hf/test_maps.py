@@ -1,5 +1,6 @@
 """`tokenize` and `chat`, against tokens written out by hand."""
 
+import pyarrow as pa
 import pytest
 from hfkit import END, TEMPLATE, WORDS, ids, save_model, save_tokenizer
 from hypothesis import given
@@ -58,6 +59,13 @@ def test_a_chat_may_be_two_columns_or_teach_only_its_last_reply(model):
         {"messages": [talk(*"ab")]}, model
     )
     assert learned(hf.chat({"messages": [talk(*"abcd")]}, model, learn="last")) == ["d <end>"]
+
+
+def test_a_tool_call_does_not_learn_the_arguments_of_other_rows(tmp_path):
+    names = TEMPLATE.replace("{{ m.content }}", "{{ m.content }} {{ m.call | join(' ') }}")
+    rows = [[*talk("a"), {"role": "assistant", "content": "", "call": {name: 1}}] for name in "xy"]
+    batch = pa.table({"messages": rows}).to_pydict()
+    assert learned(hf.chat(batch, save_tokenizer(tmp_path, names))) == ["x <end>", "y <end>"]
 
 
 def test_templates_that_write_the_last_turn_otherwise_are_masked_or_refused(tmp_path):

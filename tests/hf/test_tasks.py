@@ -146,12 +146,21 @@ def test_regression_and_several_labels_have_the_losses_of_transformers(tmp_path,
     torch.testing.assert_close(task.loss(batch_of(input_ids=rows, labels=labels), None)["loss"], sum(alone) / 2)
 
 
+def test_classes_that_are_named_by_numbers_are_not_taken_for_indices(tmp_path):
+    task, batch = (
+        hf.TextClassifier(save_model(tmp_path, "bert"), classes=[1, 2, 3]),
+        batch_of(input_ids=[[7]], labels=[1]),
+    )
+    torch.testing.assert_close(task.loss(batch, None)["loss"], -task.predict(batch, None)["probabilities"][0, 0].log())
+
+
 def test_mistakes_are_refused_with_their_remedy(tmp_path):
     gpt2, bert = save_model(tmp_path / "gpt2", "gpt2"), save_model(tmp_path / "bert", "bert")
     causal, classifier = hf.CausalLM(gpt2), hf.TextClassifier(bert, ["no", "yes"])
     mistakes = {
         "did you mean lora_alpha": lambda: hf.CausalLM(gpt2, lora={"alpha": 2, "r": 2}),
         "task.lora: .*nowhere": lambda: hf.CausalLM(gpt2, lora={"target_modules": ["nowhere"]}),
+        "cannot load no/such/model": lambda: hf.CausalLM("no/such/model"),
         "see those after it": lambda: hf.CausalLM(bert),
         "AutoModelForSeq2SeqLM cannot load": lambda: hf.Seq2Seq(gpt2),
         "needs the column input_ids.*data.map": lambda: causal.loss(batch_of(text=["a"]), None),
