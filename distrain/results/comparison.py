@@ -77,7 +77,18 @@ def _results(run: Run) -> tuple[dict[str, float | None], dict[str, float | None]
 
 def differing_settings(configs: Sequence[Any]) -> dict[str, list[Any]]:
     """Of stored configs. A secret that differs is listed, and shows as the mask on all sides."""
+    configs = [_without_module_folders(each) for each in configs]
     return dict(_differing(configs, [_masked(redacted(each)) for each in configs], ""))
+
+
+def _without_module_folders(value: Any, name: Any = None) -> Any:
+    """A module is stored with its folder only if an extended file named it, which makes no difference to the run."""
+    if isinstance(value, dict):
+        return {key: _without_module_folders(item, key) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_without_module_folders(item) for item in value]
+    is_module = name == "use" and isinstance(value, str) and ".py:" not in value
+    return value.rpartition("/")[2] if is_module else value
 
 
 def _masked(value: Any) -> Any:

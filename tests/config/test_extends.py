@@ -18,6 +18,7 @@ from distrain.config.loading import load_config, map_uses, storable
 from distrain.config.merging import Merged
 from distrain.config.references import Use
 from distrain.ray.jobs.bundle import bundle
+from distrain.results.comparison import differing_settings
 from distrain.sweeps import trials
 
 BASE = {
@@ -192,7 +193,9 @@ def test_a_stored_run_needs_none_of_the_files_that_it_came_from(project, tmp_pat
 
 def test_a_config_in_another_folder_may_branch_from_the_run_of_its_base(project, tmp_path):
     trunk = distrain.train("../lib/base.yaml", [f"dir={tmp_path / 'trunk'}", "task.extra=3"])
-    assert series(distrain.train("run.yaml", [f"branch_from={trunk.dir}", "steps=2"]), phase="valid") == [(2, 123)]
+    branch = distrain.train("run.yaml", [f"branch_from={trunk.dir}", "steps=2"])
+    assert series(branch, phase="valid") == [(2, 123)]
+    assert set(differing_settings([storable(run.config) for run in (trunk, branch)])) == {"dir", "steps", "branch_from"}
 
 
 def test_a_sweeps_trials_find_what_the_base_names(project, tmp_path):
