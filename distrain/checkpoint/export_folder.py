@@ -124,6 +124,8 @@ def _replace(out: Location, earlier: Digests, draft: Path, names: list[str]) -> 
         (out / name).remove()
     for name in names:
         if out.local:
+            if name.endswith(".safetensors"):  # safetensors 0.8 lets only their owner read them, whatever the umask
+                shutil.copymode((out / RECORD).path, draft / name)
             os.makedirs(os.path.dirname((out / name).path), exist_ok=True)
             os.replace(draft / name, (out / name).path)
         else:

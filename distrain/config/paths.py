@@ -10,11 +10,14 @@ import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, NewType
+from typing import TYPE_CHECKING, Any, Literal, NewType
 
 Key = tuple[Any, ...]
 # Annotates an argument that is a folder if the config has one there, and otherwise a name, such as a model's on a hub.
-NameOrPath = NewType("NameOrPath", str)
+if TYPE_CHECKING:
+    NameOrPath = str | os.PathLike[str]
+else:
+    NameOrPath = NewType("NameOrPath", str)  # which no annotation of a user's equals by chance
 
 
 @dataclass(frozen=True)

@@ -53,7 +53,7 @@ class TextClassifier(PretrainedTask):
         tokens, is_real = token_column(batch, "input_ids")
         self._check_tokens(tokens, tokens.shape[1])
         inputs = {"input_ids": tokens.where(is_real, self._padding), "attention_mask": is_real.long()}
-        if "token_type_ids" in batch and getattr(self.model.config, "type_vocab_size", 0):
+        if "token_type_ids" in batch and getattr(self.model.config, "type_vocab_size", None):
             inputs["token_type_ids"] = batch["token_type_ids"]
         if getattr(self.model.config, "use_cache", False):
             inputs["use_cache"] = False  # type: ignore[assignment]

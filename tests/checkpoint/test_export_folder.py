@@ -55,6 +55,7 @@ def test_a_folder_gets_the_tasks_own_export_or_else_its_weights(tmp_path):
     plain = project.train(f"task={tmp_path}/tasks.py:Plain", f"dir={tmp_path}/other")
     plain.export(f"{plain.dir}/final/")
     torch.testing.assert_close(load_file(f"{plain.dir}/final/model.safetensors"), plain.weights())
+    assert os.stat(f"{plain.dir}/final/model.safetensors").st_mode == (tmp_path / "tasks.py").stat().st_mode
     for inside in ("", "checkpoints/step-9/", "prepared/"):
         with pytest.raises(distrain.InputError, match=r"the run in that folder needs|not an export"):
             plain.export(f"{plain.dir}/{inside}")
