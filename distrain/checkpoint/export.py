@@ -11,7 +11,7 @@ from typing import Any
 
 from distrain import layout
 from distrain.checkpoint.encoding import Description, Encoder, decode
-from distrain.checkpoint.lazy import LazyTensor, ResidentTensor, read_all
+from distrain.checkpoint.lazy import LazyTensor, ResidentTensor
 from distrain.checkpoint.safetensors_file import SafetensorsFile, write_tensors
 from distrain.errors import InputError, suggest
 from distrain.storage import Location
@@ -74,10 +74,6 @@ def open_safetensors(source: Location) -> dict[str, Any]:
     except (ValueError, KeyError, TypeError, AttributeError, RuntimeError) as error:
         raise InputError(f"{source} is damaged: its {_STATE} cannot be read: {error}") from None
     return tensors | described
-
-
-def read_safetensors(source: Location) -> dict[str, Any]:
-    return dict(read_all(open_safetensors(source)))
 
 
 def _is_of_a_run(out: Location) -> bool:

@@ -145,7 +145,7 @@ def test_exporting_and_loading_read_no_more_than_a_block_at_once(tmp_path, monke
 def test_the_librarys_own_files_are_read_and_one_cut_short_is_refused(tmp_path):
     tree = {name: torch.arange(1, 6).to(dtype) for name, dtype in safetensors_file.DTYPES.items()}
     save_file(tree, file := tmp_path / "w")
-    found = export.read_safetensors(Location(str(file)))
+    found = read_all(export.open_safetensors(Location(str(file))))
     assert {name: (each.dtype, each.view(torch.uint8).tolist()) for name, each in found.items()} == {
         name: (each.dtype, each.view(torch.uint8).tolist()) for name, each in tree.items()
     }

@@ -15,6 +15,7 @@ from safetensors.torch import load_file, save_file
 
 import distrain
 from distrain.checkpoint import export
+from distrain.checkpoint.lazy import read_all
 from distrain.checkpoint.serialization import pack
 from distrain.storage import Location
 
@@ -64,7 +65,7 @@ def test_an_export_gives_back_what_safetensors_cannot_hold(tmp_path, monkeypatch
     extra = {"gain": float("inf"), (1, 2): Counter("aab"), "bank": [torch.ones(2), np.arange(3)], "tuple": ("a", None)}
     packed = pack(tensors | {"net._extra_state": extra}, "")
     export.write_safetensors(packed, out := Location(str(tmp_path / "w")), step=1)
-    found = export.read_safetensors(out)
+    found = read_all(export.open_safetensors(out))
     assert found.keys() == packed.keys() and repr(found["net._extra_state"]) == repr(packed["net._extra_state"])
     torch.testing.assert_close({name: found[name] for name in tensors}, tensors, rtol=0, atol=0)
 

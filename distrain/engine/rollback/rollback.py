@@ -108,11 +108,8 @@ class Rollback:
 
     def _state_in(self, snapshot: Part, keeps_own: bool = False) -> State:
         """A frozen weight that has changed since is taken from storage. If it never got there, it stays as it is."""
-        tree, frozen, present = (
-            rejoin(snapshot, self._world, keeps_own),
-            self._state.frozen,
-            weights_of(self._state.task),
-        )
+        tree = rejoin(snapshot, self._world, keeps_own)
+        frozen, present = self._state.frozen, weights_of(self._state.task)
         weights = {name: present.get(name) for name in tree["frozen"]}
         changed = (weights.keys() - frozen.names) & frozen.stored.keys()
         if changed and not keeps_own and self._has_frozen_files():
