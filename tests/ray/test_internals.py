@@ -1,9 +1,11 @@
 """Each private part of Ray that distrain uses is still there, and still does what it did. No test here starts Ray."""
 
+import asyncio
 import inspect
 import math
 import re
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
@@ -11,14 +13,15 @@ import pytest
 import ray.train
 from kit import ROOT, wait_until
 from ray import cloudpickle
-from ray._private import ray_constants, ray_logging, services, state, worker
+from ray._private import node, ray_constants, ray_logging, services, state, utils, worker
 from ray._raylet import AuthenticationTokenLoader, InnerGcsClient
 from ray.core.generated import gcs_pb2
 from ray.train.v2._internal.callbacks.datasets import DatasetsCallback
 from ray.train.v2._internal.exceptions import WorkerHealthCheckFailedError
 from ray.train.v2._internal.execution.controller import TrainController
 from ray.train.v2._internal.execution.failure_handling import FailureDecision
-from ray.train.v2._internal.execution.worker_group import RayTrainWorker
+from ray.train.v2._internal.execution.worker_group import RayTrainWorker, worker_group
+from ray.train.v2._internal.execution.worker_group import state as group_state
 from ray.train.v2.api import data_parallel_trainer
 from ray.tune.schedulers import MedianStoppingRule, PopulationBasedTraining
 
@@ -63,6 +66,32 @@ def test_rays_daemons_start_in_sessions_of_their_own(monkeypatch):
     with core.in_own_sessions():
         services.start_ray_process(["true"], "raylet", fate_share=False)
     assert popen.call_args.kwargs["start_new_session"] and services.ConsolePopen is popen
+
+
+def test_an_embedded_head_starts_only_its_control_store(monkeypatch):
+    head = mock.create_autospec(node.Node, instance=True)
+    head._gcs_address = head._gcs_client = None
+    head._ray_params = SimpleNamespace(no_monitor=False, ray_client_server_port=None, include_dashboard=False)
+    head._logs_dir = ""
+    monkeypatch.setattr(services, "start_ray_process", lambda *given, **options: pytest.fail("a process was started"))
+    with core.without_cluster_services():
+        head.start_monitor.side_effect = lambda: node.Node.start_monitor(None)
+        head.start_api_server.side_effect = lambda **options: node.Node.start_api_server(None, **options)
+        node.Node.start_head_processes(head)
+        assert utils.get_dashboard_dependency_error()
+    started = [name for name, *_ in head.method_calls if name.startswith("start_")]
+    assert started == ["start_gcs_server", "start_monitor", "start_api_server"]
+    assert "utils.get_dashboard_dependency_error()" in inspect.getsource(services.start_raylet)
+    assert utils.get_dashboard_dependency_error() is None
+
+
+def test_the_raylet_knows_each_lean_setting():
+    raylet = Path(services.RAYLET_EXECUTABLE).read_bytes()
+    assert [name for name in core.LEAN_SYSTEM_CONFIG if f"RAY_{name}\0".encode() not in raylet] == []
+
+
+def test_every_actor_can_be_asked_whether_it_lives():
+    assert "__ray_ready__" in ray.remote(type("Idle", (), {})).__ray_metadata__.method_meta.methods
 
 
 def test_workers_output_goes_to_the_log_in_place_of_the_console(monkeypatch):
@@ -117,6 +146,28 @@ def test_train_starts_no_actors_to_clean_up_or_to_shard_data(controller):
     assert "before_init_train_context" in vars(DatasetsCallback)
     [name] = callbacks["_NoDatasets"].before_init_train_context([None])
     assert name in inspect.signature(RayTrainWorker.init_train_context).parameters
+
+
+def test_train_starts_no_actor_for_its_barrier(controller, monkeypatch):
+    for module, name in ((worker_group, "SynchronizationActor"), (group_state, "_shutdown_sync_actor")):
+        monkeypatch.setattr(module, name, getattr(module, name))  # to be put back
+    [callback] = [each for each in controller["callbacks"] if type(each).__name__ == "_NoBarrier"]
+    callback.before_worker_group_start(None)
+    source = inspect.getsource(worker_group.WorkerGroup)
+    assert source.index(".before_worker_group_start(") < source.index("SynchronizationActor.options(")
+    barrier = worker_group.SynchronizationActor.options(label_selector={}).remote(timeout_s=1, warn_interval_s=1)
+    group_state.WorkerGroupStateBuilder().with_sync_actor(barrier).shutdown()
+    monkeypatch.setattr(ray, "put", lambda value: "done")
+    assert "sync_actor.reset.remote()" in source and barrier.reset.remote() == "done"
+
+
+def test_train_starts_no_actor_to_ask_for_hosts(controller, monkeypatch):
+    policy = controller["scaling_policy"]
+    policy.after_controller_start(controller["train_run_context"])
+    assert policy.make_decision_for_non_running_worker_group().num_workers == 1
+    policy.make_decision_for_running_worker_group(None, None)
+    asyncio.run(policy.before_controller_shutdown())
+    assert "_autoscaling_coordinator" not in vars(policy._coordinator_client)
 
 
 def test_train_replaces_failed_workers_only_when_the_driver_says_so(controller, tmp_path):

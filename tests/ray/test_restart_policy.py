@@ -44,6 +44,7 @@ def test_the_policy_needs_neither_ray_nor_torch():
         (GroupStatus(hung=True), Verdict.LOST),
         (GroupStatus(broken=True), Verdict.LOST),
         (GroupStatus({0: Exit.LOST_PEER}), Verdict.LOST),
+        (GroupStatus({1: Exit.DEVICE_FAULT}), Verdict.LOST),
         (GroupStatus({0: Exit.RETURNED, 1: Exit.LOST_PEER}), Verdict.LOST),
         (GroupStatus({1: Exit.LOST_PEER, 0: Exit.RAISED}), Verdict.LOST),
         (GroupStatus({0: Exit.RAISED}), Verdict.RAISED),

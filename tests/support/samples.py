@@ -106,6 +106,10 @@ class Fragile(distrain.Task):
         if fate == "raise":
             print("about to look for a walrus")
             raise KeyError("walrus")
+        if fate == "ecc":
+            raise torch.AcceleratorError("CUDA error: uncorrectable ECC error encountered")
+        if fate == "nccl":  # the other workers go on waiting in their collective
+            raise torch.distributed.DistBackendError("NCCL error: unhandled system error")
         while fate == "wait" and not (self.notes / "go").exists():
             time.sleep(0.02)
         if fate == "await halt":  # on Ray, the word comes with a heartbeat

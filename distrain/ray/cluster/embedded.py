@@ -11,7 +11,13 @@ from pathlib import Path
 import psutil
 import ray
 
-from distrain.ray.internals.core import forget_auth_token, in_own_sessions, on_loopback
+from distrain.ray.internals.core import (
+    LEAN_SYSTEM_CONFIG,
+    forget_auth_token,
+    in_own_sessions,
+    on_loopback,
+    without_cluster_services,
+)
 
 SHARED_CPUS = 4  # this many CPUs may be asked of a machine with fewer
 
@@ -51,7 +57,7 @@ def running(cpus: int) -> Iterator[None]:
         with environment(token), on_loopback():
             try:
                 forget_auth_token()
-                with environment(quiet), in_own_sessions():
+                with environment(quiet), in_own_sessions(), without_cluster_services():
                     ray.init(
                         address="local",
                         num_cpus=cpus if cpus > cores() else None,
@@ -59,6 +65,7 @@ def running(cpus: int) -> Iterator[None]:
                         configure_logging=False,
                         runtime_env={"env_vars": for_workers},
                         _temp_dir=scratch,
+                        _system_config=dict(LEAN_SYSTEM_CONFIG),
                     )
                 yield
             finally:

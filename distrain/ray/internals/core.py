@@ -3,11 +3,20 @@
 import contextlib
 import functools
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from ray._private import ray_constants, ray_logging, services, state, worker
+import ray
+from ray._private import node, ray_constants, ray_logging, services, state, utils, worker
 from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
+
+# For `ray.init`.
+LEAN_SYSTEM_CONFIG = {
+    "enable_worker_prestart": False,  # such workers lack the job's variables, so nothing would ever run in them
+    "prestart_worker_first_driver": False,
+    "enable_metrics_collection": False,
+    "worker_niceness": 0,  # at Ray's 15, any other busy program starves the training
+}
 
 
 def draining_nodes() -> set[str]:
@@ -26,35 +35,63 @@ def has_autoscaler() -> bool:
     Their autoscalers do not say what they could start: nothing in Ray 2.61 fills in `get_cluster_config`.
     """
     nodes = worker.global_worker.gcs_client.get_all_node_info()  # type: ignore[attr-defined]
-    return any(node.instance_id for node in nodes.values())
+    return any(each.instance_id for each in nodes.values())
+
+
+def unresponsive(actors: Mapping[int, Any], seconds: float) -> list[int]:
+    """The keys of the actors that are dead, or do not answer in that time."""
+    calls = {key: actor.__ray_ready__.remote() for key, actor in actors.items()}
+    if calls:
+        ray.wait(list(calls.values()), num_returns=len(calls), timeout=seconds)
+    silent = []
+    for key, call in calls.items():
+        try:
+            ray.get(call, timeout=0)
+        except ray.exceptions.RayError:
+            silent.append(key)
+    return silent
 
 
 @contextlib.contextmanager
-def on_loopback() -> Iterator[None]:
+def _replaced(owner: object, name: str, value: object) -> Iterator[None]:
+    before = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, before)
+
+
+@contextlib.contextmanager
+def without_cluster_services() -> Iterator[None]:
+    """Starts no autoscaler and no API server, and the node's agent in its minimal form. `ray.init` has no such options.
+
+    Each is a Python process whose imports the first step would wait for.
+    """
+    with (
+        _replaced(node.Node, "start_monitor", lambda self: None),
+        _replaced(node.Node, "start_api_server", lambda self, **options: None),
+        _replaced(utils, "get_dashboard_dependency_error", lambda: ImportError("an embedded Ray has no dashboard")),
+    ):
+        yield
+
+
+def on_loopback() -> contextlib.AbstractContextManager[None]:
     """Makes Ray take the loopback address. Otherwise it finds its address by routing towards a public one.
 
     There is an environment variable for this, but Ray reads it only when it is imported.
     """
-    before, ray_constants.ENABLE_RAY_CLUSTER = ray_constants.ENABLE_RAY_CLUSTER, False
-    try:
-        yield
-    finally:
-        ray_constants.ENABLE_RAY_CLUSTER = before
+    return _replaced(ray_constants, "ENABLE_RAY_CLUSTER", False)
 
 
-@contextlib.contextmanager
-def in_own_sessions() -> Iterator[None]:
+def in_own_sessions() -> contextlib.AbstractContextManager[None]:
     """Starts Ray's daemons outside the driver's process group, where a SIGTERM would end them before it could save.
 
     Only on Linux, where the kernel ends them with the driver; elsewhere Ray relies on the group for that.
     """
-    before = services.ConsolePopen
-    if sys.platform == "linux":
-        services.ConsolePopen = functools.partial(before, start_new_session=True)  # type: ignore[misc, assignment]
-    try:
-        yield
-    finally:
-        services.ConsolePopen = before  # type: ignore[misc]
+    if sys.platform != "linux":
+        return contextlib.nullcontext()
+    return _replaced(services, "ConsolePopen", functools.partial(services.ConsolePopen, start_new_session=True))
 
 
 def divert_worker_logs(write: Callable[[str], None]) -> None:
@@ -75,15 +112,10 @@ def forget_auth_token() -> None:
     AuthenticationTokenLoader.instance().reset_cache()
 
 
-@contextlib.contextmanager
-def notices_diverted(write: Callable[[str], None]) -> Iterator[None]:
+def notices_diverted(write: Callable[[str], None]) -> contextlib.AbstractContextManager[None]:
     """Takes Ray's notices, of a dead host for one, which it prints past the handler that other output goes through."""
 
     def handle(data: dict[str, Any], ignore_prefix: bool) -> None:
         write("".join(f"({data.get('pid')}) {line}\n" for line in data["lines"]))
 
-    before, worker.print_to_stdstream = worker.print_to_stdstream, handle
-    try:
-        yield
-    finally:
-        worker.print_to_stdstream = before
+    return _replaced(worker, "print_to_stdstream", handle)

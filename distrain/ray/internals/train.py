@@ -1,17 +1,21 @@
-"""The private parts of Ray Train that distrain uses: its controller's callbacks and failure policy.
+"""The private parts of Ray Train that distrain uses: its controller's callbacks and policies.
 
 The controller unpickles classes from this module at every start, so it must not import torch.
 """
 
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
+import ray
 from ray.train import WorkerGroupError
 from ray.train.v2._internal.callbacks.datasets import DatasetsCallback
 from ray.train.v2._internal.callbacks.placement_group_callback import PlacementGroupCleanerCallback
 from ray.train.v2._internal.exceptions import WorkerHealthCheckFailedError
 from ray.train.v2._internal.execution.callback import WorkerGroupCallback
 from ray.train.v2._internal.execution.failure_handling import FailureDecision, FailurePolicy
+from ray.train.v2._internal.execution.scaling_policy import FixedScalingPolicy
+from ray.train.v2._internal.execution.worker_group import state, worker_group
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
 ShouldRetry = Callable[[int, list[int], str], bool]  # takes the number of retries so far, the dead ranks and the error
@@ -31,10 +35,15 @@ class SupervisedTrainer(DataParallelTrainer):
     def _create_default_callbacks(self) -> list[Any]:
         callbacks = super()._create_default_callbacks()
         unwanted = PlacementGroupCleanerCallback | DatasetsCallback
-        return [_NoDatasets(), *(callback for callback in callbacks if not isinstance(callback, unwanted))]
+        return [
+            _NoDatasets(),
+            _NoBarrier(),
+            *(callback for callback in callbacks if not isinstance(callback, unwanted)),
+        ]
 
     def _initialize_and_run_controller(self, **arguments: Any) -> Any:
         arguments["failure_policy"] = _DelegatedFailurePolicy(self._should_retry)
+        arguments["scaling_policy"] = _UncoordinatedScalingPolicy(self.scaling_config)
         return super()._initialize_and_run_controller(**arguments)
 
 
@@ -43,6 +52,45 @@ class _NoDatasets(WorkerGroupCallback):
 
     def before_init_train_context(self, workers: list[Any]) -> dict[str, list[Any]]:
         return {"dataset_shard_provider": [None] * len(workers)}
+
+
+class _NoBarrier(WorkerGroupCallback):
+    """Keeps the controller from starting an actor for `ray.train.report`, which distrain's workers never call.
+
+    The actor would import all of Ray Train and Ray Data, at every start and restart.
+    """
+
+    def before_worker_group_start(self, worker_group_context: Any) -> None:
+        worker_group.SynchronizationActor = _AbsentActor()  # type: ignore[misc, assignment]
+        state._shutdown_sync_actor = lambda sync_actor: None
+
+
+class _AbsentActor:
+    """Stands in for the barrier's class, and for its handle."""
+
+    def options(self, **options: Any) -> "_AbsentActor":
+        return self
+
+    def remote(self, **arguments: Any) -> "_AbsentActor":
+        return self
+
+    @property
+    def reset(self) -> Any:
+        """Train resets the barrier when it replaces a single worker."""
+        return SimpleNamespace(remote=lambda: ray.put(None))
+
+
+class _UncoordinatedScalingPolicy(FixedScalingPolicy):
+    """Does without Ray Data's autoscaling coordinator, another actor. The driver asks for hosts itself."""
+
+    def _send_resource_request(self) -> None:
+        pass
+
+    def _maybe_send_resource_request(self) -> None:
+        pass
+
+    def _cancel_resource_request(self) -> None:
+        pass
 
 
 class _DelegatedFailurePolicy(FailurePolicy):

@@ -1,5 +1,6 @@
 """The hub as a Ray actor. The driver owns it, so it outlives any worker. It imports neither torch nor user code."""
 
+import pickle
 import threading
 import time
 from dataclasses import dataclass, field, replace
@@ -18,12 +19,20 @@ from distrain.runs.outcome import Outcome
 
 @dataclass(frozen=True)
 class WorkerInfo:
-    """A worker, as it introduces itself. `actor` is its handle, by which it can be killed."""
+    """A worker, as it introduces itself.
+
+    Its handle travels pickled: to unpickle it imports Ray Train, and the workers would wait while the hub did that.
+    """
 
     host: str
     node: str
     pid: int
-    actor: Any
+    pickled_actor: bytes
+
+    @property
+    def actor(self) -> Any:
+        """Its handle, by which it can be killed."""
+        return pickle.loads(self.pickled_actor)
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ import ray.train
 import torch
 import torch.distributed as dist
 
+from distrain.engine.parallel.connecting import connect
 from distrain.engine.parallel.world import World
 from distrain.errors import HostError
 from distrain.ray.cluster.worker_checks import Address, Gather, check_peers
@@ -39,10 +40,14 @@ def own_device() -> torch.device:
 
 
 def _use_rays_interface(address: str) -> None:
-    """Gloo would take the address of the host's name, which on many systems is a loopback one."""
+    """Gloo would take the address of the host's name, which on many systems is a loopback one.
+
+    NCCL would take the first interface that it finds, which may be a bridge that leads to no other host.
+    """
     for name, addresses in psutil.net_if_addrs().items():
         if any(each.address == address for each in addresses):
             os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={name}")  # without the sign it is a prefix
 
 
 def form(
@@ -77,4 +82,6 @@ def form(
     has_own_gpu = device.type == "cuda" and not shares_gpu  # as NCCL needs
     backend = "cpu:gloo,cuda:nccl" if has_own_gpu else "gloo"
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=COLLECTIVE_TIMEOUT)
-    return World(device, rank, size, joined=True)
+    world = World(device, rank, size, joined=True)
+    connect(world, gather("hosts", socket.gethostname()))
+    return world

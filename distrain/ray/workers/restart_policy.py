@@ -3,6 +3,7 @@
 | What happens | What follows |
 |---|---|
 | A worker or the hub dies, or hangs | A restart from the last checkpoint: in place if every host still answers |
+| A worker's device or collective fails | The same |
 | That happens more than `max_failures` times with no new checkpoint | The run fails |
 | A worker raises an exception | The run fails, as it would only raise again |
 | A host is being drained, or more workers fit | The workers save, and a new group goes on. This is no failure |
@@ -29,7 +30,8 @@ class Exit(Enum):
 
     RETURNED = auto()
     RAISED = auto()
-    LOST_PEER = auto()  # it raised only because another worker is gone
+    LOST_PEER = auto()  # a collective failed, most often because another worker is gone
+    DEVICE_FAULT = auto()  # its GPU failed, which a new process may well get past
 
 
 @dataclass(frozen=True)
@@ -50,7 +52,7 @@ class Verdict(Enum):
     RETURNED = auto()  # every worker has returned its outcome
     RAISED = auto()  # a worker's exception is the outcome
     CANCELLED = auto()  # halted while starting, with nothing to save
-    LOST = auto()  # a worker or a host is dead or hangs
+    LOST = auto()  # a worker or a host is dead or hangs, or a device has failed
 
 
 @dataclass(frozen=True)
@@ -96,7 +98,7 @@ class RestartPolicy:
                 self._raised_at = now
             may_be_saving = 0 not in status.exits and now - self._raised_at <= GRACE_SECONDS
             return Verdict.RUNNING if may_be_saving else Verdict.RAISED
-        if first_error is Exit.LOST_PEER or status.hung or status.broken:
+        if first_error in (Exit.LOST_PEER, Exit.DEVICE_FAULT) or status.hung or status.broken:
             return Verdict.LOST
         return Verdict.RETURNED if len(status.exits) == self._workers else Verdict.RUNNING
 

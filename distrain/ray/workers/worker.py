@@ -1,12 +1,14 @@
 """What a Ray Train worker runs: it joins its group, then takes job after job from the hub."""
 
 import os
+import pickle
 import socket
 import sys
 from typing import Any
 
 import ray
 import ray.train
+import torch
 
 from distrain.engine.job import prepare_job
 from distrain.engine.parallel.world import World, is_lost_peer
@@ -25,7 +27,7 @@ from distrain.runs.outcome import Outcome
 def serve(hub: Any, shares_gpu: bool, store_file: str) -> None:
     """Returns when the group is shut down. After an exception it tells the hub, and takes no more jobs."""
     rank, runtime = ray.train.get_context().get_world_rank(), ray.get_runtime_context()
-    info = WorkerInfo(socket.gethostname(), runtime.get_node_id(), os.getpid(), runtime.current_actor)
+    info = WorkerInfo(socket.gethostname(), runtime.get_node_id(), os.getpid(), pickle.dumps(runtime.current_actor))
     where, link = f"worker {rank} on {info.host}", None
     sent: PackedAttempt | None = None
     try:
@@ -53,8 +55,7 @@ def serve(hub: Any, shares_gpu: bool, store_file: str) -> None:
         # As text: Train would retry an exception, and one that cannot be unpickled would look like a dead worker.
         outcome = Outcome.crash(error, where)
         outcome = sent.explained(outcome) if sent else outcome
-        how = Exit.LOST_PEER if is_lost_peer(error) else Exit.RAISED
-        result = WorkerResult(outcome, how, link.heartbeat if link else Heartbeat())
+        result = WorkerResult(outcome, exit_for(error), link.heartbeat if link else Heartbeat())
         if link:
             link.end()
         ray.get(hub.done.remote(rank, result))
@@ -62,6 +63,15 @@ def serve(hub: Any, shares_gpu: bool, store_file: str) -> None:
     finally:
         if link:
             link.close()
+
+
+def exit_for(error: BaseException) -> Exit:
+    """Whose fault an exception is. A device-side assert is the code's or the data's, even if NCCL reports it."""
+    if "device-side assert" in str(error):
+        return Exit.RAISED
+    if isinstance(error, torch.AcceleratorError):
+        return Exit.DEVICE_FAULT
+    return Exit.LOST_PEER if is_lost_peer(error) else Exit.RAISED
 
 
 def _work(attempt: Attempt, world: World, link: ActorLink) -> Outcome:

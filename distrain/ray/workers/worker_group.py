@@ -18,6 +18,7 @@ from distrain.hub.hub import HubEvent
 from distrain.hub.messages import Decision, Heartbeat
 from distrain.ray.cluster.resources import Demand, are_reachable
 from distrain.ray.cluster.worker_checks import versions
+from distrain.ray.internals.core import unresponsive
 from distrain.ray.internals.train import SupervisedTrainer
 from distrain.ray.upload.packed_attempt import PackedAttempt
 from distrain.ray.workers.backend import ControllerChannel, OwnProcessGroup, train_function
@@ -28,6 +29,7 @@ from distrain.runs.outcome import Outcome
 
 POLL_SECONDS = 0.25
 MIN_HUB_TIMEOUT = 30.0
+ANSWER_SECONDS = 2.0  # for a worker to show that it lives
 MAX_NAMED = 4  # workers in one message
 
 Emit = Callable[[HubEvent], None]
@@ -165,21 +167,30 @@ class WorkerGroup:
         if hub.culprits:
             named = [f"{self._name(rank)} {what}" for rank, what in hub.culprits.items()]
             return f"no progress for {duration(timeout)}: {'; '.join(named[:MAX_NAMED])}"
+        raised = {rank: result for rank, result in hub.results.items() if result.exit is not Exit.RETURNED}
+        for rank, result in raised.items():
+            if result.exit is Exit.DEVICE_FAULT:
+                return f"the device of {self._name(rank)} failed: {result.outcome.reason}"
         # A peer's broken connection tells of a death a moment before Train does.
         deadline = time.monotonic() + 1.5
         while not self._is_broken() and time.monotonic() < deadline:
             time.sleep(0.02)
-        dead: list[int] = []
-        cause = str(self._fit_error)
-        if failure := self._controller.failure(self._generation):
-            dead, cause = failure.dead_ranks, failure.error
-        elif hub.results:
-            dead = sorted(self.workers.keys() - hub.results.keys())
-        if dead:
-            return f"{', '.join(map(self._name, dead[:MAX_NAMED]))} died"
-        if hub.results:
-            cause = next(iter(hub.results.values())).outcome.reason
-        return f"the workers were lost: {cause.strip()[-500:]}"
+        failure = self._controller.failure(self._generation)
+        if failure and failure.dead_ranks:
+            return f"{self._names(failure.dead_ranks)} died"
+        if not raised:
+            cause = failure.error if failure else str(self._fit_error)
+            return f"the workers were lost: {cause.strip()[-500:]}"
+        rank, first = next(iter(raised.items()))
+        quote = f"{self._name(rank)} raised {first.outcome.reason}"
+        # NCCL's peers block and do not raise, so a worker that has said nothing may be sound.
+        silent = {rank: worker.actor for rank, worker in self.workers.items() if rank not in raised}
+        if gone := unresponsive(silent, ANSWER_SECONDS):
+            return f"{self._names(gone)} died or cannot be reached; {quote}"
+        return quote
+
+    def _names(self, ranks: list[int]) -> str:
+        return ", ".join(map(self._name, sorted(ranks)[:MAX_NAMED]))
 
     def _name(self, rank: int) -> str:
         if worker := self.workers.get(rank):

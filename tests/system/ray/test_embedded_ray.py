@@ -111,10 +111,13 @@ def test_a_run_outlives_its_workers_its_hub_and_its_driver(tmp_path):
     assert_same_run(finish(calm, ranks=2), finish(hit, "cluster.workers=0", ranks=2))
 
 
-def test_an_exception_is_shown_once_and_not_retried(tmp_path):
-    project = fragile(tmp_path, {"at": [2]}, cluster={"workers": 2, "gpus": 0})
+def test_a_failed_device_or_collective_is_retried_but_an_exception_is_shown_once(tmp_path):
+    project = fragile(tmp_path, {"at": [1, 2, 4], "fate": ["ecc", "nccl", "raise"]}, cluster={"workers": 2, "gpus": 0})
     done = project.run()
     assert done.returncode == 1 and output(done).count("KeyError: 'walrus'") == 1, output(done)
     assert "] about to look for a walrus" in done.stdout and "samples.py" in done.stderr and "gloo" not in output(done)
     run = project.open()
-    assert (run.status, len(run.attempts)) == ("failed", 1) and 'raise KeyError("walrus")' in run.error
+    assert (run.status, len(run.attempts)) == ("failed", 3) and 'raise KeyError("walrus")' in run.error
+    worker, (device, collective) = r"worker \d \(process \d+ on \S+\)", (each["reason"] for each in run.attempts[1:])
+    assert re.fullmatch(f"the device of {worker} failed: .*uncorrectable ECC error encountered", device)
+    assert re.fullmatch(f"{worker} raised DistBackendError: NCCL error: unhandled system error", collective)
