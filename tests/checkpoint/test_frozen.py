@@ -49,6 +49,14 @@ def test_a_run_from_anothers_checkpoint_does_not_need_that_run(tmp_path, calm):
     assert_equal(run.weights()["base.weight"], calm.open().weights()["base.weight"])
 
 
+def test_a_branch_stores_the_base_itself_and_once(tmp_path, calm):
+    trunk = shutil.copytree(calm.dir, tmp_path / "trunk")
+    branch = calm.train(f"dir={tmp_path}/branch", f"branch_from={trunk}/checkpoints/step-2")
+    shutil.rmtree(trunk)
+    assert_equal(branch.weights("latest"), calm.open().weights("latest"))
+    assert size_of(tmp_path / "branch") < 1.1 * BASE_BYTES
+
+
 def test_a_base_that_is_damaged_or_left_behind_is_named(tmp_path, calm):
     alone = shutil.copytree(calm.dir / "checkpoints/step-4", tmp_path / "step-4")
     with pytest.raises(distrain.InputError, match=r"frozen-\w+/weights.* is missing; its frozen weights belong beside"):
