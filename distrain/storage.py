@@ -7,16 +7,20 @@ import os
 import posixpath
 import re
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import IO, Any
+from typing import IO, Any, TypeVar, cast
 from urllib.parse import quote, urlsplit
 
 import pyarrow as pa
 from pyarrow import fs
 
 from distrain.errors import InputError
+from distrain.outages import patiently
+from distrain.uploads import Upload, needs_draft
+
+T = TypeVar("T")
 
 PORTABLE_BYTES = 50 * 10**6  # inputs up to this size may be sent to a host, where they have another path and time
 _DRAFT = re.compile(r"\.(.+)\.[0-9a-f]{8}\.tmp")
@@ -99,23 +103,32 @@ class Location:
     def local(self) -> bool:
         return not is_url(self.root) or urlsplit(self.root).scheme == "file"
 
+    def retrying(self, action: Callable[[], T], on_wait: Callable[[], None] = lambda: None) -> T:
+        """Runs an action that can be repeated, and on an object store repeats it through an outage."""
+        return action() if self.local else patiently(self.root, action, on_wait)
+
     def info(self) -> fs.FileInfo:
-        return self.filesystem.get_file_info(self.path)
+        return self.retrying(lambda: self.filesystem.get_file_info(self.path))
 
     def exists(self) -> bool:
         return bool(self.info().type != fs.FileType.NotFound)
 
     def names(self) -> list[str]:
         """What a folder holds, sorted; nothing if it does not exist."""
-        found = self.filesystem.get_file_info(fs.FileSelector(self.path, allow_not_found=True))
+        found = self.retrying(lambda: self.filesystem.get_file_info(fs.FileSelector(self.path, allow_not_found=True)))
         return sorted(info.base_name for info in found)
 
     def open(self) -> IO[bytes]:
-        return open(self.path, "rb") if self.local else self.filesystem.open_input_file(self.path)
+        if self.local:
+            return open(self.path, "rb")
+        return self.retrying(lambda: self.filesystem.open_input_file(self.path))
 
     def read(self) -> bytes:
-        with self.open() as file:
-            return file.read()
+        def read_once() -> bytes:
+            with self.open() as file:
+                return file.read()
+
+        return self.retrying(read_once)
 
     def read_json(self, default: Any = None) -> Any:
         """An object store is asked first for the size and then for that many bytes (pyarrow 27), so a file that was
@@ -135,15 +148,21 @@ class Location:
     def create(self, durable: bool = True, mode: int = 0o666) -> Iterator[IO[bytes]]:
         """Write a file that readers see whole or not at all. If `durable`, it also outlives a power cut.
 
-        On a disk it has the permissions `mode`, less the umask, from its first byte on.
+        On a disk it has the permissions `mode`, less the umask, from its first byte on. On an object store a small
+        file waits out an outage; for a large one to do so, write it inside `retrying`.
         """
-        if not self.local:
-            with self.filesystem.open_output_stream(self.path, compression=None) as stream:
-                yield stream
-            return
         folder, name = os.path.split(self.path)
-        os.makedirs(folder, exist_ok=True)
         draft = os.path.join(folder, f".{name}.{uuid.uuid4().hex[:8]}.tmp")
+        if not self.local:
+            upload = Upload(self.root, self.filesystem, self.path, draft)
+            try:
+                yield cast(IO[bytes], upload)
+                upload.commit()
+            except BaseException:
+                upload.abandon()
+                raise
+            return
+        os.makedirs(folder, exist_ok=True)
         try:
             with open(draft, "wb", opener=lambda path, flags: os.open(path, flags, mode)) as file:
                 yield file
@@ -158,8 +177,11 @@ class Location:
             _sync_folder(folder)
 
     def write(self, content: bytes, durable: bool = True) -> None:
-        with self.create(durable) as file:
-            file.write(content)
+        def write_once() -> None:
+            with self.create(durable) as file:
+                file.write(content)
+
+        self.retrying(write_once)
 
     def write_json(self, value: Any, durable: bool = True) -> None:
         self.write(json.dumps(value, indent=1, allow_nan=False).encode() + b"\n", durable)
@@ -169,21 +191,34 @@ class Location:
         with contextlib.suppress(FileNotFoundError):
             kind = self.info().type
             if kind == fs.FileType.Directory:
-                self.filesystem.delete_dir(self.path)
+                self.retrying(lambda: self.filesystem.delete_dir(self.path))
             elif kind == fs.FileType.File:
-                self.filesystem.delete_file(self.path)
+                self.retrying(lambda: self.filesystem.delete_file(self.path))
 
     def remove_drafts(self) -> None:
         """Delete what a kill has left of writing this file, or of any file below this folder."""
-        if not self.local:
+        if not self.has_drafts:
             return
         folder, name = os.path.split(self.path)
         with contextlib.suppress(OSError):
-            drafts = [os.path.join(folder, each) for each in os.listdir(folder) if drafted_name(each) == name]
-            for inner, _, names in os.walk(self.path):
-                drafts += [os.path.join(inner, each) for each in names if drafted_name(each)]
+            siblings = os.listdir(folder) if self.local else self.parent.names()
+            drafts = [os.path.join(folder, each) for each in siblings if drafted_name(each) == name]
+            drafts += [path for path in self._files_below() if drafted_name(os.path.basename(path))]
             for draft in drafts:
-                os.unlink(draft)
+                self.filesystem.delete_file(draft)
+
+    @property
+    def has_drafts(self) -> bool:
+        """Whether a file here is written under another name first."""
+        return self.local or needs_draft(self.filesystem)
+
+    def _files_below(self) -> list[str]:
+        if self.local:  # Arrow would follow links
+            return [os.path.join(inner, each) for inner, _, names in os.walk(self.path) for each in names]
+        if self.info().type != fs.FileType.Directory:
+            return []
+        below = self.filesystem.get_file_info(fs.FileSelector(self.path, recursive=True))
+        return [info.path for info in below if info.is_file]
 
 
 def _sync_folder(folder: str) -> None:

@@ -10,8 +10,8 @@ from kit import ROOT, Project
 
 # Each imports only from those before it.
 LAYERS = [
-    *("redaction", "errors", "extras", "storage", "layout", "installed", "objects", "torch_internals", "seeding"),
-    "trees",
+    *("redaction", "errors", "extras", "outages", "uploads", "storage", "layout", "installed", "objects"),
+    *("torch_internals", "seeding", "trees"),
     *("schedule", "config", "metrics", "spikes", "checkpoint", "runs", "results", "hub", "task", "data"),
     *("predictions", "engine"),
     "hf",

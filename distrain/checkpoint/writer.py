@@ -6,11 +6,12 @@ import json
 import threading
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
 
-from distrain import layout
+from distrain import layout, outages
 from distrain.checkpoint import file_names, store
 from distrain.checkpoint.lazy import ResidentTensor
 from distrain.checkpoint.manifest import FileRecord, Saved
@@ -24,6 +25,7 @@ SPARE = 0.5  # of the copy's size: what must stay free for training, which goes 
 COMMIT_SECONDS = 60.0  # a hub that takes longer is lost, and the attempt with it
 
 Parts = dict[str, Part]
+Write = Callable[[Any], None]
 
 
 class CheckpointWriter:
@@ -93,7 +95,7 @@ class CheckpointWriter:
     def wait_for_commit(self, gives_up: Callable[[], bool] = lambda: False) -> None:
         """The hub commits a checkpoint when it has every worker's files and report."""
         self.close()
-        deadline = time.monotonic() + COMMIT_SECONDS
+        deadline = time.monotonic() + COMMIT_SECONDS + (0 if self._top.local else outages.PATIENCE_SECONDS)
         while self._newest and not (self._newest / store.MANIFEST).exists():
             if self.failure or gives_up() or time.monotonic() > deadline:
                 return
@@ -108,8 +110,8 @@ class CheckpointWriter:
                 for name, part in parts.items():
                     self._write_pieces(folder, name, part.pieces, files)
                     if self._worker == 0:
-                        with self._recorded(folder, file_names.outline(name), files) as write:
-                            write(json.dumps(part.outline, allow_nan=False, separators=(",", ":")).encode())
+                        file = file_names.outline(name)
+                        files[file] = self._write_file(folder / file, partial(_write_outline, part.outline))
         self._on_written(saved._replace(files={**saved.files, **files}, failure=self.failure))
 
     @contextlib.contextmanager
@@ -126,14 +128,18 @@ class CheckpointWriter:
         self, folder: Location, part: str, pieces: dict[str, torch.Tensor], files: dict[str, FileRecord]
     ) -> None:
         for number, names in enumerate(_by_file(pieces)):
-            with self._recorded(folder, file_names.pieces(part, self._worker, number), files) as write:
-                write_tensors({name: ResidentTensor(pieces[name]) for name in names}, {"format": "pt"}, write)
+            file = file_names.pieces(part, self._worker, number)
+            tensors = {name: ResidentTensor(pieces[name]) for name in names}
+            files[file] = self._write_file(folder / file, partial(write_tensors, tensors, {"format": "pt"}))
 
-    @contextlib.contextmanager
-    def _recorded(self, folder: Location, name: str, files: dict[str, FileRecord]) -> Iterator[Callable[[Any], None]]:
-        """A function that writes to a new file, and sums what passes. A long upload shows as progress."""
+    def _write_file(self, target: Location, fill: Callable[[Write], object]) -> FileRecord:
+        """After an outage the file is begun again. Waiting for the storage counts as progress."""
+        return target.retrying(lambda: self._write_once(target, fill), on_wait=self._tick)
+
+    def _write_once(self, target: Location, fill: Callable[[Write], object]) -> FileRecord:
+        """Sums what `fill` writes. A long upload shows as progress."""
         digest, size = hashlib.sha256(), 0
-        with (folder / name).create() as file:
+        with target.create() as file:
 
             def write(block: Any) -> None:
                 nonlocal size
@@ -142,8 +148,12 @@ class CheckpointWriter:
                 size += len(block)
                 self._tick()
 
-            yield write
-        files[name] = FileRecord(size, digest.hexdigest())
+            fill(write)
+        return FileRecord(size, digest.hexdigest())
+
+
+def _write_outline(outline: Any, write: Write) -> None:
+    write(json.dumps(outline, allow_nan=False, separators=(",", ":")).encode())
 
 
 def _pieces_of(parts: Parts) -> dict[str, dict[str, torch.Tensor]]:

@@ -2,10 +2,12 @@
 
 import contextlib
 import math
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
+from distrain import outages
 from distrain.checkpoint.manifest import HubState, Manifest, Saved
 from distrain.config.formulas import with_derived
 from distrain.errors import InputError, suggest
@@ -14,9 +16,12 @@ from distrain.hub.records import Records
 from distrain.hub.windows import MetricWindow
 from distrain.metrics.ranking import Standing, usable
 from distrain.metrics.sets import Sets, keyed_means, merge_sets
+from distrain.redaction import redact
 from distrain.runs.attempt import Attempt
 from distrain.runs.outcome import PATIENCE, Outcome
 from distrain.schedule.progress import Counts, Position
+
+RETRY_SECONDS = 2.0  # between tries to commit a checkpoint during an outage
 
 HubEvent = dict[str, Any]  # for whoever watches; its "kind" is progress, predicted, line, event or warning
 
@@ -25,8 +30,19 @@ def _not_reported(metric: str, reported: dict[str, float]) -> str:
     return f"the task reports no {metric} in validation; {suggest(metric, reported)}"
 
 
+@contextlib.contextmanager
+def _skipped_in_an_outage() -> Iterator[None]:
+    """Around writes that a later one makes up for."""
+    with contextlib.suppress(outages.Outage), outages.without_waiting():
+        yield
+
+
 class Hub:
-    """The hub of one attempt. It is not thread-safe, and it never raises: a problem ends up in `failure`."""
+    """The hub of one attempt. It is not thread-safe, and it never raises: a problem ends up in `failure`.
+
+    Workers wait for it, so it waits for an object store only when it opens and closes. In between, an outage puts off
+    the commits, and a later heartbeat makes up for them.
+    """
 
     def __init__(self, attempt: Attempt, emit: Callable[[HubEvent], None]) -> None:
         self._attempt, self._emit = attempt, emit
@@ -38,6 +54,8 @@ class Hub:
         self._warned: set[str] = set()
         self._score: tuple[int, float | None] = (0, None)
         self._broken = False
+        self._outage_began: float | None = None
+        self._next_try = 0.0
         self.decisions: dict[int, Decision] = {}
         self.failure: Outcome | None = None
         self.position = Position(turns={name: Counts() for name in attempt.config.turns})
@@ -71,25 +89,29 @@ class Hub:
         self._written.setdefault(saved.index, []).append(saved)
         if not self._broken:
             with self._writing():
-                self._commit()
+                self._try_to_commit()
 
     def beat(self, heartbeat: Heartbeat) -> None:
         """Take worker 0's heartbeat, which moves the progress bar and the stored status."""
         if heartbeat.predicted is not None:
             self._emit({"kind": "predicted", "rows": heartbeat.predicted})
+        if self._outage_began is not None and not self._broken:
+            with self._writing():
+                self._try_to_commit()
         if heartbeat.position is None or self._broken:
             return
         if heartbeat.position.step > self.position.step:
             self.position = heartbeat.position.copy()
         where = {name: getattr(self.position, name) for name in ("step", "epoch", "rows_seen", "seconds")}
         self._emit({"kind": "progress", **where, "loss": heartbeat.loss, "doing": heartbeat.doing})
-        with self._writing():
+        with self._writing(), _skipped_in_an_outage():
             self._records.refresh(self.position)
 
     def close(self, heartbeat: Heartbeat | None = None) -> None:
         """Write the last status, and close the records. `heartbeat` is that of a worker that raised an exception."""
         if not self._broken:
             with self._writing():
+                self._commit()
                 position = heartbeat.position if heartbeat and heartbeat.position else self.position
                 self._records.refresh(position, heartbeat.underway if heartbeat else None, force=True)
                 self._records.close()
@@ -129,8 +151,9 @@ class Hub:
             self.decisions[index] = self._merge_validation(mark, [report.valid or {} for report in reports])
         if mark.saves:
             self._manifests[index], self._is_alone = self._manifest(mark), mark.alone
-        self._records.protect(mark.good, prune=not self._manifests)
-        self._commit()
+        with _skipped_in_an_outage():
+            self._records.protect(mark.good, prune=not self._manifests)
+        self._try_to_commit()
 
     def _merge_validation(self, mark: Mark, shares: list[Sets]) -> Decision:
         rule, position, sets = self._attempt.config.validate, mark.position, merge_sets(shares)
@@ -186,6 +209,22 @@ class Hub:
             hub=HubState(self._window.state_dict(), self._epoch.state_dict(), replace(self._standing)),
         )
 
+    def _try_to_commit(self) -> None:
+        if (now := time.monotonic()) < self._next_try:
+            return
+        try:
+            with outages.without_waiting():
+                self._commit()
+        except outages.Outage as error:
+            if self._outage_began is None:
+                self._outage_began = now
+                self._emit({"kind": "warning", "message": redact(f"a checkpoint waits for the storage: {error}")})
+            elif now - self._outage_began > outages.PATIENCE_SECONDS:
+                raise
+            self._next_try = time.monotonic() + RETRY_SECONDS
+        else:
+            self._outage_began = None
+
     def _commit(self) -> None:
         """Commit, in order, each checkpoint that has both all its files and the merged history up to its step."""
         for index in sorted(self._manifests):
@@ -195,15 +234,16 @@ class Hub:
                     continue
                 return
             manifest = self._manifests[index]
-            self._manifests = {later: each for later, each in self._manifests.items() if later > index}
-            del self._written[index]
+            later = {number: each for number, each in self._manifests.items() if number > index}
             if failure := next(filter(None, (saved.failure for saved in words)), None):
                 what = f"the checkpoint of step {manifest.step}"
                 self.failure = self.failure or Outcome.unwritable(self._attempt.folder, what, failure)
                 self._is_unwritable = True
             if self._is_unwritable:  # a later one may need frozen weights that never got to storage
                 self._records.discard(words[0].name)
-                continue
-            files = {name: record for saved in words for name, record in saved.files.items()}
-            self._records.commit(words[0].name, replace(manifest, files=files))
-            self._records.refresh(self.position, force=True)
+            else:
+                files = {name: record for saved in words for name, record in saved.files.items()}
+                self._records.commit(words[0].name, replace(manifest, files=files), is_newest=not later)
+                self._records.refresh(self.position, force=True)
+            self._manifests, self._outage_began = later, None
+            del self._written[index]

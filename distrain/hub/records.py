@@ -94,14 +94,18 @@ class Records:
         progress = with_lost_work(counters(plan, position, underway), self._lost)
         RunStatus(saved=saved, progress=progress).at(position, plan).write(self._folder)
 
-    def commit(self, name: str, manifest: Manifest) -> None:
-        """Commit a checkpoint. The history goes to storage first, and older checkpoints go only afterwards."""
+    def commit(self, name: str, manifest: Manifest, is_newest: bool = True) -> None:
+        """Commit a checkpoint. The history goes to storage first, and older checkpoints go only afterwards.
+
+        It can be repeated after a failure. Unless it `is_newest`, a later one's frozen weights may be on their way.
+        """
         self._check_lease()
         self.metrics.store()
         self.events.store()
         self._store_skips()
         folder = self._folder / layout.CHECKPOINTS / name
-        self._checkpoints.append(store.commit(folder, manifest))
+        if not any(each.folder == folder for each in self._checkpoints):
+            self._checkpoints.append(store.commit(folder, manifest))
         self._prune()
         kept = [each.folder for each in self._checkpoints]
         folders = store.folders(self._folder)
@@ -109,7 +113,8 @@ class Records:
             is_torn = older not in kept and not {store.MANIFEST, store.PASSED_OVER} & set(older.names())
             if is_torn:
                 store.remove(older)
-        store.remove_unused_frozen(self._folder / layout.CHECKPOINTS, self._checkpoints)
+        if is_newest:
+            store.remove_unused_frozen(self._folder / layout.CHECKPOINTS, self._checkpoints)
 
     def discard(self, name: str) -> None:
         """Remove what there is of a checkpoint that could not be written."""

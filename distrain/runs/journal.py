@@ -69,7 +69,7 @@ class Journal:
         lines = [line for line in _lines(self._folder, self._name)[:keep] if line.endswith(b"\n")]
         segments = _segments(self._folder, self._name)
         for part in reversed(segments.names()):  # first, so that a crash cannot join lines that were cut to those kept
-            if int(part) >= len(lines):
+            if part.isdecimal() and int(part) >= len(lines):
                 (segments / part).remove()
         (self._folder / self._name).write(b"".join(lines), durable=bool(lines))
         segments.remove()

@@ -19,6 +19,7 @@ import psutil
 
 from distrain import layout
 from distrain.errors import HostError, InputError
+from distrain.outages import without_waiting
 from distrain.runs.metadata import read_marker
 from distrain.storage import Location, drafted_name
 
@@ -184,7 +185,7 @@ class Lease:
 
     def _renew(self) -> None:
         while not self._done.wait(RENEW_SECONDS):
-            with contextlib.suppress(OSError):  # the storage may come back
+            with contextlib.suppress(OSError), without_waiting():  # the storage may come back
                 if not self._is_mine():
                     self.lost = True
                     return
@@ -215,7 +216,7 @@ def _foreign_names(folder: Location, also_written: Iterable[str]) -> list[str]:
 def _remove_drafts(folder: Location) -> None:
     """Remove the run's own half-written files. A draft in a user's folder, or in a run below, may be in use."""
     own = (*layout.WRITTEN, layout.LEASE, layout.OUTPUTS, layout.TRACKERS, layout.PROFILES, layout.PLOTS)
-    for name in folder.names() if folder.local else ():
+    for name in folder.names() if folder.has_drafts else ():
         if name in own or drafted_name(name):
             (folder / (drafted_name(name) or name)).remove_drafts()
 
