@@ -3,9 +3,10 @@
 import atexit
 import contextlib
 import gc
-import itertools
 import os
 import pickle
+import socket
+import uuid
 from collections.abc import Iterator
 from dataclasses import replace
 from datetime import timedelta
@@ -17,20 +18,24 @@ from distrain import layout
 from distrain.config.sections.run import Config
 from distrain.console.progress import Console
 from distrain.engine.job import prepare_job
+from distrain.engine.parallel.connecting import connect
 from distrain.engine.parallel.world import World, is_lost_peer
 from distrain.errors import InputError, RunFailed
+from distrain.launch.fresh_store import START_TIMEOUT, awaited, fresh_part
 from distrain.launch.hub_thread import GuestLink
 from distrain.launch.in_process import lead, pick_device
 from distrain.launch.signals import Signals
 from distrain.runs import lease
 from distrain.runs.attempt import Attempt
-from distrain.runs.outcome import Outcome
+from distrain.runs.outcome import INTERRUPTED, Outcome
 from distrain.runs.owner import OwnedRun
 from distrain.storage import Location
 
 PATIENCE = timedelta(hours=6)  # worker 0 may be converting a large table while the others wait
+FAREWELL = timedelta(seconds=30)  # for the others to hear how the run ended
+HASTY_FAREWELL = timedelta(seconds=2)  # after a signal, which may have ended them already
 
-_calls = itertools.count()
+_calls: list[str] = []  # the name that worker 0 has given to each call of `train`
 _broken: list[Outcome] = []  # after a failure, waiting for the group to wind down might never end
 
 
@@ -47,13 +52,14 @@ def _connect(name: str) -> dist.Store:
     """A new client of the job's store, so that one thread's wait does not hold up another."""
     store = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), timeout=timedelta(seconds=30))
     store.set_timeout(PATIENCE)
-    return dist.PrefixStore(f"distrain/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{name}", store)
+    return dist.PrefixStore(f"distrain/{name}", store)
 
 
 def speaks_first() -> bool:
     """True in one of the job's processes, so that a message which all of them have is shown once."""
+    call = _calls[-1] if _calls else f"before-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
     try:
-        return _connect("console").add("spoken", 1) == 1
+        return _connect(call).add("spoken", 1) == 1
     except (dist.DistError, RuntimeError):
         return True
 
@@ -75,12 +81,21 @@ class TorchrunWorker:
             )
         device = pick_device(config.cluster, int(os.environ["LOCAL_RANK"]))
         if not dist.is_initialized():
-            dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
+            store, rank, size = next(dist.rendezvous("env://", timeout=START_TIMEOUT))
+            backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+            dist.init_process_group(backend, store=fresh_part(store, rank, size), rank=rank, world_size=size)
             atexit.register(_leave)
         self.world = World(device, dist.get_rank(), dist.get_world_size(), joined=True)
-        self._name = f"call-{next(_calls)}"
+        names, hosts = zip(*self.world.gather((uuid.uuid4().hex, socket.gethostname())), strict=True)
+        self._name = names[0]
+        _calls.append(self._name)
         self._store, self._attempts = _connect(self._name), 0
         self._folder = Location(str(config.dir))
+        try:
+            connect(self.world, hosts)
+        except Exception as error:
+            _broken.append(Outcome.crash(error))
+            raise
 
     def _post(self, key: str, value: Any) -> Any:
         """Returns what is there: this, unless another worker was first."""
@@ -90,7 +105,7 @@ class TorchrunWorker:
             return value
 
     def _read(self, key: str) -> Any:
-        return pickle.loads(self._store.get(key))
+        return pickle.loads(awaited(self._store, key, PATIENCE))
 
     def lead(self, run: OwnedRun, console: Console, signals: Signals) -> Outcome:
         """There is another attempt only if the workers find the checkpoint damaged."""
@@ -104,13 +119,19 @@ class TorchrunWorker:
                 return outcome
             run.note_damage(outcome.damage)
 
-    def announce(self, outcome: Outcome) -> None:
+    def announce_error(self, error: BaseException) -> None:
+        if isinstance(error, KeyboardInterrupt):
+            self.announce(INTERRUPTED, HASTY_FAREWELL)
+        else:
+            self.announce(Outcome.crash(error))
+
+    def announce(self, outcome: Outcome, patience: timedelta = FAREWELL) -> None:
         """Worker 0 says how the run ended, also to those that still wait for it to begin."""
         self._post(f"attempt/{self._attempts}", None)
         self._post("outcome", outcome)
         if not _broken:  # without torchrun's agent, the store lives in this process
             with contextlib.suppress(dist.DistError):
-                self._store.wait([f"heard/{rank}" for rank in range(1, self.world.size)], timedelta(seconds=30))
+                self._store.wait([f"heard/{rank}" for rank in range(1, self.world.size)], patience)
 
     def follow(self, config: Config, signals: Signals) -> Outcome:
         attempt: Attempt | None
@@ -124,8 +145,12 @@ class TorchrunWorker:
                         break
             self._attempts += 1
         outcome: Outcome = self._read("outcome")
-        self._store.set(f"heard/{self.world.rank}", "")
         return outcome
+
+    def take_leave(self) -> None:
+        """Tells worker 0 not to wait for this worker, however its part has ended."""
+        with contextlib.suppress(dist.DistError):
+            self._store.set(f"heard/{self.world.rank}", "")
 
     @contextlib.contextmanager
     def _sharing_failures(self) -> Iterator[None]:

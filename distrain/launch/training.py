@@ -85,11 +85,14 @@ def _under_torchrun(config: Config, signals: Signals, own: Callable[[Launcher], 
     worker = torchrun.TorchrunWorker(config)
     config = with_first_workers_objects(config, worker.world)
     if not worker.world.is_rank_zero:
-        return worker.follow(preflight.check_code(config), signals)
+        try:
+            return worker.follow(preflight.check_code(config), signals)
+        finally:
+            worker.take_leave()
     try:
         outcome = own(_prepared(worker.lead))
     except BaseException as error:
-        worker.announce(Outcome.crash(error))
+        worker.announce_error(error)
         raise
     worker.announce(outcome)
     return outcome
