@@ -1,6 +1,7 @@
 # Ray's cluster launcher on AWS: a small on-demand head, and GPU spot workers that come and go with the demand.
 # Put in the image of cluster/Dockerfile, which the instances must be able to pull, an AMI with Docker and NVIDIA's
-# driver, two profiles, and your bucket. The security group that Ray makes admits only SSH from outside.
+# driver (580 or newer) and container toolkit, two profiles, and your bucket. The security group that Ray makes admits
+# only SSH from outside.
 #
 #   start:      ray up cluster/aws.yaml
 #   connect:    ray dashboard cluster/aws.yaml &    (an SSH tunnel to port 8265)
@@ -26,6 +27,9 @@ docker:
   run_options:
     - --shm-size=8g  # for NCCL and data.loaders, which fail in a container's usual 64 MB
     - --ulimit nofile=65536:65536
+  worker_run_options:  # without these, NVIDIA's runtime shows no GPU to an image that is not one of its own
+    - --env NVIDIA_VISIBLE_DEVICES=all
+    - --env NVIDIA_DRIVER_CAPABILITIES=compute,utility
 
 head_node_type: head
 available_node_types:
@@ -60,3 +64,8 @@ head_start_ray_commands:
 worker_start_ray_commands:
   - ray stop
   - ray start --address="$RAY_HEAD_IP:6379"
+  # EC2 gives two minutes' notice before it takes a spot instance. The host is then drained: its runs save and move.
+  - >-
+    setsid --fork sh -c "python -m distrain.ray.cluster.spot_notice http://169.254.169.254
+    && RAY_ADDRESS=$RAY_HEAD_IP:6379 ray drain-node --reason=DRAIN_NODE_REASON_PREEMPTION
+    --reason-message=spot --deadline-remaining-seconds=110" >/tmp/spot-notice.log 2>&1 </dev/null

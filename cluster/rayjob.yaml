@@ -51,11 +51,14 @@ spec:
         template:
           spec:
             securityContext: {runAsUser: 1000, fsGroup: 1000}
+            terminationGracePeriodSeconds: 600  # a pod that is evicted drains, so its runs save and move
             tolerations:
               - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
             containers:
               - name: worker
                 image: REGISTRY/distrain:0.1
+                env:
+                  - {name: RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S, value: "590"}  # Ray would stop after 30 s
                 resources:
                   requests: {cpu: "16", memory: 96Gi, nvidia.com/gpu: "2"}
                   limits: {cpu: "16", memory: 96Gi, nvidia.com/gpu: "2"}

@@ -34,7 +34,14 @@ RAY_AUTH_TOKEN=$(od -An -N32 -tx1 /dev/urandom | tr -d ' \n')
 export RAY_AUTH_MODE=token RAY_AUTH_TOKEN
 export RAY_TMPDIR=/tmp/ray-$SLURM_JOB_ID-${SLURM_RESTART_COUNT:-0}  # on each node's own disk, and short, for its sockets
 head=$SLURMD_NODENAME
-ip=${HEAD_IP:-$(getent ahostsv4 "$(hostname)" | awk 'NR == 1 { print $1 }')}
+# A node's own name often leads to 127.0.1.1, which no other node can use. Then Slurm's address for it is next best.
+addresses() {
+  getent ahostsv4 "$(hostname)" || true
+  getent ahostsv4 "$(scontrol show node "$head" | sed -n 's/.*NodeAddr=\([^ ]*\).*/\1/p')" || true
+  hostname -I | tr ' ' '\n' || true
+}
+ip=${HEAD_IP:-$(addresses | awk '$1 ~ /^[0-9.]+$/ && $1 !~ /^(127|169\.254)\./ && !found++ { print $1 }')}
+[ -n "$ip" ] || { echo "$head has no address that other nodes could reach; set HEAD_IP" >&2; exit 2; }
 export RAY_ADDRESS=$ip:$((20000 + SLURM_JOB_ID % 10000))
 
 # Ray counts the GPUs that Slurm shows it, but would count all of the node's CPUs.

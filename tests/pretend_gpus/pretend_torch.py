@@ -142,6 +142,8 @@ def among(tensor, tensors):
 
 
 def pinned(tensor):
+    if any(size > 1 and not stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)):
+        raise RuntimeError("more than one element of the written-to tensor refers to a single memory location")
     return torch.empty_like(tensor, pin_memory=True).copy_(tensor)
 
 

@@ -18,14 +18,15 @@ from distrain.trees import map_leaves
 
 
 class _Work(Dataset[Any]):
-    def __init__(self, work: Callable[[Any], Any]) -> None:
-        self.work = work
+    def __init__(self, work: Callable[[Any], Any], pin: bool) -> None:
+        self.work, self.pin = work, pin
 
     def __getitem__(self, job: Any) -> Any:
         try:
-            return self.work(job)
+            batch = self.work(job)
         except DistrainError as error:  # DataLoader would put a traceback into its message
             return error
+        return map_leaves(batch, _pinnable) if self.pin else batch
 
 
 def _unchanged(batch: Any) -> Any:
@@ -37,8 +38,18 @@ def _start(loader: int) -> None:
     reopen_files()
 
 
+def _pinnable(item: Any) -> Any:
+    """Pinning copies into a tensor with the same strides, which torch refuses for an expanded one."""
+    is_expanded = (
+        isinstance(item, torch.Tensor) and item.layout == torch.strided and not item.is_nested and 0 in item.stride()
+    )
+    return item.contiguous() if is_expanded else item
+
+
 def _pinned(item: Any) -> Any:
-    return item.pin_memory() if isinstance(item, torch.Tensor) and item.is_cpu and not item.is_sparse else item
+    return (
+        _pinnable(item).pin_memory() if isinstance(item, torch.Tensor) and item.is_cpu and not item.is_sparse else item
+    )
 
 
 def _on_one_thread(work: Callable[[Any], Any], job: Any) -> Any:
@@ -61,7 +72,7 @@ def load(work: Callable[[Any], Any], jobs: Iterable[Any], loaders: int, pin: boo
             yield map_leaves(batch, _pinned) if pin else batch
         return
     loader = DataLoader(
-        _Work(work),
+        _Work(work, pin),
         batch_size=None,
         sampler=jobs,
         num_workers=loaders,
