@@ -54,6 +54,22 @@ def is_view(tensor: torch.Tensor) -> bool:
     return tensor._base is not None
 
 
+def is_of_a_parameter(tensor: torch.Tensor) -> bool:
+    """Whether it is one, or a view of one."""
+    return isinstance(tensor, nn.Parameter) or isinstance(tensor._base, nn.Parameter)
+
+
+def is_newest(tensor: torch.Tensor) -> bool:
+    """Whether autograd has recorded nothing since. A backward pass goes from the newest operation to the oldest."""
+    node: Any = tensor.grad_fn
+    return node is not None and bool(node._sequence_nr() == torch.autograd._get_sequence_nr() - 1)
+
+
+def at_end_of_backward(callback: Callable[[], None]) -> None:
+    """From a hook in a backward pass. Callbacks run in the order in which they were given."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
 def collectives_begun() -> int:
     """A count that grows as soon as this process calls one, in any group."""
     groups: list[Any] = list(torch.distributed.distributed_c10d._world.pg_map)

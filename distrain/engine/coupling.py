@@ -13,6 +13,7 @@ import torch.distributed as dist
 
 from distrain.checkpoint.shards import is_sharded
 from distrain.engine.metrics.loss_outputs import Coupled
+from distrain.engine.parallel.sharding.refusals import check_reaches_only
 from distrain.engine.parallel.strategy import NO_LOSS, Loss
 from distrain.engine.parallel.world import World
 from distrain.errors import InputError
@@ -98,6 +99,8 @@ class Coupling:
         if loss.objective is None or not self._count:
             return
         trained = [each for each in parameters if each.requires_grad and not is_sharded(each)]
+        if any(map(is_sharded, parameters)):
+            check_reaches_only(loss.objective, trained)
         objective = loss.objective if loss.objective.element_size() >= 4 else loss.objective.float()
         weight = torch.full_like(objective, loss.weight * multiplier)
         # The function may have closed over a tensor whose graph the micro-batch still needs.

@@ -15,7 +15,8 @@ from distrain.engine.model.buffers import Buffers
 from distrain.engine.model.forward import Forward
 from distrain.engine.model.recompute import recompute_blocks
 from distrain.engine.optim.scheduled_optimizer import matching
-from distrain.engine.parallel.blocks import find_blocks, group_input_gradients
+from distrain.engine.parallel.block_arguments import group_input_gradients
+from distrain.engine.parallel.blocks import find_blocks
 from distrain.engine.parallel.strategy import Strategy
 from distrain.errors import InputError
 from distrain.results.init_from import load_init_from
@@ -44,7 +45,7 @@ def build_task(config: Config, device: torch.device, resuming: bool = False) -> 
     if config.exact:  # the same blocks whether or not they are sharded
         blocks = [find_blocks(task, each, Place("shard")).values() for each in (True, config.shard or True)]
         for block in set().union(*blocks):
-            block.register_forward_pre_hook(group_input_gradients, with_kwargs=True)
+            group_input_gradients(block)
     return task
 
 

@@ -1,7 +1,7 @@
 """`recompute`: a block keeps only its inputs, and is computed again in the backward pass.
 
-torch replays its own generators. The others, the block's buffers and a Hugging Face cache are seen to here, so that the
-second computation equals the first and leaves no trace.
+torch replays its own generators. The others, the block's buffers, and the lists, dicts and Hugging Face caches that it
+is given are seen to here, so that the second computation equals the first and leaves no trace.
 """
 
 import contextlib
@@ -21,6 +21,7 @@ from distrain.engine.parallel.blocks import find_blocks, require_blocks
 from distrain.objects import reachable
 from distrain.seeding import OwnGenerators
 from distrain.torch_internals import buffer_table, non_persistent_buffers
+from distrain.trees import map_tensors
 
 
 def recompute_blocks(task: nn.Module, setting: bool | list[str]) -> None:
@@ -44,7 +45,7 @@ def _forward(
         if name not in non_persistent_buffers(module)
     }
     states = _random_states(generators)
-    caches = {id(each): _copy_of_cache(each) for each in (*args, *kwargs.values()) if _is_cache(each)}
+    before = {id(each): _copy(each) for each in (*args, *kwargs.values()) if _may_change(each)}
     calls = 0
 
     def run(*given: Any) -> Any:
@@ -54,7 +55,7 @@ def _forward(
             return forward(*given, **kwargs)
 
         def as_it_was(value: Any) -> Any:
-            return _copy_of_cache(caches[id(value)]) if id(value) in caches else value
+            return _copy(before[id(value)]) if id(value) in before else value
 
         with _with_buffers(buffers), _with_random_states(generators, states):
             return forward(*map(as_it_was, given), **{name: as_it_was(value) for name, value in kwargs.items()})
@@ -62,13 +63,17 @@ def _forward(
     return checkpoint(run, *args, use_reentrant=False)
 
 
-def _is_cache(value: Any) -> bool:
-    """A layer appends its keys and values to one, in training too, unless the model was given use_cache=False."""
-    return any(kind.__module__ == "transformers.cache_utils" for kind in type(value).__mro__)
+def _may_change(value: Any) -> bool:
+    """A layer appends its keys and values to a cache, in training too, unless the model was given use_cache=False."""
+    is_cache = any(kind.__module__ == "transformers.cache_utils" for kind in type(value).__mro__)
+    return is_cache or isinstance(value, list | dict)
 
 
-def _copy_of_cache(cache: Any) -> Any:
-    return copy.deepcopy(cache, {id(each): each for each in reachable(cache) if isinstance(each, torch.Tensor)})
+def _copy(value: Any) -> Any:
+    """With the same tensors."""
+    if isinstance(value, list | dict):
+        return map_tensors(value, lambda tensor: tensor)
+    return copy.deepcopy(value, {id(each): each for each in reachable(value) if isinstance(each, torch.Tensor)})
 
 
 @contextlib.contextmanager

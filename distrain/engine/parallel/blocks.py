@@ -1,11 +1,9 @@
 """A model's blocks: the modules that `shard` gathers, and `recompute` computes again, one at a time."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from fnmatch import fnmatchcase
-from typing import Any
 
-import torch
 from torch import nn
 
 from distrain.checkpoint.weights import plain_name
@@ -86,24 +84,3 @@ def untied(task: nn.Module, blocks: Blocks) -> Blocks:
         holders.update(module.parameters(recurse=False))
         waiting += [child for child in module.children() if child not in inside]
     return {path: block for path, block in blocks.items() if all(holders[each] == 1 for each in block.parameters())}
-
-
-def change_tensors(value: Any, change: Callable[[torch.Tensor], Any]) -> Any:
-    """In a block's arguments or result. Lists and objects stay as they are, since the block may add to them."""
-    if isinstance(value, torch.Tensor):
-        return change(value)
-    return tuple(change_tensors(item, change) for item in value) if type(value) is tuple else value
-
-
-def group_input_gradients(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-    """A forward pre-hook, with which a block adds up its own share of an input's gradient before it hands that on.
-
-    FSDP has the same effect, and so would otherwise change the order of those sums.
-    """
-    given = (args, tuple(kwargs.values()))
-    tensors: list[torch.Tensor] = []
-    change_tensors(given, tensors.append)
-    # Autograd goes from the newest node to the oldest, and FSDP hands the gradients on from the first to the last.
-    aliases = [each.view_as(each) if each.requires_grad and not each.is_sparse else each for each in reversed(tensors)]
-    args, values = change_tensors(given, lambda _: aliases.pop())
-    return args, dict(zip(kwargs, values, strict=True))

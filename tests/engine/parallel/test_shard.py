@@ -7,8 +7,9 @@ from pathlib import Path
 import pytest
 import torch
 from forks import launch
-from kit import series
-from layoutkit import Language, batch_of, be_impatient, language, mean_of, plain_loop, together, use
+from kit import assert_same_run, series
+from layoutkit import Contrastive, Language, batch_of, be_impatient, language, mean_of, plain_loop, together, use
+from shardkit import Heads, KeepsFirst, Meddler, Medley, Prototypes, Writing, dropping
 from torch import nn
 
 import distrain
@@ -16,6 +17,7 @@ from distrain.config.schema import Place
 from distrain.engine.model.recompute import recompute_blocks
 from distrain.engine.parallel.blocks import find_blocks, untied
 from distrain.engine.parallel.sharding.file_backed import large_tensors_in_files
+from distrain.engine.parallel.sharding.sharded_model import prepare_modules
 
 
 class Unshardable(Language):
@@ -86,6 +88,17 @@ def unshardable(how):
     return {"kind": Unshardable, "how": how}
 
 
+def meddler(how):
+    return {"callbacks": [use(Meddler, how=how)]}
+
+
+DROPPING = {"train": "t.parquet", "valid": "v.parquet", "shuffle": False, "transform": use(dropping)}
+BUDGET = {"data": {"train": "t.parquet", "valid": "v.parquet"}, "batch_size": {"total": 40, "of": "tokens"}}
+EXACT = {
+    "medley": {"kind": Medley, "micro_batch_size": 6, "steps": 3, "callbacks": [use(KeepsFirst)]},
+    "dropped": {"kind": Contrastive, "how": "noisy", "micro_batch_size": 2, "data": DROPPING, "steps": 1},
+    "budget": {"kind": Contrastive, "micro_batch_size": 15, "steps": 2, **BUDGET},
+}
 TRAINED = {
     "plain": {"how": "hooked hollow", "micro_batch_size": 3, "recompute": True, "callbacks": [use(Held)]},
     "named": {"how": "sometimes", "micro_batch_size": 16, "shard": ["blocks.*.gate", "head"]},
@@ -105,6 +118,16 @@ REFUSED = {
     "gradient": (unshardable("gradient"), "differentiates through a block by itself"),
     "skipping": (unshardable("skipping"), "the workers' blocks differ: one went on to blocks.[01], and another to"),
     "callback": ({"callbacks": [use(FailsOnOne)]}, "worker 1(.|\n)*cannot be multiplied"),
+    "heads": ({"kind": Heads}, "one went on to the backward pass of blocks.[01], and another to the backward pass of"),
+    "prototypes": ({"kind": Prototypes}, "a Whole's function uses a block"),
+    "renormed": ({"kind": Writing, "how": "assigns"}, "the forward pass writes to blocks.1.gate.weight"),
+    "clamped": ({"kind": Writing, "how": "clamps"}, "the forward pass writes to blocks.1.gate.weight"),
+    "assigns": (meddler("assigns"), "`.data = ...` does not reach a sharded tensor"),
+    "copies": (meddler("copies"), "a sharded model cannot be copied"),
+    "prunes": (meddler("prunes"), "a callback replaced embed.weight"),
+    "hooks": (meddler("hooks"), "a callback put a hook on the gradient of blocks.0.gate.weight"),
+    "saves": (meddler("saves"), "pickled, with only one worker's rows"),
+    "differentiates": (meddler("differentiates"), "a callback or a validation differentiates through a block"),
 }
 
 
@@ -112,6 +135,8 @@ REFUSED = {
 def on_two(tmp_path_factory):
     top = tmp_path_factory.mktemp("shard")
     cases = TRAINED | {name: settings for name, (settings, _) in REFUSED.items()}
+    cases |= {name: settings | {"exact": True} for name, settings in EXACT.items()}
+    cases["recomputed"] = cases["medley"] | {"recompute": True}
     jobs = {name: (language(top / name, **{"shard": True} | settings),) for name, settings in cases.items()}
     return {name: project for name, (project,) in jobs.items()}, together(2, jobs)
 
@@ -125,6 +150,32 @@ def test_a_sharded_run_equals_plain_pytorch(on_two, name):
     torch.testing.assert_close(run.weights("latest"), dict(task.state_dict()), rtol=0, atol=1e-5)
     assert [loss for _, loss in series(run)] == pytest.approx(losses, rel=1e-5)
     assert series(run, phase="valid")[-1][1] == pytest.approx(mean_of(task.loss(batch_of(range(11)), None)).item())
+
+
+@pytest.mark.processes
+@pytest.mark.parametrize("name", EXACT)
+def test_other_peoples_habits_give_the_bits_of_one_process(on_two, name, tmp_path):
+    projects, errors = on_two
+    alone = language(tmp_path / "exact", exact=True, **EXACT[name])
+    alone.train()
+    for job in [name, "recomputed"] if name == "medley" else [name]:
+        assert errors[job] is None
+        assert_same_run(projects[job].open(), alone.open())
+        written = [{f.name: f.read_text() for f in each.dir.glob("outputs/*")} for each in (projects[job], alone)]
+        assert written[0] == written[1] and bool(written[0]) == (name == "medley")
+
+
+def test_exact_and_recompute_leave_a_block_its_callers_list(tmp_path):
+    settings = {"kind": Medley, "steps": 2, "micro_batch_size": 16}
+    plain = language(tmp_path / "plain", **settings).train()
+    other = language(tmp_path / "other", exact=True, recompute=True, **settings).train()
+    torch.testing.assert_close(other.weights("latest"), plain.weights("latest"))
+
+
+def test_metrics_go_to_the_device_and_leave_the_weights_for_fsdp_to_move():
+    task = Language("metered")
+    prepare_modules(task, torch.device("meta"))
+    assert task.spread.total.is_meta and all(each.is_cpu for each in task.parameters())
 
 
 @pytest.mark.processes

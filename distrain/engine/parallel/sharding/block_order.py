@@ -9,7 +9,7 @@ import torch.distributed as dist
 from distrain.errors import InputError
 
 PATIENCE_SECONDS = 60.0
-BACKWARD, NO_BACKWARD = -1, -2
+BACKWARD, NO_BACKWARD, END = -1, -2, -3
 
 
 class BlockOrder:
@@ -19,8 +19,9 @@ class BlockOrder:
     """
 
     def __init__(self, names: list[str], group: Any) -> None:
-        self._names = dict(enumerate(names)) | {BACKWARD: "the backward pass", NO_BACKWARD: "no backward pass"}
-        self._group = group
+        self._names = dict(enumerate([*names, *(f"the backward pass of {name}" for name in names)]))
+        self._names |= {BACKWARD: "the backward pass", NO_BACKWARD: "no backward pass", END: "the end of the pass"}
+        self._group, self._blocks = group, len(names)
         self._expected: list[int] = []
         self._seen: list[int] = []
         self._has_departed = False
@@ -35,8 +36,12 @@ class BlockOrder:
             self._compare(place, block)
             self._has_departed = True
 
-    def end(self, has_backward: bool) -> None:
-        self.before(BACKWARD if has_backward else NO_BACKWARD)
+    def before_backward_of(self, block: int) -> None:
+        """A backward pass leaves out a block whose output the loss did not use."""
+        self.before(self._blocks + block)
+
+    def end(self, last: int = END) -> None:
+        self.before(last)
         self._expected = self._seen
 
     def forget(self) -> None:
@@ -62,6 +67,7 @@ class BlockOrder:
     def _refusal(self, own: int, other: int) -> InputError:
         return InputError(
             f"shard: the workers' blocks differ: one went on to {self._names[own]}, and another to "
-            f"{self._names[other]}. Every micro-batch must run the same blocks in the same order, even one with "
-            "nothing to learn. Name larger blocks, which hold the choice, or decide it by ctx.step"
+            f"{self._names[other]}. Every micro-batch must run the same blocks in the same order and use their "
+            "outputs, even one with nothing to learn. Name other blocks, so that the choice lies within one or "
+            "outside all, or decide it by ctx.step"
         )

@@ -5,25 +5,37 @@ Between passes a parameter is a DTensor: this worker's rows of it. Those of no d
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
-from typing import Any, NamedTuple
+from functools import cache, partial
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor
 
-from distrain.checkpoint.shards import held_rows, is_sharded, local_part
+from distrain.checkpoint.shards import local_part
 from distrain.checkpoint.weights import plain_name
-from distrain.engine.parallel.blocks import Blocks, change_tensors
+from distrain.engine.metrics.torchmetrics import is_torchmetric
+from distrain.engine.parallel.block_arguments import change_tensors, keep_changes_to_arguments, tensors_in
+from distrain.engine.parallel.blocks import Blocks
 from distrain.engine.parallel.fold import fold_into
 from distrain.engine.parallel.sharding import refusals
-from distrain.engine.parallel.sharding.block_order import BlockOrder
+from distrain.engine.parallel.sharding.block_order import BACKWARD, NO_BACKWARD, BlockOrder
 from distrain.engine.parallel.sharding.lending import Lender
+from distrain.engine.parallel.sharding.slots import RootCopy, Slot
+from distrain.engine.parallel.sharding.weight_writes import WeightWrites
 from distrain.engine.parallel.strategy import Compute, Loss
 from distrain.engine.parallel.world import World, is_lost_peer
-from distrain.torch_internals import is_view, parameter_table, tensor_hooks
+from distrain.torch_internals import (
+    at_end_of_backward,
+    is_newest,
+    is_of_a_parameter,
+    is_view,
+    parameter_table,
+    tensor_hooks,
+)
 
 
 class _Root(nn.Module):
@@ -35,15 +47,6 @@ class _Root(nn.Module):
 
     def forward(self, run: Callable[[], torch.Tensor | None]) -> torch.Tensor | None:
         return run()
-
-
-class _Slot(NamedTuple):
-    """Where a sharded parameter lies, and its gathered copy while there is one. `hooks` are the task's own."""
-
-    shard: nn.Parameter
-    table: dict[str, Any]
-    name: str
-    hooks: list[Callable[[torch.Tensor], Any]]
 
 
 class _Scatter:
@@ -81,6 +84,7 @@ class ShardedModel:
         if not hasattr(FSDPModule, "reset_iter_state"):
             refusals.refuse(f"it needs torch 2.13, and this is {torch.__version__}")
         refusals.check_parameters(task)
+        prepare_modules(task, world.device)
         self.world, self.folds, self.in_forward, self.pass_counts = world, folds, False, True
         self.used: set[nn.Parameter] = set()  # by the last backward pass
         self._root: Any = _Root(task)
@@ -89,18 +93,24 @@ class ShardedModel:
         self._slots = self._shard(task, [*blocks, "the part outside the blocks"], world)
         self._scatter_of = {s.shard: each for each, own in zip(self._scatters, self._slots, strict=True) for s in own}
         self._unhooked = [list(slots) for slots in self._slots]
+        self._gathered: list[nn.Parameter] = []
         group = world.host_group()
         self._order, self._lender = BlockOrder(list(blocks), group), Lender(self._units[:-1], group)
+        self._writes, self._root_copy = WeightWrites(group), RootCopy(self._root, self._slots[-1])
         self._before_gather: Callable[[int], None] | None = None
         for number, block in enumerate(blocks.values()):
             block.register_forward_pre_hook(partial(self._announce, number), prepend=True)
             block.register_forward_pre_hook(partial(self._hook_gathered, number))
-            block.register_forward_hook(_without_views, prepend=True)
+            block.register_forward_hook(partial(self._hand_on, number), prepend=True)
+            keep_changes_to_arguments(block)
         with torch.no_grad():
             self._root(lambda: None)  # FSDP learns in its first pass which unit is the root
         self._root.reset_iter_state()
+        for block in self._units[:-1]:  # gathered weights that were first made under inference_mode could never train
+            block.unshard()
+            block.reshard()
 
-    def _shard(self, task: nn.Module, names: list[str], world: World) -> list[list[_Slot]]:
+    def _shard(self, task: nn.Module, names: list[str], world: World) -> list[list[Slot]]:
         """A block at a time goes to the device, and is cut there."""
         mesh = DeviceMesh.from_group(dist.group.WORLD, world.device.type)  # type: ignore[arg-type]
         numbers = {each for each in task.parameters() if not each.dim()}
@@ -109,8 +119,11 @@ class ShardedModel:
         whole = {each: plain_name(name) for name, each in task.named_parameters() if each.dim()}
         slots = []
         for unit, name, scatter in zip(self._units, names, self._scatters, strict=True):
-            tables = (parameter_table(module) for module in unit.modules())
-            places = {each: (table, key) for table in tables for key, each in table.items() if each in whole}
+            places: dict[nn.Parameter, list[tuple[nn.Module, str]]] = {}
+            for module in unit.modules():
+                for key, each in parameter_table(module).items():
+                    if each in whole:
+                        places.setdefault(each, []).append((module, key))
             refusals.check_one_dtype(name, list(places))
             is_narrow = any(each.requires_grad and each.element_size() < 4 for each in places)
             policy = MixedPrecisionPolicy(reduce_dtype=torch.float32 if is_narrow else None)
@@ -118,9 +131,9 @@ class ShardedModel:
             unit.set_gradient_divide_factor(1.0)
             unit.set_force_sum_reduction_for_comms(True)
             unit.set_custom_reduce_scatter(scatter)
-            slots.append([_Slot(table[key], table, key, tensor_hooks(old)) for old, (table, key) in places.items()])
-            for old, (table, key) in places.items():
-                vars(table[key]).update(vars(old))
+            slots.append([Slot(whole[old], getattr(*at[0]), at, tensor_hooks(old)) for old, at in places.items()])
+            for old, slot in zip(places, slots[-1], strict=True):
+                vars(slot.shard).update(vars(old))
                 old.data = old.new_empty(0)  # it lives on in `whole`, and must not hold the device's memory
         self._root.set_reduce_scatter_unused_params(True)  # or the workers' buffers could differ in size
         refusals.check_none_is_kept(task, {id(each): name for each, name in whole.items()})
@@ -136,13 +149,26 @@ class ShardedModel:
     @torch.compiler.disable
     def _hook_gathered(self, number: int, *_: Any) -> None:
         """FSDP keeps one object for each gathered parameter, which it makes when that is first needed."""
+        self._writes.before(self._slots[number])
         waiting = self._unhooked[number]
         for slot in [each for each in waiting if each.shard.requires_grad]:
-            gathered = slot.table[slot.name]
+            self._gathered.append(gathered := slot.present)
             for hook in slot.hooks:
                 gathered.register_hook(hook)
             gathered.register_post_accumulate_grad_hook(lambda _, shard=slot.shard: self.used.add(shard))
         waiting[:] = [each for each in waiting if not each.shard.requires_grad]
+
+    @torch.compiler.disable
+    def _hand_on(self, number: int, _block: nn.Module, _args: Any, output: Any) -> Any:
+        """FSDP is about to put hooks on these tensors, which gather the block again for its backward pass."""
+        self._writes.after(self._slots[number])
+        output = change_tensors(output, cache(_fit_for_a_hook))
+        if self._before_gather:
+            once = cache(partial(self._order.before_backward_of, number))
+            hook = (lambda _: once()) if self.in_forward else refusals.refuse_backward_outside_training
+            for tensor in (each for each in tensors_in(output) if each.requires_grad):
+                tensor.register_hook(hook)
+        return output
 
     # Training
 
@@ -161,13 +187,22 @@ class ShardedModel:
             graph = loss.unused if loss.objective is None else loss.objective
             if hasattr(graph, "device_mesh"):
                 refusals.refuse_weights_outside()
-            self._order.end(has_backward=graph is not None)
-            return None if graph is None else graph.clone()
+            self._writes.after(self._slots[-1])
+            if graph is None:
+                self._order.end(NO_BACKWARD)
+            else:
+                self._order.before(BACKWARD)
+                graph = graph.clone()
+                graph.register_hook(lambda _: at_end_of_backward(self._order.end))  # before FSDP's last collectives
+            self._writes.end()
+            return graph
 
         self._order.begin()
+        self._writes.begin()
+        guard = refusals.guarding_shards(DTensor) if self._writes.is_looking else contextlib.nullcontext()
         self._before_gather, self.in_forward, self.used = self._order.before, True, set()
         try:
-            with refusals.explaining_shards():
+            with refusals.explaining_shards(), guard:
                 graph = self._root(forward)
         except BaseException as error:
             if not is_lost_peer(error):
@@ -201,17 +236,21 @@ class ShardedModel:
             ]
         finally:
             self.clear_gradients()
-            self._root.zero_grad()
+            self._root.reset_iter_state()  # a backward pass that raised has left gradients on gathered weights
+            for parameter in (*self._root.parameters(), *self._gathered):
+                parameter.grad = None
             self._order.forget()
+            self._writes.forget()
 
     @contextlib.contextmanager
     def lending(self) -> Iterator[None]:
         """A collective. Within, a worker may run the model as it likes. At the end it serves those that still do."""
-        with self._with_root_gathered():
+        with self._root_copy.in_place():
             self._before_gather = self._lender.before
             try:
-                with refusals.explaining_shards():
+                with refusals.explaining_shards(), refusals.guarding_shards(DTensor):
                     yield
+                self._check_left_alone()
             except (Exception, SystemExit) as error:
                 if not is_lost_peer(error):
                     self._serve_to_the_end()
@@ -220,33 +259,37 @@ class ShardedModel:
                 self._serve_to_the_end()
             finally:
                 self._before_gather = None
+                self._root.reset_iter_state()  # FSDP would prefetch by what this worker alone has run
+
+    def _check_left_alone(self) -> None:
+        for block, slots in zip(self._units[:-1], self._slots, strict=False):
+            block.reshard()  # in case the callback has caught an exception of the block's
+            for slot in slots:
+                refusals.check_left_alone(slot, slot.shard)
+        for slot, whole in zip(self._slots[-1], self._root_copy.parameters, strict=True):
+            refusals.check_left_alone(slot, whole)
 
     def _serve_to_the_end(self) -> None:
         for block in self._units[:-1]:
             block.reshard()  # one in which the task raised is still gathered, and would sit the next gathering out
         self._lender.before(None)
 
-    @contextlib.contextmanager
-    def _with_root_gathered(self) -> Iterator[None]:
-        """A callback finds the root's gradients, and what it does to the root's weights reaches their shards."""
-        before = [local_part(slot.shard).clone() for slot in self._slots[-1]]
-        self._root.unshard()
-        gathered = [slot.table[slot.name] for slot in self._slots[-1]]
-        for slot, whole in zip(self._slots[-1], gathered, strict=True):
-            whole.grad = slot.shard.grad
-        try:
-            yield
-        finally:
-            for slot, whole, then in zip(self._slots[-1], gathered, before, strict=True):
-                whole.grad = None
-                if not is_sharded(slot.table[slot.name]):  # `state_dict` and a backward pass let go of the copy
-                    rows, own = held_rows(slot.shard), local_part(slot.shard)
-                    now = whole.detach()[rows.start : rows.stop]
-                    torch.where(now != then, now, own, out=own)
-                    slot.shard.requires_grad_(whole.requires_grad)
-            self._root.reset_iter_state()  # FSDP would prefetch by what this worker alone has run
+
+def prepare_modules(task: nn.Module, device: torch.device) -> None:
+    """FSDP moves only parameters and buffers to the device, and must keep each gathered weight where it has put it."""
+    for module in task.modules():
+        if is_torchmetric(module) or next(module.parameters(), None) is None:
+            module.to(device)
+        if isinstance(module, nn.RNNBase):  # on a GPU it would move them, and go on with the first step's values
+            module.flatten_parameters = lambda: None  # type: ignore[method-assign]
 
 
-def _without_views(module: nn.Module, args: Any, output: Any) -> Any:
-    """A change in place to a view, as `h += ...` makes to a Linear's output, would drop FSDP's hook on it."""
-    return change_tensors(output, lambda each: each.clone() if each.requires_grad and is_view(each) else each)
+def _fit_for_a_hook(output: torch.Tensor) -> torch.Tensor:
+    """A copy where FSDP's hook would be lost or late, or where the memory is that of a gathered weight.
+
+    A change in place to a view, as `h += ...` makes to a Linear's output, drops its hooks. What a block has computed
+    after its output, such as a loss that it keeps in an attribute, comes before that in the backward pass.
+    """
+    has_graph = output.requires_grad and torch.is_grad_enabled()
+    is_unfit = is_of_a_parameter(output) or (has_graph and (is_view(output) or not is_newest(output)))
+    return output.clone() if is_unfit else output
