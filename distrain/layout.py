@@ -36,4 +36,7 @@ WRITTEN = (
 def remove_own(folder: Location) -> None:
     """Delete a folder that was made for a run that was then refused, unless something else has been put into it."""
     if set(folder.names()) <= {*WRITTEN, LEASE}:
-        folder.remove()
+        try:
+            folder.remove()
+        except OSError:  # another worker has just written the same refusal into it
+            folder.remove()

@@ -14,6 +14,7 @@ from kit import Project, fragile, series, wait_until
 from safetensors.torch import load_file, save_file
 
 import distrain
+from distrain import layout
 from distrain.checkpoint import export
 from distrain.checkpoint.lazy import read_all
 from distrain.checkpoint.serialization import pack
@@ -207,3 +208,15 @@ def test_a_disk_that_fills_at_any_write_gives_a_message_and_the_run_goes_on_late
                 assert os.strerror(errno.ENOSPC) in str(error) and "Traceback" not in str(error)
         assert project.train().step == 2
     assert 8 < writes < 99
+
+
+def test_a_refused_runs_folder_goes_even_if_a_worker_writes_its_error_meanwhile(tmp_path, monkeypatch):
+    def overtaken(folder):
+        monkeypatch.undo()
+        (tmp_path / "out" / layout.ERROR).write_text("refused")
+        raise OSError("Directory not empty")
+
+    (tmp_path / "out").mkdir()
+    monkeypatch.setattr(Location, "remove", overtaken)
+    layout.remove_own(Location(str(tmp_path / "out")))
+    assert not (tmp_path / "out").exists()
