@@ -49,6 +49,20 @@ def test_a_tensors_hooks_and_whether_it_is_a_view_can_be_read():
     assert internals.is_view(tensor[:1]) and not internals.is_view(tensor.clone())
 
 
+def test_the_newest_operation_is_known_and_callbacks_end_a_backward_pass_in_order():
+    weight, heard = nn.Parameter(torch.ones(2)), []
+    assert internals.is_of_a_parameter(weight) and internals.is_of_a_parameter(weight[:1])
+    first = weight * 2
+    assert internals.is_newest(first) and not internals.is_newest(weight) and not internals.is_of_a_parameter(first)
+    last = first.sum()
+    assert not internals.is_newest(first)
+    for tensor, name in ((last, "last"), (first, "first")):
+        tensor.register_hook(lambda _, name=name: internals.at_end_of_backward(lambda: heard.append(name)))
+    weight.register_hook(lambda _: heard.append("weight"))
+    last.backward()
+    assert heard == ["weight", "last", "first"]
+
+
 def test_the_foreach_kernels_do_what_a_loop_does():
     values, others = [torch.tensor([3.0, 4.0]), torch.tensor([2.0])], [torch.zeros(2), torch.tensor([8.0])]
     assert [each.item() for each in internals.foreach_norm(values, 2)] == [5, 2]

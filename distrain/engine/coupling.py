@@ -15,7 +15,7 @@ from distrain.checkpoint.shards import is_sharded
 from distrain.engine.metrics.loss_outputs import Coupled
 from distrain.engine.parallel.sharding.refusals import check_reaches_only
 from distrain.engine.parallel.strategy import NO_LOSS, Loss
-from distrain.engine.parallel.world import World
+from distrain.engine.parallel.world import World, all_gather_flat
 from distrain.errors import InputError
 
 
@@ -43,7 +43,7 @@ def gather(own: dict[int, Piece], world: World) -> dict[int, Piece]:
     for part, at in zip(tensors, accumulate(sizes[world.rank], initial=0), strict=False):
         sent[at : at + part.nbytes] = part.contiguous().view(-1).view(torch.uint8)
     received = sent.new_empty(world.size * len(sent))
-    dist.all_gather_into_tensor(received, sent)
+    all_gather_flat(received, sent)
     pieces = {}
     for data, each, lengths in zip(received.view(world.size, -1), forms, sizes, strict=True):
         cut = iter(data[: sum(lengths)].split(lengths))

@@ -12,7 +12,7 @@ from distrain.engine.optim.scheduled_optimizer import ScheduledOptimizer
 from distrain.engine.parallel import exact_norm
 from distrain.engine.parallel.fold import FoldReducer, fold_into
 from distrain.engine.parallel.strategy import Compute, Loss, Scalar, loss_of, reached_twice
-from distrain.engine.parallel.world import World
+from distrain.engine.parallel.world import World, all_gather_flat
 from distrain.schedule.plan import ceil_div
 from distrain.torch_internals import foreach_add_, foreach_copy_
 
@@ -74,7 +74,7 @@ class _Bucket:
     def gather(self) -> None:
         if self._world.size > 1:
             self._fold()
-            self._work = dist.all_gather_into_tensor(_bytes(self.flat), _bytes(self._slice), async_op=True)
+            self._work = all_gather_flat(_bytes(self.flat), _bytes(self._slice), async_op=True)
 
     def wait(self) -> None:
         if self._work:

@@ -14,6 +14,12 @@ from distrain.trees import map_tensors
 _host_groups: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()  # by the default group
 
 
+def all_gather_flat(whole: torch.Tensor, own: torch.Tensor, async_op: bool = False) -> Any:
+    """torch 2.13 has renamed it, and warns of the old name."""
+    gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+    return gather(whole, own, async_op=async_op)
+
+
 def is_lost_peer(error: BaseException) -> bool:
     """Whether a collective failed because another worker is gone. Gloo raises a bare RuntimeError (torch 2.13)."""
     signs = ("gloo/transport", "Connection closed by peer", "NCCL communicator was aborted")

@@ -73,7 +73,7 @@ class _Scatter:
             dist.all_to_all_single(received, input_tensor, group=group)
         else:
             received = torch.empty_like(output_tensor)
-            dist.reduce_scatter_tensor(received, input_tensor, group=group)
+            dist.reduce_scatter_single(received, input_tensor, group=group)
         fold_into(self.total, received, len(received) // len(self.total))
 
 
