@@ -82,6 +82,12 @@ def compare_data(run: OwnedRun, present: dict[str, str]) -> dict[str, str]:
             "data.valid: these are not the rows that the run held out, so it may have trained on them. "
             "Restore data.train and its settings, or say what to evaluate on, with --data"
         )
+    if run.at_fork and any(data.change_in(old, present.get(key, "")) for key, old in run.at_fork.held_out.items()):
+        raise InputError(
+            "data.valid: of this data, the fraction holds out other rows than it did in the trunk, which may have "
+            "trained on them. Give the branch a table to validate on, as in data.valid=valid.parquet, or "
+            "data.valid=null"
+        )
     if not run.checkpoint or (stored := run.fingerprints) is None:
         return present
     used = [key for key in present if run.checkpoint.manifest.position.validated or key.startswith("data.train")]

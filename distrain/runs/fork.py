@@ -15,11 +15,13 @@ class Fork:
     anew, and each of the mixture's `sources` that still has as many rows goes on where it was.
 
     `fingerprints` are those of the trunk's training data, or None if the branch's settings give it another order.
+    `held_out` are those that stand for the rows which a fraction as `data.valid` took, if the branch has that too.
     """
 
     step: int
     trunk_start: Start
     fingerprints: dict[str, str] | None
+    held_out: dict[str, str]
     epoch: int
     sources: tuple[Continued, ...]
     has_other_data: bool = False
@@ -43,6 +45,7 @@ class Fork:
             "step": self.step,
             "trunk_start": {"step": start.step, "epoch": start.epoch, "sources": _sources_to_json(start.sources)},
             "fingerprints": self.fingerprints,
+            "held_out": self.held_out,
             "epoch": self.epoch,
             "sources": _sources_to_json(self.sources),
             "has_other_data": self.has_other_data,
@@ -55,6 +58,7 @@ class Fork:
             step=stored["step"],
             trunk_start=Start(start["step"], start["epoch"], _sources_from_json(start["sources"])),
             fingerprints=stored["fingerprints"],
+            held_out=stored.get("held_out", {}),
             epoch=stored["epoch"],
             sources=_sources_from_json(stored["sources"]),
             has_other_data=stored["has_other_data"],

@@ -163,6 +163,23 @@ def test_mapped_data_is_shared_with_the_trunk_and_outlasts_it(tmp_path):
     assert rows_of(made, *fork(made, 1), "steps=3")[1] == [8, 10]
 
 
+@pytest.mark.parametrize("stages", [{}, {"map": f"{__name__}:doubled", "pack": {"column": "v", "length": 2}}])
+def test_a_fraction_never_validates_on_rows_that_the_trunk_may_have_trained_on(tmp_path, stages):
+    mix = {"a": {"from": "a.parquet", "weight": 1}, "b": {"from": "b.parquet", "weight": 1}}
+    data = {"train": {"mix": mix}, "valid": 0.2, **stages}
+    made = Project(tmp_path, task=f"{__name__}:Notes", data=data, batch_size=4, steps=2)
+    rows = [[number] for number in range(40)]
+    made.table("a.parquet", v=rows[:20]).table("b.parquet", v=rows[20:]).table("shifted.parquet", v=rows[19:39]).train()
+    branch, shifted = [*fork(made, 2), "steps=3"], tmp_path / "shifted.parquet"
+    for overlapping in (f"data.train.mix.b.from={shifted}", f"data.train={shifted}"):
+        with pytest.raises(distrain.InputError, match="holds out other rows than it did in the trunk"):
+            made.train(*branch, overlapping)
+        assert not (tmp_path / "branch").exists()
+    assert made.train(*branch, overlapping, f"data.valid={tmp_path / 'a.parquet'}").step == 3
+    reordered = ["data.train.mix.b.weight=3", "data.shuffle=false"]
+    assert made.train(*branch, *reordered, f"dir={tmp_path / 'reordered'}").step == 3
+
+
 def test_harder_data_is_no_spike(tmp_path):
     made = gauge(tmp_path, 40).table("hard.parquet", v=[50.0] * 20, g=[1.0] * 20)
     made.train()

@@ -62,9 +62,18 @@ class Trunk:
             step=self.checkpoint.step,
             trunk_start=start,
             fingerprints=None if rules.reorders_rows(self.changes) else training,
+            held_out=self._held_out(),
             epoch=position.epoch + is_epoch_over,
             sources=tuple(self._sources_at(position, extent, start)) if extent.shares else (),
         )
+
+    def _held_out(self) -> dict[str, str]:
+        """A mixture's fingerprint leaves out its sources' content, which has keys of its own."""
+        if not isinstance(self.branch.data.valid, float):
+            return {}
+        known = self.metadata.data
+        sources = {key: value for key, value in known.items() if is_within(key, ["data.train.mix"])}
+        return {"data.valid": known.get("data.valid", ""), **sources}
 
     def _sources_at(self, position: Position, extent: Extent, start: Start) -> Iterator[Continued]:
         drawn = Mixture(plan_of(self.config, extent, start)).drawn(position.epoch, position.row)
