@@ -1,9 +1,10 @@
 """What users write: a task, and perhaps callbacks."""
 
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
-from typing import Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import safetensors.torch
 import torch
@@ -55,6 +56,19 @@ class Context:
     optimizer: str | None = None
 
 
+class _UnlessSubmodule:
+    """A method that gives way to a submodule of its name. Python would find any ordinary method first."""
+
+    def __init__(self, method: Callable[..., Any]) -> None:
+        self._method = method
+
+    def __get__(self, task: nn.Module | None, owner: type | None = None) -> Any:
+        if task is not None:
+            with suppress(AttributeError):
+                return nn.Module.__getattr__(task, self._method.__name__)
+        return self._method.__get__(task, owner)
+
+
 class Task(nn.Module):
     """A model with a loss. Its constructor's arguments come from the config."""
 
@@ -89,6 +103,9 @@ class Task(nn.Module):
                 f"{type(self).__name__} has more than plain tensors in its state_dict ({error}); "
                 "export it to a file, or add `def export(self, folder)`"
             ) from None
+
+    if not TYPE_CHECKING:  # `self.predict = nn.Linear(...)` is a common way to name a last layer
+        predict, export = _UnlessSubmodule(predict), _UnlessSubmodule(export)
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """Whether a config still describes the run or sweep that a folder holds."""
 
 import os
+import re
 from collections.abc import Iterable, Sequence
 
 from distrain.config.changes import Change, may_change, redacted_differences
@@ -11,6 +12,8 @@ from distrain.config.sections.data import From
 from distrain.config.sections.run import Config
 from distrain.errors import InputError
 from distrain.storage import Location
+
+_FUNCTIONS_DESCRIPTION = re.compile(rf"(data\.(?:collate|transform))\.{DESCRIPTION}")
 
 
 def changes(old: Config, old_root: str, new: Config, new_root: str) -> list[Change]:
@@ -31,15 +34,27 @@ def changes(old: Config, old_root: str, new: Config, new_root: str) -> list[Chan
 
 def forbidden(found: Iterable[Change], free: Sequence[str] = ()) -> list[Change]:
     """Those that are neither of a secret, nor declared free to change, nor within or around a key in `free`."""
+    found = list(found)
+    first_descriptions = _first_descriptions(found)
 
     def overlap(one: str, other: str) -> bool:
         return all(a == b for a, b in zip(one.split("."), other.split("."), strict=False))
 
     def is_allowed(change: Change) -> bool:
         is_free = may_change(change.key) or any(overlap(key, change.key) for key in free)
-        return is_free or change.is_secret or _is_incidental(change)
+        return is_free or change.is_secret or _is_incidental(change) or change in first_descriptions
 
     return [change for change in found if not is_allowed(change)]
+
+
+def _first_descriptions(found: list[Change]) -> list[Change]:
+    """0.1.0 stored only the name of a collate or transform that was an object, and called every partial the same."""
+    allowed = []
+    for change in found:
+        if (match := _FUNCTIONS_DESCRIPTION.fullmatch(change.key)) and change.old is None:
+            renamed = [each for each in found if each.key == f"{match[1]}.use" and each.old == "functools:partial"]
+            allowed += [change, *renamed]
+    return allowed
 
 
 def _is_incidental(change: Change) -> bool:

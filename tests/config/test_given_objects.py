@@ -11,6 +11,7 @@ import forks
 import numpy as np
 import pytest
 import torch
+import yaml
 from kit import SGD, Project
 from torch import nn
 from torch.utils.data import TensorDataset
@@ -117,6 +118,45 @@ def test_a_script_that_is_run_again_goes_on_unless_an_object_has_changed(tmp_pat
     again.api_key = "an0th3r-k3y-altogether"
     run = distrain.train(config(tmp_path, again))
     torch.testing.assert_close(run.weights("latest"), plain_pytorch(first.state_dict()).state_dict())
+
+
+def shifted(rows, by):
+    return Shifted(by)(rows)
+
+
+@pytest.mark.parametrize(
+    ("make", "name"),
+    [
+        (Shifted, f"{__name__}:Shifted"),
+        (lambda by: Shifted(by).__call__, f"{__name__}:Shifted.__call__"),
+        (lambda by: functools.partial(shifted, by=by), "functools:partial"),
+    ],
+)
+def test_a_run_whose_collate_the_first_release_only_named_goes_on_and_is_then_compared(tmp_path, make, name):
+    task, file = Line(), tmp_path / "out/config.yaml"
+    distrain.train(config(tmp_path, task, make(0.5), steps=2))
+    stored = yaml.safe_load(file.read_text())
+    stored["data"]["collate"] = {"use": name}
+    file.write_text(yaml.safe_dump(stored, sort_keys=False))
+    run = distrain.train(config(tmp_path, task, make(0.5)))
+    torch.testing.assert_close(run.weights("latest"), plain_pytorch(task.state_dict()).state_dict())
+    with pytest.raises(distrain.InputError, match=r"data\.collate\.<object>\.by: 0\.5 -> 1"):
+        distrain.train(config(tmp_path, task, make(1), steps=6))
+
+
+def test_a_layer_may_be_called_predict(tmp_path):
+    class Regressor(distrain.Task):
+        def __init__(self):
+            super().__init__()
+            self.predict = nn.Linear(2, 1)
+
+        def loss(self, batch, ctx):
+            return (self.predict(batch[0]).squeeze(1) - batch[1]).square().mean()
+
+    run = distrain.train(config(tmp_path, Regressor()))
+    assert run.updates == 4 and torch.equal(run.task().predict.weight, run.weights()["predict.weight"])
+    with pytest.raises(distrain.InputError, match="Regressor has no predict method"):
+        distrain.predict(run, data=rows(), out=tmp_path / "p.parquet")
 
 
 def test_the_folder_holds_only_a_description_and_says_when_that_is_not_enough(tmp_path):
