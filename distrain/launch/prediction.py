@@ -141,13 +141,16 @@ def _sources(config: Config, trained: Trained) -> dict[str, str]:
     for source in map(Location, [others] if isinstance(others, str) else others.values()):
         info = source.info()
         weights += [others, info.size, info.mtime_ns, list_files(source, []) if info.type == FileType.Directory else ()]
-    # A large file's fingerprint is of samples, so its date counts too.
-    files = [(each.name, each.size, each.modified) for each in find_files(origin)[1]] if isinstance(origin, str) else []
+    # Large data's fingerprint is of samples, so the dates of its files count too, and of those that code names.
+    recipes = [Recipe(use) for use in loading]
+    inputs = [file for recipe in recipes for file in recipe.files(Location(trained.run.dir)).values()]
+    inputs += find_files(origin)[1] if isinstance(origin, str) else []
+    files = [(each.name, each.size, each.modified) for each in inputs]
     found = {
         "weights": weights,
         "data": (files, [use.given.digest() for use in loading if use.given]),
         "settings": (storable(settings), config.micro_batch_size, storable(trained.config.batch_size)),
-        "code": [Recipe(use).code for use in (config.task, *loading)],
+        "code": [recipe.code for recipe in (Recipe(config.task), *recipes)],
     }
     return {name: hashlib.sha256(ascii(value).encode()).hexdigest()[:24] for name, value in found.items()}
 

@@ -16,6 +16,7 @@ from hypothesis import strategies as st
 from kit import SUPPORT, Project
 
 import distrain
+from distrain.data.loading import content
 from distrain.predictions import parts
 from distrain.storage import Location
 
@@ -100,6 +101,24 @@ def test_it_goes_on_after_an_error_but_never_from_other_weights_settings_or_data
     assert len(rows_done_again("seed=1")[1]) == 61
     found, _ = rows_done_again(between=lambda: project.table("new.parquet", id=range(61), x=X[::-1].tolist()))
     assert found["guess"].to_pylist()[::-1] == expected(project.open().weights(2))
+
+
+@pytest.mark.parametrize("is_built", [False, True])
+def test_it_starts_anew_if_a_datasets_file_changed_in_a_row_that_no_sample_shows(tmp_path, monkeypatch, is_built):
+    monkeypatch.setattr(content, "_WHOLE", 2)
+    monkeypatch.setattr(content, "_SAMPLED", 2)
+    project, file, out = guessing(tmp_path), tmp_path / "x.npy", tmp_path / "p.parquet"
+    data = predictors.Stored(str(file)) if is_built else {"use": predictors.Stored, "file": str(file)}
+    earlier = X.copy()
+    earlier[5] = 0
+    np.save(file, earlier)
+    os.utime(file, (0, 0))
+    (tmp_path / "fate").write_text("raise 40")
+    with pytest.raises(ValueError, match="a bad row"):
+        distrain.predict(project.dir, data=data, out=out)
+    np.save(file, X)
+    found = pq.read_table(distrain.predict(project.dir, data=data, out=out))
+    assert 5 not in content.spread(len(X)) and found["guess"].to_pylist() == expected(project.open().weights())
 
 
 def test_no_file_of_the_users_is_replaced(tmp_path):

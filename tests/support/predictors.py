@@ -4,6 +4,7 @@ import os
 import signal
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -49,6 +50,17 @@ class Echo(distrain.Task):
 
     def predict(self, batch, ctx):
         return eval(self.gives, {"batch": batch, "torch": torch})
+
+
+class Stored:
+    def __init__(self, file: str):
+        self.file = file
+
+    def __len__(self):
+        return len(np.load(self.file))
+
+    def __getitem__(self, row):
+        return {"id": row, "x": np.load(self.file)[row]}
 
 
 def encode(columns):

@@ -46,9 +46,13 @@ class Recipe:
         reached = [Variable("", None, None, target), *variables(target, "")]
         functions = [each.value for each in reached if _is_users_function(each.value)]
         named_constants = [(each.key, each.value) for each in reached if _is_constant(each)]
-        in_code = _paths([[value for _, value in named_constants], [function.__code__ for function in functions]])
+        is_built_dataset = use.given is not None and use.given.role == "rows"  # its attributes stand for arguments
+        attributes = [each.value for each in reached if is_built_dataset and _may_name_a_file(each)]
+        codes = [function.__code__ for function in functions]
+        in_code = _paths([[value for _, value in named_constants], codes, attributes])
         self._paths = {*_paths(use.args), *(path for path in in_code if _PLAIN_PATH.fullmatch(path))}
-        self._paths |= {text for text in use.args.values() if isinstance(text, str) and text.isidentifier()}  # a folder
+        arguments_given = (*use.args.values(), *attributes)
+        self._paths |= {text for text in arguments_given if isinstance(text, str) and text.isidentifier()}  # a folder
         sources = {text for function in functions for text in _sources_behind(function)}
         self.code = _digest([sorted(sources), sorted(map(ascii, named_constants))])
         arguments = redacted(storable(use.args), arguments=True)  # a secret may change as a run goes on
@@ -106,6 +110,12 @@ def _digest(value: object) -> str:
 
 def _is_users_function(value: Any) -> bool:
     return type(value) is types.FunctionType and is_users_file(value.__code__.co_filename)
+
+
+def _may_name_a_file(variable: Variable) -> bool:
+    """Whether it is a public attribute that holds text or a path."""
+    is_public = type(variable.key) is str and not variable.key.startswith("_") and type(variable.owner) is not dict
+    return is_public and issubclass(type(variable.value), str | os.PathLike)
 
 
 def _is_constant(variable: Variable) -> bool:
