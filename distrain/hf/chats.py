@@ -26,6 +26,7 @@ def chat(
     keep: Sequence[str] | None = None,
     template: Mapping[str, Any] | None = None,
     options: Mapping[str, Any] | None = None,
+    training: bool = False,
 ) -> Columns:
     """Gives `input_ids` and `labels` for the column `messages`, a list of `{role, content}` in each row.
 
@@ -36,6 +37,8 @@ def chat(
     """
     if learn not in ("all", "last"):
         raise InputError(f"data.map.learn: it is {learn}; the choices are all and last")
+    if training and reply:  # without it, the run would take its steps and learn nothing
+        read_column(batch, reply, "reply")
     tokenizer, template = require_tokenizer(str(model), options), dict(template or {})
     if not (tokenizer.chat_template or template.get("chat_template")):
         raise InputError(

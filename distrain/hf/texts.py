@@ -23,6 +23,7 @@ def tokenize(
     max_length: int | None = None,
     keep: Sequence[str] | None = None,
     options: Mapping[str, Any] | None = None,
+    training: bool = False,
 ) -> Columns:
     """Gives `input_ids` for the column `text`, or for a pair of columns, with `prefix` before each row.
 
@@ -38,6 +39,10 @@ def tokenize(
         raise InputError(f"data.map.text: it names {len(names)} columns; give one, or a pair")
     if target and label:
         raise InputError("data.map: give `target`, for text to generate, or `label`, for a class, and not both")
+    if training and target:  # without it, the run would take its steps and learn nothing
+        read_column(batch, target, "target")
+    if training and label:
+        read_column(batch, label, "label")
     tokenizer = require_tokenizer(str(model), options)
     texts = [_texts(batch, name, "text") for name in names]
     texts[0] = [prefix + each for each in texts[0]]

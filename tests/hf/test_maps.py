@@ -83,10 +83,14 @@ def test_templates_that_write_the_last_turn_otherwise_are_masked_or_refused(tmp_
 
 
 def test_mistakes_are_refused_with_their_remedy(model, tmp_path):
+    pairs = {"q": ["a"], "answer": ["b"]}
     mistakes = {
         "did you mean texts": lambda: hf.tokenize({"texts": ["a"]}, model),
         "a row has no text": lambda: hf.tokenize({"text": ["a", None]}, model),
         "use distrain.hf:chat": lambda: hf.tokenize({"text": [talk("a")]}, model),
+        "target: .* did you mean answer": lambda: hf.tokenize(pairs, model, "q", target="anwser", training=True),
+        "label: .* did you mean answer": lambda: hf.tokenize(pairs, model, "q", label="anwser", training=True),
+        "reply: .* did you mean answer": lambda: hf.chat(pairs, model, prompt="q", reply="anwser", training=True),
         "has no tokenizer": lambda: hf.tokenize({"text": ["a"]}, tmp_path),
         "max_length: a row has 40 tokens": lambda: hf.tokenize({"text": ["a " * 40], "y": [0]}, model, label="y"),
         "the role 'gpt'": lambda: hf.chat({"messages": [[{"role": "gpt", "content": "a"}]]}, model),
