@@ -106,9 +106,9 @@ class ShardedModel:
         with torch.no_grad():
             self._root(lambda: None)  # FSDP learns in its first pass which unit is the root
         self._root.reset_iter_state()
-        for block in self._units[:-1]:  # gathered weights that were first made under inference_mode could never train
-            block.unshard()
-            block.reshard()
+        for unit in self._units[:-1]:  # gathered weights that were first made under inference_mode could never train
+            unit.unshard()
+            unit.reshard()
 
     def _shard(self, task: nn.Module, names: list[str], world: World) -> list[list[Slot]]:
         """A block at a time goes to the device, and is cut there."""
