@@ -6,7 +6,7 @@ Between passes a parameter is a DTensor: this worker's rows of it. Those of no d
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -87,7 +87,7 @@ class ShardedModel:
         prepare_modules(task, world.device)
         self.world, self.folds, self.in_forward, self.pass_counts = world, folds, False, True
         self.used: set[nn.Parameter] = set()  # by the last backward pass
-        self._root: Any = _Root(task)
+        self._root = cast(Any, _Root(task))  # FSDP gives it more methods
         self._units: list[Any] = [*blocks.values(), self._root]
         self._scatters = [_Scatter(self) for _ in self._units]
         self._slots = self._shard(task, [*blocks, "the part outside the blocks"], world)
