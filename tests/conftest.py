@@ -41,6 +41,7 @@ def pytest_collection_finish():
     gc.freeze()  # or each collection, in the tests and in their forks, goes through all that the tests have imported
 
 
+@pytest.hookimpl(tryfirst=True)  # before xdist reads the groups
 def pytest_collection_modifyitems(config, items):
     import torch
 
@@ -48,6 +49,8 @@ def pytest_collection_modifyitems(config, items):
         config.hook.pytest_deselected(items=[item for item in items if tiers.is_slow(item) != config.option.slow])
         items[:] = [item for item in items if tiers.is_slow(item) == config.option.slow]
     for item in items:
+        starts_ray = item.get_closest_marker("ray") or item.get_closest_marker("hosts")
+        item.add_marker(pytest.mark.xdist_group("ray" if starts_ray else item.path.stem))
         if (cuda := item.get_closest_marker("cuda")) and torch.cuda.device_count() < max([1, *cuda.args]):
             item.add_marker(pytest.mark.skip(reason="needs more GPUs than there are"))
         if item.get_closest_marker("hosts") and not os.environ.get("SEALED"):
