@@ -36,7 +36,10 @@ class Duration(float, Readable):
 
     @classmethod
     def read(cls, value: Any, place: Place) -> "Duration":
-        return cls(_total(value, _SECONDS, place, "a time such as 90s, 10min or 1h30min"))
+        seconds = _total(value, _SECONDS, place, "a time such as 90s, 10min or 1h30min")
+        if not 1e-6 <= seconds < 1e15:  # or it could not be stored and read back
+            place.fail(f"it is {seconds:g} seconds; it must be at least 1e-6, and less than 1e15")
+        return cls(seconds)
 
     def as_plain(self) -> str:
         for unit, seconds in (("h", 3600), ("min", 60)):

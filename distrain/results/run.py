@@ -3,6 +3,7 @@
 import os
 from dataclasses import replace
 from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
@@ -153,6 +154,7 @@ class Run:
         """
         from distrain.checkpoint.export import part_of, write_safetensors
         from distrain.checkpoint.export_folder import names_a_folder, write_folder
+        from distrain.checkpoint.file_backed import large_tensors_in_files
 
         chosen = self.choose(which, average)
 
@@ -160,12 +162,17 @@ class Run:
             weights = chosen.open()
             write_safetensors(part_of(weights, module) if module else weights, file, chosen.checkpoint.step)
 
+        def let_the_task_write(folder: Path) -> None:
+            with large_tensors_in_files(bool(self.config.shard)):
+                task = self.task(which, average=average)
+            task.export(folder)
+
         if not names_a_folder(out):
             write_weights(Location.given(out))
         elif module:
             write_folder(Location.given(out), lambda folder: write_weights(Location(str(folder)) / "model.safetensors"))
         else:
-            write_folder(Location.given(out), lambda folder: self.task(which, average=average).export(folder))
+            write_folder(Location.given(out), let_the_task_write)
         return chosen.checkpoint
 
     def summary(self) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from distrain import extras, layout
+from distrain.checkpoint.file_backed import large_tensors_in_files
 from distrain.config.changes import may_change
 from distrain.config.decoding import read_value
 from distrain.config.loading import assign, storable
@@ -154,5 +155,7 @@ def _same_state(a: Config, b: Config) -> bool:
     states = []
     for config in (a, b):
         seed_globals(0)
-        states.append({k: v for k, v in config.task.build().state_dict().items() if isinstance(v, torch.Tensor)})
+        with large_tensors_in_files(bool(config.shard)):
+            task = config.task.build()
+        states.append({k: v for k, v in task.state_dict().items() if isinstance(v, torch.Tensor)})
     return states[0].keys() == states[1].keys() and all(torch.equal(v, states[1][k]) for k, v in states[0].items())

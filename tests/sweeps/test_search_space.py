@@ -96,8 +96,9 @@ def test_a_sweep_whose_checkpoints_are_gone_keeps_its_trials(tmp_path):
 def test_a_path_given_as_an_override_is_from_the_current_folder_in_every_trial(tmp_path, monkeypatch):
     project = fragile(tmp_path / "project", tune={"space": {"seed": {"grid": [1]}}}, cluster={"workers": 1})
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sweep, "run_sweep", lambda config, typical, base: (config, typical))
-    for config in distrain.tune(project.config, ["task.notes=photos"]):
+    monkeypatch.setattr(sweep, "run_sweep", run_sweep := mock.Mock())
+    distrain.tune(project.config, ["task.notes=photos"])
+    for config in run_sweep.call_args.args[:2]:
         assert config.task.args["notes"] == str(tmp_path / "photos")
 
 

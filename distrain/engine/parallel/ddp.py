@@ -42,7 +42,8 @@ class Ddp:
     def wrap(self, task: nn.Module) -> None:
         replicas.align(task.to(self.world.device), self.world)
 
-    def lending(self) -> contextlib.AbstractContextManager[None]:
+    @staticmethod  # the model keeps it, and must keep nothing of the group
+    def lending() -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()
 
     def sharded_trial(self) -> None:

@@ -43,7 +43,7 @@ class SupervisedTrainer(DataParallelTrainer):
 
     def _initialize_and_run_controller(self, **arguments: Any) -> Any:
         arguments["failure_policy"] = _DelegatedFailurePolicy(self._should_retry)
-        arguments["scaling_policy"] = _UncoordinatedScalingPolicy(self.scaling_config)
+        arguments["scaling_policy"] = _UncoordinatedScalingPolicy(arguments["scaling_policy"].scaling_config)
         return super()._initialize_and_run_controller(**arguments)
 
 

@@ -13,10 +13,10 @@ from shardkit import Heads, KeepsFirst, Meddler, Medley, Prototypes, Writing, dr
 from torch import nn
 
 import distrain
+from distrain.checkpoint.file_backed import large_tensors_in_files
 from distrain.config.schema import Place
 from distrain.engine.model.recompute import recompute_blocks
 from distrain.engine.parallel.blocks import find_blocks, untied
-from distrain.engine.parallel.sharding.file_backed import large_tensors_in_files
 from distrain.engine.parallel.sharding.sharded_model import prepare_modules
 
 

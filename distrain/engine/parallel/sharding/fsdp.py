@@ -5,12 +5,12 @@ from collections.abc import Sequence
 
 from torch import nn
 
+from distrain.checkpoint.file_backed import large_tensors_in_files
 from distrain.config.schema import Place
 from distrain.config.sections.run import Config
 from distrain.engine.optim.scheduled_optimizer import ScheduledOptimizer
 from distrain.engine.parallel import replicas
 from distrain.engine.parallel.blocks import find_blocks, require_blocks, untied
-from distrain.engine.parallel.sharding.file_backed import large_tensors_in_files
 from distrain.engine.parallel.sharding.optimizers import adapt_to_shards
 from distrain.engine.parallel.sharding.reducer import ShardedReducer
 from distrain.engine.parallel.sharding.sharded_model import ShardedModel

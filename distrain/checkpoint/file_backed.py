@@ -1,4 +1,4 @@
-"""Builds a model that the host has no room for, by keeping its large tensors in files until it has been sharded.
+"""Builds a model that the host has no room for, by keeping its large tensors in files, as until it is sharded.
 
 The user's constructor runs as it is, so the weights are those of an unsharded run. The kernel can write these pages out
 and drop them, which it cannot do with ordinary memory.
@@ -21,7 +21,10 @@ MIN_BYTES = 1 << 20
 
 
 @contextlib.contextmanager
-def large_tensors_in_files() -> Iterator[None]:
+def large_tensors_in_files(wanted: bool = True) -> Iterator[None]:
+    if not wanted:
+        yield
+        return
     # transformers 5 loads weights in threads, which a dispatch mode does not reach.
     with mock.patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1"), _FileBacked():
         yield
