@@ -9,7 +9,6 @@ from itertools import accumulate
 from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
 
 from distrain.checkpoint.shards import is_sharded
 from distrain.engine.metrics.loss_outputs import Coupled
@@ -34,9 +33,9 @@ def gather(own: dict[int, Piece], world: World) -> dict[int, Piece]:
     """A collective: every worker's pieces, by the number of their micro-batch, in order."""
     if world.size == 1:
         return own
-    forms: list[Any] = [None] * world.size
-    own_forms = [(at, rows, [(part.dtype, part.shape) for part in parts]) for at, (rows, parts) in own.items()]
-    dist.all_gather_object(forms, own_forms)
+    forms = world.gather(
+        [(at, rows, [(each.dtype, each.shape) for each in parts]) for at, (rows, parts) in own.items()]
+    )
     sizes = [[dtype.itemsize * shape.numel() for *_, parts in each for dtype, shape in parts] for each in forms]
     sent = torch.zeros(max(1, *map(sum, sizes)), dtype=torch.uint8, device=world.device)
     tensors = (part for piece in own.values() for part in piece.parts)
@@ -72,11 +71,11 @@ class _Inject(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, gradients: list[tuple[torch.Tensor, float]], *tensors: torch.Tensor) -> torch.Tensor:
         ctx.gradients = gradients
-        return torch.zeros((), dtype=torch.float64, device=tensors[0].device)
+        return tensors[0].new_zeros((), dtype=torch.float64)
 
     @staticmethod
     def backward(ctx: Any, weight: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        return None, *(gradient * (weight * factor).to(gradient.device) for gradient, factor in ctx.gradients)
+        return None, *(gradient * (weight * factor) for gradient, factor in ctx.gradients)
 
 
 class Coupling:

@@ -102,10 +102,7 @@ class DeferredErrors:
 
     def outcome(self) -> Outcome:
         """A collective: the error of the lowest worker that has one."""
-        outcomes: list[Any] = [self.own_outcome()] * self._world.size
-        if self._world.size > 1:
-            dist.all_gather_object(outcomes, outcomes[0])
-        first: Outcome = next(filter(None, outcomes))
+        first: Outcome = next(filter(None, self._world.gather(self.own_outcome())))
         return first
 
     def conclude(self, agreed: Outcome | None) -> Outcome:

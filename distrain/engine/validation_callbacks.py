@@ -5,8 +5,6 @@ import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-import torch.distributed as dist
-
 from distrain.config.sections.run import Config
 from distrain.data.loading.moving import to_device
 from distrain.data.source import ShortBatch
@@ -53,7 +51,7 @@ class ValidationCallbacks:
         if not self._callbacks.have(HOOK):
             return Completed(own, [], scored_early=False)
         is_resumed = self._callbacks.was_interrupted_in(HOOK)
-        sets = merge_sets(self._from_all_workers(own))
+        sets = merge_sets(self._world.gather(own))
         call = self._callbacks.begin(HOOK, keyed_means(sets, self._config.derived))
         call.totals = call.totals or _stored(sets)
         sets = {name: Totals.from_state_dict(state) for name, state in call.totals}
@@ -85,7 +83,7 @@ class ValidationCallbacks:
                 call.done, callbacks.states_to_save = number + 1, {}
         self._validator.heartbeat.doing = WAITING
         errors.stop_if_any()
-        parts = self._from_all_workers(own)
+        parts = self._world.gather(own)
         call.done, callbacks.states_to_save = number, before
         with errors.caught():
             if metrics := returned.merged(parts, who):
@@ -93,12 +91,6 @@ class ValidationCallbacks:
                 call.totals, call.scored_by = _stored(sets), [*call.scored_by, number]
             call.done, callbacks.states_to_save = number + 1, {}
         errors.stop_if_any()
-
-    def _from_all_workers(self, own: Any) -> list[Any]:
-        found = [own] * self._world.size
-        if self._world.size > 1:
-            dist.all_gather_object(found, own)
-        return found
 
     def _batches(self, own: Returned, name: str | None, whole: bool) -> Iterator[Any]:
         """What `state.valid_batches` gives. Random numbers follow the batch, and not the worker that has it."""
