@@ -1,4 +1,4 @@
-"""Writes the settings' tables from their declarations: python -m distrain.config.reference_page docs/config.md"""
+"""Writes the settings' tables: python -m distrain.config.reference_page docs/reference/config.md"""
 
 import sys
 import typing

@@ -174,5 +174,5 @@ def test_a_null_argument_is_not_one_that_is_left_to_its_default(file):
 
 
 def test_the_reference_page_is_what_the_declarations_say():
-    page = Path(ROOT, "docs/config.md").read_text()
-    assert page.endswith(reference_page.tables()), "run: python -m distrain.config.reference_page docs/config.md"
+    page = Path(ROOT, "docs/reference/config.md").read_text()
+    assert page.endswith(reference_page.tables())
