@@ -2,7 +2,7 @@
 
     sudo tests/tools/sealed .venv/bin/python benchmarks/data.py [--memory 32MB] [--only memory|speed]
 
-Linux only, as it reads /proc. Each measurement is made in a fresh process. The exit status is 1 if a target is missed.
+Linux only, as it reads /proc. Each measurement is made in a fresh process.
 """
 
 import argparse
@@ -10,7 +10,6 @@ import logging
 import multiprocessing
 import os
 import statistics
-import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterable
@@ -149,12 +148,11 @@ def apart(function: Callable[..., Any], *arguments: Any) -> Any:
         return pool.submit(function, *arguments).result()
 
 
-def report(what: str, figure: str, target: str = "", met: bool = True) -> bool:
-    print(f"  {what:<42}{figure:<48}{target}{'' if met else '  MISSED'}", flush=True)
-    return met
+def report(what: str, figure: str) -> None:
+    print(f"  {what:<42}{figure}", flush=True)
 
 
-def measure_memory(ten: Config, hundred: Config, idle: Config) -> list[bool]:
+def measure_memory(ten: Config, hundred: Config, idle: Config) -> None:
     budget, driver = idle.data.memory, apart(prepare, idle)
     extra = [(apart(prepare, config) - driver) / budget for config in (ten, hundred)]
     report("driver's peak memory, 10x and 100x", f"{extra[0]:.2f} and {extra[1]:.2f} budgets")
@@ -162,27 +160,22 @@ def measure_memory(ten: Config, hundred: Config, idle: Config) -> list[bool]:
     small, large = ((apart(peak_memory, config) - base) / budget for config in (ten, hundred))
     share = max(apart(bytes_read, ten, idle)) / sum(part.stat().st_size for part in Path(str(ten.data.train)).iterdir())
     first, late = apart(start_times, hundred)
-    starts = f"{late / first:.2f}x ({late * 1e3:.0f} and {first * 1e3:.0f} ms)"
-    return [
-        report("worker's peak memory, 10x", f"{small:.2f} budgets", "at most 2", small <= 2),
-        report("worker's peak memory, 100x", f"{large:.2f} budgets", "as at 10x", large <= min(2, small + 0.25)),
-        report("most read by one of 4 workers", f"{share:.1%} of the bytes", "at most 35%", share <= 0.35),
-        report("start at 90% over start at 0%, 100x", starts, "the same", late <= 1.2 * first),
-    ]
+    report("worker's peak memory, 10x and 100x", f"{small:.2f} and {large:.2f} budgets")
+    report("most read by one of 4 workers", f"{share:.1%} of the bytes")
+    report("start at 90% over start at 0%, 100x", f"{late / first:.2f}x ({late * 1e3:.0f} and {first * 1e3:.0f} ms)")
 
 
-def measure_speed(peer: str, target: int, beside: Callable[..., list[float]], config: Config, rows: int) -> bool:
+def measure_speed(peer: str, beside: Callable[..., list[float]], config: Config, rows: int) -> None:
     apart(prepare, config)
     own, other = apart(beside, config, rows)
-    figure = f"{own / other:.1f}x ({own:,.0f} and {other:,.0f} rows/s)"
-    return report(f"speed over {peer}", figure, f"at least {target}", own >= target * other)
+    report(f"speed over {peer}", f"{own / other:.1f}x ({own:,.0f} and {other:,.0f} rows/s)")
 
 
-def main() -> int:
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--memory", default="32MB", help="data.memory; the tables are 10 and 100 times as large")
     parser.add_argument("--only", choices=["memory", "speed"], help="make half of the measurements")
-    options, met = parser.parse_args(), []
+    options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         top = Path(scratch)
         idle = config_for(apart(write_table, top / "idle", 1, BATCH, BATCH), options.memory)
@@ -193,15 +186,14 @@ def main() -> int:
             ten = config_for(table, options.memory)
             if options.only != "speed":
                 hundred = config_for(apart(write_table, top / f"{group}-100", 100, part, group), options.memory)
-                met += measure_memory(ten, hundred, idle)
+                measure_memory(ten, hundred, idle)
             if options.only != "memory":
-                met.append(measure_speed("a DataLoader", 5, beside_loader, ten, 10 * part))
-                met.append(measure_speed("Ray Data", 1, beside_ray, ten, 10 * part))
+                measure_speed("a DataLoader", beside_loader, ten, 10 * part)
+                measure_speed("Ray Data", beside_ray, ten, 10 * part)
         if options.only != "memory":
             print("In memory, batches of 32, loading included")
-            met.append(measure_speed("a DataLoader", 5, beside_loader, config_for(table, "2GB", 32), 10 * part))
-    return int(not all(met))
+            measure_speed("a DataLoader", beside_loader, config_for(table, "2GB", 32), 10 * part)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

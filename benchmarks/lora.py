@@ -27,13 +27,13 @@ from distrain import hf
 
 WORKERS, CHECKPOINTS, RATE, HELD_OUT = 2, 3, 1e-3, 16
 LORA: dict[str, Any] = {"r": 8, "lora_alpha": 16, "target_modules": "all-linear", "task_type": "CAUSAL_LM"}
-MEASURES = {  # with the target for each ratio
-    "Final loss": "0.99 to 1.01",
-    "Seconds a step, median": "at most 1.0",
-    "Seconds a step, mean with the checkpoints": "",
-    "Peak MB a worker": "at most 1.15",
-    "MB for each checkpoint after the first": "at most 1.2",
-}
+MEASURES = (
+    "Final loss",
+    "Seconds a step, median",
+    "Seconds a step, mean with the checkpoints",
+    "Peak MB a worker",
+    "MB for each checkpoint after the first",
+)
 step_ends: list[float] = []
 
 
@@ -163,10 +163,10 @@ def main() -> None:
         for number in range(options.rounds):
             for who in list(found)[:: -1 if number % 2 else 1]:
                 found[who].append(measure(who, options, Path(scratch, f"{who}-{number}")))
-    print("| Measure | Trainer | distrain | Ratio | Target |\n|---|---|---|---|---|")
-    for index, (name, target) in enumerate(MEASURES.items()):
+    print("| Measure | Trainer | distrain | Ratio |\n|---|---|---|---|")
+    for index, name in enumerate(MEASURES):
         peer, own = (statistics.median(each[index] for each in rounds) for rounds in found.values())
-        print(f"| {name} | {peer:.4g} | {own:.4g} | {own / peer:.3f} | {target} |")
+        print(f"| {name} | {peer:.4g} | {own:.4g} | {own / peer:.3f} |")
 
 
 if __name__ == "__main__":

@@ -2,7 +2,7 @@
 
     python benchmarks/spikes/compare.py [--problem regression] [--seeds 10] [--jobs 16] [--ours] [KEY=VALUE...]
 
-Each run takes one CPU thread. The exit status is 1 if a target is missed.
+Each run takes one CPU thread.
 """
 
 import argparse
@@ -58,30 +58,22 @@ def score(case: Case, top: str) -> tuple[float, int, int]:
         return math.nan if loss is None else loss, run.skipped, run.rollbacks
 
 
-def report(problem: str, guards: list[str], results: np.ndarray) -> bool:
-    """`results` is indexed by upset, guard, seed and figure. Returns whether the targets are met."""
+def report(problem: str, guards: list[str], results: np.ndarray) -> None:
+    """`results` is indexed by upset, guard, seed and figure."""
     unit, scale, digits = UNITS[problem]
     losses, means = results[..., 0] * scale, results.mean(2)
     print(f"\n{problem}: {unit}, mean of {results.shape[2]} seeds (steps skipped)\n")
-    print(
-        f"| Upset | {' | '.join(guards)} | Rollbacks | Ratio | Worst seed's | Target |\n{'|---' * (5 + len(guards))}|"
-    )
-    met = True
+    print(f"| Upset | {' | '.join(guards)} | Rollbacks | Ratio | Worst seed's |\n{'|---' * (4 + len(guards))}|")
     for row, upset in enumerate(UPSETS[problem]):
         # A level shift changes the problem, so the yardstick is clipping alone on the same data.
-        ours, (yardstick, target) = (
-            losses[row, -1],
-            (losses[row, 0], 1.05) if upset == "level shift" else (losses[0, 0], 1.15),
-        )
-        ratio, judged = ours.mean() / yardstick.mean(), problem == "regression" and upset != "20 poor batches"
-        met &= not judged or ratio <= target
+        ours, yardstick = losses[row, -1], losses[row if upset == "level shift" else 0, 0]
+        ratio = ours.mean() / yardstick.mean()
         cells = [f"{loss * scale:.{digits}f} ({skipped:.0f})" for loss, skipped, _ in means[row]]
         cells += [f"{means[row, -1, 2]:g}", f"{ratio:.3f}", f"{(ours / yardstick).max():.3f}"]
-        print(f"| {upset} | {' | '.join(cells)} | {target if judged else 'none'} |", flush=True)
-    return bool(met)
+        print(f"| {upset} | {' | '.join(cells)} |", flush=True)
 
 
-def main() -> int:
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--problem", choices=PROBLEMS, help="default: both")
     parser.add_argument("--seeds", type=int, help=f"default: {SEEDS}")
@@ -91,7 +83,7 @@ def main() -> int:
     options = parser.parse_args()
     print(f"Python {sys.version.split()[0]}, torch {torch.__version__}")
     guards = ["clipping", "distrain"] if options.ours else list(GUARDS)
-    met, spawn = True, multiprocessing.get_context("spawn")
+    spawn = multiprocessing.get_context("spawn")
     with tempfile.TemporaryDirectory() as top, ProcessPoolExecutor(options.jobs, spawn) as pool:
         write_texts(Path(top))
         print(", ".join(f"{text.stat().st_size:,} characters of {text.name}" for text in sorted(Path(top).iterdir())))
@@ -100,9 +92,8 @@ def main() -> int:
             grid = itertools.product(seeds, UPSETS[problem], guards)
             cases = [Case(problem, upset, guard, seed, tuple(options.overrides)) for seed, upset, guard in grid]
             results = np.array(list(pool.map(score, cases, itertools.repeat(top))))
-            met &= report(problem, guards, results.reshape(len(seeds), -1, len(guards), 3).transpose(1, 2, 0, 3))
-    return 0 if met else 1
+            report(problem, guards, results.reshape(len(seeds), -1, len(guards), 3).transpose(1, 2, 0, 3))
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

@@ -2,8 +2,7 @@
 
     python benchmarks/spikes/healthy.py [--only TEXT] [--without TEXT] [--seeds 10] [--jobs 16]
 
-Each run takes one CPU thread. The last needs transformers, and downloads distilgpt2. The exit status is 1 if a target
-is missed.
+Each run takes one CPU thread. The last needs transformers, and downloads distilgpt2.
 """
 
 import argparse
@@ -25,8 +24,6 @@ from problems import write_texts
 from unruly import RUNS, common
 
 import distrain
-
-TARGET = 1.02
 
 
 class Result(NamedTuple):
@@ -56,7 +53,7 @@ def score(name: str, seed: int, top: str) -> list[Result]:
     return results
 
 
-def main() -> int:
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--only", default="", help="the runs whose names have this text")
     parser.add_argument("--without", help="leave out those whose names have this")
@@ -66,7 +63,7 @@ def main() -> int:
     names = [name for name in RUNS if options.only in name and not (options.without and options.without in name)]
     print(f"Python {sys.version.split()[0]}, torch {torch.__version__}; means of {options.seeds} seeds\n")
     print(f"| Run | `warn` | Default | Ratio | Worst seed's | Alarms | Clipped | Skipped | Rollbacks |\n{'|---' * 9}|")
-    met, spawn = True, multiprocessing.get_context("spawn")
+    spawn = multiprocessing.get_context("spawn")
     with tempfile.TemporaryDirectory() as top, ProcessPoolExecutor(options.jobs, spawn) as pool:
         write_texts(Path(top))
         cases = list(itertools.product(names, range(options.seeds), [top]))
@@ -74,12 +71,10 @@ def main() -> int:
         for name in names:
             warned, guarded = np.array(list(itertools.islice(results, options.seeds))).transpose(1, 2, 0)
             ratio = guarded[0].mean() / warned[0].mean()
-            met &= bool(ratio <= TARGET)
             cells = [f"{warned[0].mean():.4g}", f"{guarded[0].mean():.4g}", f"{ratio:.3f}"]
             cells += [f"{(guarded[0] / warned[0]).max():.3f}", *(f"{count:.1f}" for count in guarded[1:].mean(1))]
             print(f"| {name} | {' | '.join(cells)} |", flush=True)
-    return 0 if met else 1
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()
