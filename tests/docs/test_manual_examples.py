@@ -1,7 +1,7 @@
 """Follows Getting started and each guide as a reader would, in one process.
 
 A block whose first line is a comment with a file's name is saved under that name. Any other Python block is run, as are
-the commands in shell blocks. A config that no command has used is then trained, and one without a name extends run.yaml.
+the commands in `sh` blocks. A config with no name extends run.yaml. One that no command has used is trained at the end.
 
 Nothing here starts Ray. Each config is loaded as it is written, and then trained with no workers and no GPU. A sweep is
 checked as `tune` checks it, and one of its trials is trained in its place. `submit` packs its job, and sends nothing.
