@@ -163,7 +163,7 @@ def reader(tmp_path, monkeypatch):
     write_tables()
     yield Reader(monkeypatch)
     for name, module in list(sys.modules.items()):
-        if str(vars(module).get("__file__")).startswith(str(tmp_path)):
+        if str(getattr(module, "__dict__", {}).get("__file__")).startswith(str(tmp_path)):
             del sys.modules[name]
 
 
