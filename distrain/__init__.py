@@ -13,6 +13,8 @@ if TYPE_CHECKING:
     from distrain.results.sweep import Sweep, Trial
     from distrain.task import Callback, Context, Mean, State, Sum, Task, Whole
 
+__version__ = "0.1.0"
+
 __all__ = [
     "Callback",
     "Checkpoint",
@@ -45,13 +47,17 @@ __all__ = [
 _HOMES = ("errors", "api", "results.sweep", "task", "checking.finding")
 
 
-def __getattr__(name: str) -> Any:
+def _import_on_first_use(name: str) -> Any:
     if name in __all__:
         for home in _HOMES:
             module = importlib.import_module(f"distrain.{home}")
             if name in vars(module):
                 return globals().setdefault(name, vars(module)[name])
     raise AttributeError(f"module 'distrain' has no attribute {name!r}")
+
+
+if not TYPE_CHECKING:  # or a type checker would accept any name, even a misspelt one
+    __getattr__ = _import_on_first_use
 
 
 def __dir__() -> list[str]:

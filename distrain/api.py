@@ -34,13 +34,17 @@ if TYPE_CHECKING:
     from distrain.runs.owner import OwnedRun
 
 Dir = str | os.PathLike[str]
+"""The folder of a run or a sweep, as a path or a URL."""
 
 
 def train(config: Given, overrides: Overrides = ()) -> Run:
-    """Start the run in the config's `dir`, or continue it.
+    """Train the run that a config describes, and return its results.
 
-    `config` is a YAML file's path, a mapping or a `Config`. `overrides` are `"KEY=VALUE"` strings, or a mapping from
-    dotted keys to values. Raises `InputError`, `RunFailed`, `SpikeError` or, after saving, `Interrupted`.
+    If the config's `dir` holds this run already, it continues from its newest checkpoint.
+
+    Raises `InputError` for a bad config, data or task, and `RunFailed` or `SpikeError` if training fails. After Ctrl-C
+    or SIGTERM it saves, and raises `Interrupted`. With `cluster.workers: 0`, an exception in your own code reaches you
+    as it is.
     """
     overrides = parse_overrides(overrides)
     check_single_run(overrides)
@@ -48,14 +52,18 @@ def train(config: Given, overrides: Overrides = ()) -> Run:
 
 
 def tune(config: Given, overrides: Overrides = ()) -> Sweep:
-    """Start the sweep in the config's `dir`, or continue it. It raises `RunFailed` only if every trial fails."""
+    """Run the sweep that a config's `tune` section describes, and return its results.
+
+    If the config's `dir` holds this sweep already, it continues. It raises `RunFailed` only if every trial fails.
+    """
     return _tune(load_config(config, overrides), _base(config))
 
 
 def resume(dir: Dir | Run | Sweep, overrides: Overrides = ()) -> Run | Sweep:
-    """Continue a run or a sweep, failed trials included, under the config stored with it.
+    """Continue a run or a sweep, with the config that is stored in its folder. A sweep's failed trials are retried.
 
-    Here and in `evaluate` and `predict`, `dir` may be what `train` or `tune` returned, which has its objects still.
+    `dir` may also be what `train` or `tune` returned. That still has any Python objects that the config held, which a
+    folder does not store.
     """
     (folder, given), overrides = _folder_and_given(dir), parse_overrides(overrides)
     if (other := overrides.get("dir")) and Location.given(str(other)) != folder:
@@ -74,7 +82,10 @@ def resume(dir: Dir | Run | Sweep, overrides: Overrides = ()) -> Run | Sweep:
 
 
 def open(dir: Dir) -> Run | Sweep:
-    """Read a run's or a sweep's folder. It works while training goes on, starts nothing, and runs no stored code."""
+    """Read the results of a run or a sweep from its folder.
+
+    It works while training goes on, starts nothing, and runs none of the run's code.
+    """
     folder = Location.given(dir)
     metadata = SweepMetadata.read(folder)
     return Sweep(folder, metadata) if metadata else open_run(folder)
@@ -88,11 +99,16 @@ def evaluate(
     average: int | None = None,
     data: Any = None,
 ) -> dict[str, float]:
-    """A checkpoint's exact metrics on `data`, or on the run's validation data. For a sweep, the best trial's.
+    """Compute a checkpoint's validation metrics, and return them by name. For a sweep, it takes the best trial.
 
-    `which` is best, latest or a step, and `average` asks for the mean of that many of the best checkpoints.
-    It runs in this process, unless `overrides` give `cluster.workers`. A named set's metrics are keyed `set/metric`.
-    `init_from` among them scores those weights, and one that would have no effect is refused.
+    - `dir`: as for `resume`.
+    - `overrides`: it runs in this process, unless these give `cluster.workers`. With `init_from`, it scores those
+      weights instead. An override that would have no effect is refused.
+    - `which`: the checkpoint.
+    - `average`: use the mean of the weights of this many of the best checkpoints.
+    - `data`: a table's path, a `use` or a Dataset. The default is the run's `data.valid`.
+
+    The metrics of a named validation set have keys such as `test/loss`.
     """
     from distrain.launch import evaluation
 
@@ -114,9 +130,10 @@ def predict(
     which: Which = None,
     average: int | None = None,
 ) -> str:
-    """Write what the task's `predict` gives for each row of `data` to the Parquet file `out`, and return its path.
+    """Call the task's `predict` on all the rows of `data`, write the results in order, and return the file's path.
 
-    After a kill, the same call goes on where it was. The other arguments are as for `evaluate`.
+    `out` is the Parquet file to write. The other arguments are as for `evaluate`. If it is killed, the same call
+    continues where it stopped.
     """
     from distrain.launch import prediction
 
@@ -137,7 +154,11 @@ def predict(
 
 
 def check(config: Given, overrides: Overrides = ()) -> "list[Finding]":
-    """Run a few steps of the task in this process, and say whether it keeps the Split and Resume promises."""
+    """Try a few steps of the task in this process, and return a `Finding` for each of two promises.
+
+    Split holds if the loss and the gradient do not depend on how a batch is divided. Resume holds if a run that is
+    stopped and continued ends like an unbroken one.
+    """
     from distrain import checking
 
     return checking.check(load_config(config, overrides), _base(config))

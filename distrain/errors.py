@@ -8,7 +8,7 @@ from distrain.redaction import redact
 
 
 class DistrainError(Exception):
-    """A problem whose message says all there is to say: it is shown without a traceback."""
+    """The base of distrain's errors. The message names the cause, so commands show it without a traceback."""
 
     status = 1
 
@@ -17,7 +17,7 @@ class DistrainError(Exception):
 
 
 class InputError(DistrainError):
-    """The config, the data or the task's interface is wrong."""
+    """The config, the data or the task's interface is wrong. A command exits with status 2."""
 
     status = 2
 
@@ -35,7 +35,7 @@ class HostError(InputError):
 
 
 class RunFailed(DistrainError):
-    """Training began and could not go on."""
+    """Training began and could not go on. A command exits with status 1."""
 
 
 class SpikeError(RunFailed):
@@ -43,7 +43,10 @@ class SpikeError(RunFailed):
 
 
 class Interrupted(KeyboardInterrupt):
-    """A signal ended the run. It is a KeyboardInterrupt so that `except Exception` does not swallow it."""
+    """Ctrl-C or SIGTERM ended the run. A command exits with status 130 or 143.
+
+    It is a `KeyboardInterrupt`, so that `except Exception` does not swallow it.
+    """
 
     def __init__(self, number: int = signal.SIGINT) -> None:
         super().__init__(f"interrupted by {signal.Signals(number).name}")

@@ -4,6 +4,7 @@ import functools
 import os
 import site
 import sysconfig
+import traceback
 from types import ModuleType
 
 PACKAGE = os.path.dirname(os.path.abspath(__file__))
@@ -26,3 +27,12 @@ def is_users(module: ModuleType) -> bool:
 def is_users_file(file: str) -> bool:
     """For a frame's file too, which may be a notebook's cell or a frozen module."""
     return not file.startswith((*_folders(), "<frozen ")) and "-packages" not in file
+
+
+def users_line(error: BaseException, outermost: bool = False) -> str:
+    """For the end of a message: the innermost line of the user's code in a traceback, or "" if there is none."""
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if is_users_file(frame.filename)]
+    if not frames:
+        return ""
+    frame = frames[0] if outermost else frames[-1]
+    return f" ({frame.filename}, line {frame.lineno})"

@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import hashlib
 import json
 import os
 import posixpath
@@ -129,6 +130,13 @@ class Location:
                 return file.read()
 
         return self.retrying(read_once)
+
+    def sha256(self) -> str:
+        digest = hashlib.sha256()
+        with self.open() as stream:
+            while block := stream.read(8 << 20):
+                digest.update(block)
+        return digest.hexdigest()
 
     def read_json(self, default: Any = None) -> Any:
         """An object store is asked first for the size and then for that many bytes (pyarrow 27), so a file that was

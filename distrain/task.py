@@ -16,25 +16,33 @@ from distrain.storage import Location
 
 
 class Mean(NamedTuple):
-    """A mean that states its own weight, such as a loss summed over tokens and the number of those tokens."""
+    """A loss or a metric that is a mean over something other than rows, such as tokens.
+
+    The sums and the counts of all micro-batches and workers are added up, and divided once.
+    """
 
     sum: torch.Tensor | float
+    """The total over this micro-batch, such as a cross entropy with `reduction="sum"`."""
     count: torch.Tensor | float  # type: ignore[assignment]
+    """How many items that total covers. With a count of 0, the sum is ignored."""
 
 
 class Sum(NamedTuple):
-    """A metric that is added up and not averaged, such as a number of tokens. A tensor counts with all its elements.
+    """A metric that is added up and not averaged, such as a number of tokens.
 
-    Training also logs its total since the first step, and its rate.
+    Training also logs its total since the first step, and its rate per second.
     """
 
     value: torch.Tensor | float
+    """The amount in this micro-batch. All the elements of a tensor are added."""
 
 
 class Whole:
-    """A loss that couples rows: `combine(*parts)`, with each part joined along dimension 0 over all the step's rows.
+    """A loss that needs all of a step's rows at once, such as a contrastive loss.
 
-    `combine` returns what `loss` would for those rows. In validation it gets `batch_size` rows at a time.
+    Each of `parts` is a tensor for this micro-batch's rows. They are joined along dimension 0 over all micro-batches
+    and workers, in order, and passed to `combine`, which returns what `loss` would. In validation, `combine` gets
+    `batch_size` rows at a time.
     """
 
     def __init__(self, combine: Callable[..., Any], *parts: torch.Tensor) -> None:
@@ -43,17 +51,16 @@ class Whole:
 
 @dataclass(frozen=True)
 class Context:
-    """The `ctx` that `loss` is given.
-
-    `step` and `epoch` count from 0; in validation they are those of the step just taken.
-
-    `params` holds the config's scheduled values. `optimizer` names whose turn it is, when there are several.
-    """
+    """The `ctx` that a task's `loss` and `predict` are given."""
 
     step: int
+    """The step under way, counting from 0. In validation, it is the step just taken."""
     epoch: int
+    """That step's epoch, counting from 0."""
     params: Mapping[str, float]
+    """The current value of each of the config's `params`."""
     optimizer: str | None = None
+    """With `optimizers` in the config, the name of the one whose turn it is. In validation it is `None`."""
 
 
 class _UnlessSubmodule:
@@ -70,32 +77,46 @@ class _UnlessSubmodule:
 
 
 class Task(nn.Module):
-    """A model with a loss. Its constructor's arguments come from the config."""
+    """A model with its loss. Subclass it, build the model in `__init__`, and write `loss`.
+
+    The constructor's arguments come from the config's `task` section. distrain moves the task to its device.
+    """
 
     _kept_in_eval_mode: tuple[str, ...] = ()
 
     def train(self, mode: bool = True) -> Self:
-        """As for any module, but frozen parts that the constructor put in eval mode stay so while a run lasts."""
+        """Switch modes as any module does. During a run, frozen parts that `__init__` put in eval mode stay in it."""
         super().train(mode)
         for path in self._kept_in_eval_mode:
             self.get_submodule(path).eval()
         return self
 
     def loss(self, batch: Any, ctx: Context) -> Any:
-        """Serves training and validation; `self.training` tells which.
+        """Compute the loss of one micro-batch, which is on the device already.
 
-        Return a scalar, or a mapping whose "loss" is optimised and whose other entries are metrics.
-        A plain value is a mean over the micro-batch's rows. A `Mean` states its own weight. A `Sum` is added up.
-        The loss may also be a list of `Mean`s, which are added, or a `Whole`.
+        It is called in training and in validation; `self.training` tells which. Return the loss, or a mapping with the
+        loss under `"loss"` and metrics under other names. Each value is one of these:
+
+        - A scalar, which is taken to be a mean over the micro-batch's rows.
+        - A `Mean`, for a mean over anything else, such as tokens.
+        - A `Sum`, for a metric that is added up.
+
+        The loss may also be a list of `Mean`s, for terms with different counts. If it couples rows, return a `Whole`.
         """
         raise NotImplementedError
 
     def predict(self, batch: Any, ctx: Context) -> Mapping[str, Any]:
-        """For `distrain predict`: columns by name, each a tensor, an array or a list with one value for each row."""
+        """Compute the predictions for one micro-batch. Only `distrain predict` needs this method.
+
+        Return columns by name. Each is a tensor, an array or a list, with one value for each row.
+        """
         raise InputError(f"task: {type(self).__name__} has no predict method; add `def predict(self, batch, ctx)`")
 
     def export(self, folder: Path) -> None:
-        """Write into an empty folder what `distrain export DIR FOLDER/` is to give. The weights are loaded."""
+        """Write the files of `distrain export DIR FOLDER/` into `folder`, which is empty.
+
+        The checkpoint's weights are loaded already. By default it writes `model.safetensors`.
+        """
         try:
             safetensors.torch.save_model(self, str(folder / "model.safetensors"), {"format": "pt"})
         except (ValueError, RuntimeError, KeyError, AttributeError) as error:
@@ -110,29 +131,38 @@ class Task(nn.Module):
 
 @dataclass(frozen=True)
 class State:
-    """What a callback is shown. `step` counts the steps taken; `epoch` counts from 0."""
+    """The `state` that a callback's hooks are given."""
 
     task: Task
+    """The task that is being trained."""
     optimizers: Mapping[str, torch.optim.Optimizer]
+    """The optimizers by name. A lone `optimizer` is under `"optimizer"`."""
     step: int
+    """The number of steps taken so far."""
     epoch: int
+    """The current epoch, counting from 0."""
     progress: Counters
+    """Counters of epochs, batches and updates, as `progress[event][scope][stage]`."""
     dir: str
+    """The run's folder, as a path or a URL."""
     rank: int
+    """This worker's number, from 0."""
     workers: int
+    """The number of workers."""
     _batches: Callable[[str | None, bool], Iterator[Any]] | None = field(default=None, repr=False, compare=False)
 
     def valid_batches(self, name: str | None = None, *, whole: bool = False) -> Iterator[Any]:
-        """In `on_validation`: this worker's share of a validation set, by default the first, as `loss` is given it.
+        """Iterate over this worker's share of a validation set, in batches as `loss` gets them.
 
-        All workers' shares together hold each row once. With `whole`, this worker gets all the rows.
+        It works only in `on_validation`. `name` chooses among several sets, and the default is the first. The shares of
+        all workers together hold each row once. With `whole`, this worker gets all the rows.
         """
         if not self._batches:
             raise InputError("state.valid_batches: it is only for a callback's on_validation")
         return self._batches(name, whole)
 
     def write(self, name: str, content: bytes | str) -> None:
-        """Put a file under `outputs/` in the run's folder, wherever that is. Only worker 0's call does anything."""
+        """Write the file `outputs/NAME` in the run's folder, on any storage. Only worker 0's call does anything."""
         path = PurePosixPath(name)
         if path.is_absolute() or ".." in path.parts or not path.parts:
             raise InputError(f"state.write: {name!r} is no file below outputs/; give a name such as samples/1.png")
@@ -142,33 +172,42 @@ class State:
 
 
 class Callback:
-    """Optional hooks, called on every worker. Worker 0's `state_dict` is saved, and all workers resume from it."""
+    """Code that runs at fixed points of training. Subclass it, and list it under `callbacks` in the config.
+
+    Every hook is optional, and is called on every worker. A callback's own attributes survive a restart only through
+    `state_dict`.
+    """
 
     def on_start(self, state: State) -> None:
-        """Before the first step, and again after each restart."""
+        """Called before the first step, and again after each restart."""
 
     def on_epoch_start(self, state: State) -> None:
-        """Before an epoch's first step."""
+        """Called before an epoch's first step."""
 
     def on_step(self, state: State, loss: float, applied: bool) -> None:
-        """After each step, with its loss over all workers, and whether the update was applied or skipped."""
+        """Called after each step. `loss` is over all workers, and `applied` is false if the update was skipped."""
 
     def on_validation(self, state: State, metrics: Mapping[str, float]) -> Mapping[str, Any] | None:
-        """With the merged metrics; a named set's are keyed `set/metric`. The task is still in eval mode.
+        """Called after each validation, with its metrics over all workers. The task is still in eval mode.
 
-        It may return more metrics. A `Mean` or a `Sum` is added up over the workers. A plain number may come from one
-        worker alone, and must otherwise be the same on all that return it.
+        The metrics of a named validation set have keys such as `test/loss`.
+
+        It may return more metrics, which are logged with the others. A `Mean` or a `Sum` is added up over the workers.
+        A plain number may come from one worker alone, and must otherwise be the same on all that return it.
         """
 
     def on_epoch_end(self, state: State) -> None:
-        """After an epoch's last step and its validation."""
+        """Called after an epoch's last step and its validation."""
 
     def on_end(self, state: State) -> None:
-        """When the run finishes or stops early."""
+        """Called when the run finishes or stops early."""
 
     def state_dict(self) -> dict[str, Any]:
-        """Tensors, NumPy values, paths, numbers, text and objects with a `state_dict`, in any containers."""
+        """Return what a checkpoint should keep of this callback. Worker 0's is saved.
+
+        It may hold tensors, NumPy values, paths, numbers, text and objects with a `state_dict`, in any containers.
+        """
         return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Take back what `state_dict` gave."""
+        """Restore what `state_dict` returned. It is called on every worker when a run resumes."""

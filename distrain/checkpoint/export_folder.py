@@ -1,7 +1,6 @@
 """An export that is a folder: it is made aside, and replaces only the files that an earlier export left as they are."""
 
 import contextlib
-import hashlib
 import os
 import re
 import shutil
@@ -83,16 +82,8 @@ def _require_unchanged(out: Location, written: Digests) -> None:
     for name, digests in written.items():
         file = out / name
         is_there = os.path.lexists(file.path) if file.local else file.exists()
-        if is_there and not (file.info().is_file and _digest(file) in digests):
+        if is_there and not (file.info().is_file and file.sha256() in digests):
             raise InputError(f"{file} is not as an export wrote it, and would be lost; move it, or give another folder")
-
-
-def _digest(file: Location) -> str:
-    digest = hashlib.sha256()
-    with file.open() as stream:
-        while block := stream.read(1 << 22):
-            digest.update(block)
-    return digest.hexdigest()
 
 
 @contextlib.contextmanager
@@ -116,7 +107,7 @@ def _draft_for(out: Location) -> Iterator[Path]:
 
 
 def _replace(out: Location, earlier: Digests, draft: Path, names: list[str]) -> None:
-    new = {name: [_digest(Location(str(draft / name)))] for name in names}
+    new = {name: [Location(str(draft / name)).sha256()] for name in names}
     _require_unchanged(out, {name: digests for name, digests in new.items() if name not in earlier})
     # Both are on record meanwhile, so that the next export can clear up after a kill.
     (out / RECORD).write_json({"files": {name: earlier.get(name, []) + new.get(name, []) for name in earlier | new}})

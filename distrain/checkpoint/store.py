@@ -24,15 +24,18 @@ _NAME = re.compile(r"step-(\d+)(?:\.(\d+))?")
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """A committed checkpoint. Only `step`, `value` and `path` are public; `value` is its validation score, if any."""
+    """A complete checkpoint in a run's folder. Only `step`, `value` and `path` are public."""
 
     step: int
+    """The number of steps that had been taken when it was saved."""
     value: float | None
+    """Its score: the value of `validate.metric` at that step, or `None` if there is none."""
     folder: Location = field(repr=False)
     manifest: Manifest = field(repr=False, compare=False)
 
     @property
     def path(self) -> str:
+        """Its folder, which `init_from` and `branch_from` accept."""
         return str(self.folder)
 
     def file(self, name: str) -> Location:
@@ -44,7 +47,7 @@ class Checkpoint:
         for name in self.manifest.files if names is None else names:
             file, record = self.file(name), self.manifest.files[name]
             try:
-                found, wanted = (_size(file), record.size) if sizes_only else (_sha256(file), record.sha256)
+                found, wanted = (_size(file), record.size) if sizes_only else (file.sha256(), record.sha256)
             except FileNotFoundError:
                 is_frozen = file_names.frozen_folder_of(name)
                 return f"{name} is missing" + ("; its frozen weights belong beside its folder" if is_frozen else "")
@@ -80,14 +83,6 @@ def _size(file: Location) -> object:
     if not (info := file.info()).is_file:
         raise FileNotFoundError(file)
     return info.size
-
-
-def _sha256(file: Location) -> object:
-    digest = hashlib.sha256()
-    with file.open() as stream:
-        while block := stream.read(8 << 20):
-            digest.update(block)
-    return digest.hexdigest()
 
 
 def _checksum(body: dict[str, Any]) -> str:

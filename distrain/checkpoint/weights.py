@@ -23,6 +23,11 @@ def weights_of(task: torch.nn.Module) -> dict[str, Any]:
     return {plain_name(name): value for name, value in task.state_dict().items()}
 
 
+def modules_of(task: torch.nn.Module) -> dict[str, torch.nn.Module]:
+    """By plain name. A module that the task holds twice is there under both."""
+    return {plain_name(path): module for path, module in task.named_modules(remove_duplicate=False)}
+
+
 def load_into(task: torch.nn.Module, weights: Mapping[str, Any], source: str) -> None:
     """Strictly, except that a tied tensor may be stored under only one name, and extra state may be absent.
 
@@ -67,7 +72,7 @@ def _can_fill(own: torch.Tensor, found: Any) -> bool:
 
 def _make_room_for_buffers(task: torch.nn.Module, weights: Mapping[str, Any], late: set[str]) -> None:
     """In training, a buffer may have changed its shape, been None at first, or been registered `late`."""
-    modules = {plain_name(path): module for path, module in task.named_modules(remove_duplicate=False)}
+    modules = modules_of(task)
     device = next((parameter.device for parameter in task.parameters()), torch.device("cpu"))
     for key, stored in weights.items():
         path, _, name = key.rpartition(".")

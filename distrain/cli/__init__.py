@@ -4,10 +4,11 @@ import functools
 import os
 import sys
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Annotated, Any, NoReturn
 
 import typer
 
+from distrain import __version__
 from distrain.cli import commands, submit
 from distrain.errors import DistrainError, Interrupted
 
@@ -22,6 +23,7 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "export": commands.export,
     "report": commands.report,
     "submit": submit.submit,
+    "schema": commands.schema,
 }
 
 
@@ -56,13 +58,32 @@ def _fail(message: str, status: int) -> NoReturn:
     sys.exit(status)
 
 
-def main() -> None:
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"distrain {__version__}")
+        raise typer.Exit
+
+
+def _distrain(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version and exit.")
+    ] = False,
+) -> None:
+    """Train PyTorch models on Ray, with results that depend only on the config and the seed."""
+
+
+def build_app() -> typer.Typer:
     app = typer.Typer(
-        help="Train PyTorch models on Ray, with results that depend only on the config and the seed.",
+        callback=_distrain,
+        rich_markup_mode="markdown",
         no_args_is_help=True,
         add_completion=False,
         pretty_exceptions_enable=False,
     )
     for name, command in COMMANDS.items():
         app.command(name)(_with_exit_status(command))
-    app(prog_name="distrain")
+    return app
+
+
+def main() -> None:
+    build_app()(prog_name="distrain")

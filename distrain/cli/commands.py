@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from importlib import resources
 from typing import Annotated
 
 import typer
@@ -9,24 +10,38 @@ import typer
 import distrain
 from distrain.cli.arguments import AsJson, Average, ConfigFile, Folder, OtherFolders, Overrides, Which
 
+_DATA = "a table, `file.py:Name` or `{use: ...}`"
+
 
 def train(config: ConfigFile, overrides: Overrides = None) -> None:
-    """Start the run in the config's dir, or continue it."""
+    """Train the run that a config describes.
+
+    If the config's `dir` holds this run already, it continues from its newest checkpoint.
+    """
     distrain.train(config, overrides or ())
 
 
 def tune(config: ConfigFile, overrides: Overrides = None) -> None:
-    """Start the sweep in the config's dir, or continue it."""
+    """Run the sweep that a config's `tune` section describes.
+
+    If the config's `dir` holds this sweep already, it continues.
+    """
     distrain.tune(config, overrides or ())
 
 
 def resume(folder: Folder, overrides: Overrides = None) -> None:
-    """Continue a run or a sweep, failed trials included, under the config stored with it."""
+    """Continue a run or a sweep from its folder.
+
+    It uses the config that is stored there, with any changes that you give. A sweep's failed trials are retried.
+    """
     distrain.resume(folder, overrides or ())
 
 
 def check(config: ConfigFile, overrides: Overrides = None) -> None:
-    """Run a few steps here, and say whether the task keeps the Split and Resume promises."""
+    """Test whether a task gives the same result when a batch is split, and when a run is resumed.
+
+    It tries a few steps in this process. If a result differs, it names the likely cause and exits with status 1.
+    """
     from distrain.console.formatting import printable
 
     findings = distrain.check(config, overrides or ())
@@ -44,11 +59,17 @@ def evaluate(
     which: Which = None,
     average: Average = None,
     data: Annotated[
-        str | None, typer.Option(help="A table, file.py:Name or {use: ...}; default the run's data.valid.")
+        str | None,
+        typer.Option(
+            "--data", metavar="DATA", help=f"The data to score: {_DATA}. The default is the run's `data.valid`."
+        ),
     ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Print a checkpoint's exact metrics. Add cluster.workers=N to spread the work."""
+    """Print a checkpoint's validation metrics.
+
+    For a sweep, it takes the best trial. It runs in this process, unless you add `cluster.workers=N`.
+    """
     from distrain.config import text
     from distrain.console.formatting import printable
     from distrain.launch import torchrun
@@ -65,12 +86,18 @@ def predict(
     folder: Folder,
     overrides: Overrides = None,
     *,
-    data: Annotated[str, typer.Option(help="A table, file.py:Name or {use: ...}.", show_default=False)],
+    data: Annotated[
+        str, typer.Option("--data", metavar="DATA", help=f"The rows to predict for: {_DATA}.", show_default=False)
+    ],
     out: Annotated[str, typer.Option(metavar="FILE", help="The Parquet file to write.", show_default=False)],
     which: Which = None,
     average: Average = None,
 ) -> None:
-    """Write the task's predictions for each row, in order, or go on with them. Add cluster.workers=N to spread it."""
+    """Write a checkpoint's predictions for new rows to a Parquet file.
+
+    The task needs a `predict` method. It runs in this process, unless you add `cluster.workers=N`. If it is killed, the
+    same command continues where it stopped.
+    """
     from distrain.config import text
 
     origin = text.parse(data, "--data") if data.startswith("{") else data
@@ -78,7 +105,10 @@ def predict(
 
 
 def show(folder: Folder, as_json: AsJson = False, others: OtherFolders = None) -> None:
-    """Print status, progress and the best result, or several runs side by side. It works while training goes on."""
+    """Print the status, the best result and the curves of a run or a sweep.
+
+    Several runs are shown side by side, with the settings that differ. It works while training goes on.
+    """
     from distrain.console import formatting, side_by_side, summary, trial_table
     from distrain.results.comparison import Comparison
 
@@ -95,12 +125,22 @@ def show(folder: Folder, as_json: AsJson = False, others: OtherFolders = None) -
 
 def export(
     folder: Folder,
-    out: Annotated[str, typer.Argument(metavar="OUT", help="A safetensors file, or a FOLDER/.", show_default=False)],
+    out: Annotated[
+        str,
+        typer.Argument(metavar="OUT", help="A safetensors file, or a folder, written as `NAME/`.", show_default=False),
+    ],
     which: Which = None,
     average: Average = None,
-    module: Annotated[str | None, typer.Option(help="Only this attribute of the task, under its own names.")] = None,
+    module: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="Export only this submodule of the task, with names relative to it."),
+    ] = None,
 ) -> None:
-    """Write the task's state_dict to a file, or its own export to a folder; for a sweep, the best trial's."""
+    """Write a checkpoint's weights for other programs.
+
+    A file gets the task's `state_dict` as safetensors. A folder gets what the task's own `export` method writes, such
+    as a Hugging Face model. For a sweep, it takes the best trial.
+    """
     opened = distrain.open(folder)
     opened.export(out, which, average=average, module=module)
     print(f"wrote {opened.choose(which, average)} to {out}")
@@ -109,9 +149,15 @@ def export(
 def report(
     folder: Folder,
     others: OtherFolders = None,
-    out: Annotated[str | None, typer.Option(help="The page of several runs; default comparison.html.")] = None,
+    out: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Where a comparison goes. The default is `comparison.html`.")
+    ] = None,
 ) -> None:
-    """Write DIR/report.html, a page that needs no other file, and PNGs in DIR/plots; or one page of several runs."""
+    """Write a web page with the plots of a run or a sweep.
+
+    The page is `DIR/report.html`, which needs no other file, and its plots are also in `DIR/plots/`. Several runs are
+    compared on one page. It needs the `plots` extra.
+    """
     from distrain import extras
     from distrain.console import formatting
     from distrain.results.comparison import Comparison
@@ -129,3 +175,8 @@ def report(
         return
     page, plots = write_report(opened[0])
     print(formatting.printable(f"wrote {formatting.short_path(page)} and {formatting.counted(plots, 'plot')}"))
+
+
+def schema() -> None:
+    """Print the config's JSON Schema, with which an editor completes and checks configs."""
+    print(resources.files(distrain).joinpath("config.schema.json").read_text(encoding="utf-8"), end="")

@@ -5,12 +5,11 @@ import importlib
 import importlib.util
 import os
 import sys
-import traceback
 from pathlib import Path
 from types import ModuleType
 
 from distrain.config.schema import Place
-from distrain.installed import is_users_file
+from distrain.installed import users_line
 
 FILES: dict[str, str] = {}  # module name -> the file that a `use` loaded it from
 
@@ -42,8 +41,7 @@ def import_source(source: str, name: str, place: Place) -> ModuleType:
     try:
         return _import_file(source) if is_file else importlib.import_module(module)
     except Exception as error:
-        frames = [frame for frame in traceback.extract_tb(error.__traceback__) if is_users_file(frame.filename)]
-        where = f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames else ""
+        where = users_line(error)
         place.fail(f"cannot load {name}: importing {source} raised {type(error).__name__}: {error}{where}")
 
 

@@ -19,7 +19,9 @@ from distrain.errors import InputError
 from distrain.redaction import is_secret, register
 
 Given = str | os.PathLike[str] | Mapping[str, Any] | Config
+"""A config: the path of a YAML file, a mapping with the same keys, or a `Config`."""
 Overrides = Iterable[str] | Mapping[str, Any]
+"""Changes to a config, by dotted key: `["optimizer.lr=1e-3"]` or `{"optimizer.lr": 1e-3}`."""
 
 
 def load_config(given: Given, overrides: Overrides = ()) -> Config:

@@ -1,6 +1,6 @@
 """How a setting is declared: once, as a field of a frozen dataclass, with its type, default and meaning.
 
-pydantic validates these declarations (see `decoding`), and can give their JSON Schema.
+pydantic validates these declarations (see `decoding`). The config reference and the JSON Schema are made from them.
 """
 
 import dataclasses

@@ -7,40 +7,29 @@ import torch
 import torch.nn.functional as F
 from torch.nn.utils.rnn import pad_sequence
 
-from distrain.config.paths import NameOrPath
 from distrain.errors import InputError
-from distrain.hf import generation
 from distrain.hf.attention_probe import probe_attention, uses_flash_attention
 from distrain.hf.columns import IGNORED, other_columns, token_column
-from distrain.hf.pretrained import PretrainedTask
+from distrain.hf.generation import GeneratingTask
 from distrain.hf.token_loss import token_loss
 from distrain.task import Context
 
 
-class CausalLM(PretrainedTask):
-    """Learns `input_ids`, or their `labels` where those are not -100. Packed documents do not see each other.
+class CausalLM(GeneratingTask):
+    """A language model that learns to predict each next token.
 
-    `generate` holds the arguments that `predict` passes to the model's `generate`.
+    It reads the column `input_ids` and, if there is one, `labels`, where -100 marks a token that is not learned. Packed
+    documents do not see each other. It logs `loss`, `accuracy` and `tokens`.
     """
 
     AUTO_CLASS, PEFT_TASK_TYPE = "AutoModelForCausalLM", "CAUSAL_LM"
 
-    def __init__(
-        self,
-        model: NameOrPath,
-        lora: Mapping[str, Any] | None = None,
-        dtype: str = "float32",
-        tokenizer: NameOrPath | None = None,
-        options: Mapping[str, Any] | None = None,
-        generate: Mapping[str, Any] | None = None,
-    ) -> None:
-        super().__init__(model, lora, dtype, tokenizer, options)
-        self._generate = generation.DEFAULTS | dict(generate or {})
+    def _examine_model(self) -> None:
         # Now, and not at the first packed batch: once the model is sharded, no worker can run it alone.
         looks_ahead, self._packing_obstacle = probe_attention(self.model, self._vocabulary)
         if looks_ahead:
             raise InputError(
-                f"task.model: {model} lets a token see those after it, so it would learn to copy them; "
+                f"task.model: {self._name} lets a token see those after it, so it would learn to copy them; "
                 "choose a causal model or, for an encoder such as BERT, give task.options: {is_decoder: true}"
             )
 
@@ -72,15 +61,18 @@ class CausalLM(PretrainedTask):
             raise InputError("data.pack: attention_mask shows padding in the documents; tokenize them without padding")
 
     def predict(self, batch: Any, ctx: Context) -> dict[str, Any]:
-        """Continues each row. An answer that the row ends with, by its `labels`, is left out of the prompt."""
+        """Continue each row, and return the new text as `output` and its tokens as `output_ids`.
+
+        If `labels` show that a row ends with an answer, that answer is left out of the prompt.
+        """
         tokens, is_real = token_column(batch, "input_ids")
         labels, tokenizer = _labels(batch, tokens), self.tokenizer
         end = None if tokenizer is None else tokenizer.eos_token_id
         prompts = [_prompt(tokens[row, real], labels[row, real], end) for row, real in enumerate(is_real)]
         tokens = pad_sequence(prompts, batch_first=True, padding_side="left")
         mask = pad_sequence(list(map(torch.ones_like, prompts)), batch_first=True, padding_side="left")
-        self._check_tokens(tokens, tokens.shape[1] + self._generate["max_new_tokens"])
-        return other_columns(batch) | generation.generate(self.model, tokenizer, tokens, mask, self._generate)
+        self._check_tokens(tokens, tokens.shape[1] + self._generation["max_new_tokens"])
+        return other_columns(batch) | self._generate(tokens, mask)
 
 
 def _labels(batch: Mapping[str, Any], tokens: torch.Tensor) -> torch.Tensor:

@@ -28,12 +28,17 @@ def chat(
     options: Mapping[str, Any] | None = None,
     training: bool = False,
 ) -> Columns:
-    """Gives `input_ids` and `labels` for the column `messages`, a list of `{role, content}` in each row.
+    """A function for `data.map` that applies a model's chat template, and gives `input_ids` and `labels`.
 
-    `prompt` and `reply` name two columns of text in its place. `learn` is `all` the replies, or only the `last`.
-    A conversation that does not end with a reply ends with the template's cue for one, ready for `predict`.
+    Only the assistant's replies are learned.
 
-    `template` holds arguments for `apply_chat_template`, and a column `tools` is passed to it too.
+    - `messages`: the column with each conversation, as a list of `{role, content}`.
+    - `prompt`, `reply`: two columns of text to use in place of `messages`.
+    - `learn`: `all` the replies, or only the `last`.
+    - `template`: arguments for `apply_chat_template`. A column called `tools` is passed to it too.
+
+    The other arguments are as for `tokenize`. A conversation that does not end with a reply gets the template's cue for
+    one, so that `predict` can continue it.
     """
     if learn not in ("all", "last"):
         raise InputError(f"data.map.learn: it is {learn}; the choices are all and last")

@@ -16,10 +16,13 @@ _SINGLE, _MULTIPLE, _REGRESSION = "single_label_classification", "multi_label_cl
 
 
 class TextClassifier(PretrainedTask):
-    """Learns the column `labels`, or `label`, from `input_ids`.
+    """A model that gives each text a class, several classes or a number.
 
-    `classes` is their number or their names, by default those of the model's head; 1 is a regression. With
-    `multi_label`, each row has a list of 0s and 1s, one for each class.
+    It reads the columns `input_ids` and `labels` (or `label`), which holds the classes' indices or names. It logs
+    `loss` and, unless it is a regression, `accuracy`.
+
+    - `classes`: the number of classes, or their names. The default is those of the model's head, and 1 is a regression.
+    - `multi_label`: each row's label is a list of 0s and 1s, one for each class.
     """
 
     AUTO_CLASS, PEFT_TASK_TYPE = "AutoModelForSequenceClassification", "SEQ_CLS"
@@ -94,7 +97,7 @@ class TextClassifier(PretrainedTask):
         return indices
 
     def predict(self, batch: Any, ctx: Context) -> dict[str, Any]:
-        """`prediction` is the class's name, a list of names, or the number. Classes also get `probabilities`."""
+        """Return `prediction`: the class's name, a list of names, or the number. Classes also get `probabilities`."""
         logits = self._logits(batch)
         if self._kind == _REGRESSION:
             return other_columns(batch) | {"prediction": logits.squeeze(1)}

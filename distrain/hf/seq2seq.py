@@ -1,35 +1,23 @@
 """The task for a model with an encoder and a decoder, such as T5 or BART."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 
-from distrain.config.paths import NameOrPath
-from distrain.hf import generation
 from distrain.hf.columns import IGNORED, other_columns, token_column
-from distrain.hf.pretrained import PretrainedTask
+from distrain.hf.generation import GeneratingTask
 from distrain.hf.token_loss import token_loss
 from distrain.task import Context
 
 
-class Seq2Seq(PretrainedTask):
-    """Learns to give `labels` for `input_ids`. `generate` holds what `predict` passes to the model's `generate`."""
+class Seq2Seq(GeneratingTask):
+    """An encoder and a decoder, such as T5 or BART, that learn to generate `labels` from `input_ids`.
+
+    It logs `loss`, `accuracy` and `tokens`.
+    """
 
     AUTO_CLASS, PEFT_TASK_TYPE = "AutoModelForSeq2SeqLM", "SEQ_2_SEQ_LM"
-
-    def __init__(
-        self,
-        model: NameOrPath,
-        lora: Mapping[str, Any] | None = None,
-        dtype: str = "float32",
-        tokenizer: NameOrPath | None = None,
-        options: Mapping[str, Any] | None = None,
-        generate: Mapping[str, Any] | None = None,
-    ) -> None:
-        super().__init__(model, lora, dtype, tokenizer, options)
-        self._generate = generation.DEFAULTS | dict(generate or {})
 
     def loss(self, batch: Any, ctx: Context) -> dict[str, Any]:
         tokens, is_real = token_column(batch, "input_ids")
@@ -48,6 +36,7 @@ class Seq2Seq(PretrainedTask):
         return shifted.where(shifted != IGNORED, config.pad_token_id)
 
     def predict(self, batch: Any, ctx: Context) -> dict[str, Any]:
+        """Generate each row's answer, and return its text as `output` and its tokens as `output_ids`."""
         tokens, is_real = token_column(batch, "input_ids")
         self._check_tokens(tokens, tokens.shape[1])
-        return other_columns(batch) | generation.generate(self.model, self.tokenizer, tokens, is_real, self._generate)
+        return other_columns(batch) | self._generate(tokens, is_real)

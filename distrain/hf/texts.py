@@ -25,14 +25,20 @@ def tokenize(
     options: Mapping[str, Any] | None = None,
     training: bool = False,
 ) -> Columns:
-    """Gives `input_ids` for the column `text`, or for a pair of columns, with `prefix` before each row.
+    """A function for `data.map` that turns columns of text into `input_ids` and, if asked, `labels`.
 
-    - With `target`, that column's text is what is learned: it follows the masked text, or is a decoder's `labels`.
-    - With `label`, that column is kept as a classifier's `labels`.
-    - With neither, each row is a document, and gets the tokenizer's end token.
+    - `model`: the model whose tokenizer is used, as a name on the Hub or a folder.
+    - `text`: the column to tokenize, or a pair of columns.
+    - `target`: a column with the text to learn. For `CausalLM` it follows `text`, which is masked. For `Seq2Seq` it
+      becomes the decoder's `labels`.
+    - `label`: a column with the classes, which is kept as `labels` for `TextClassifier`.
+    - `prefix`: text to put before each row.
+    - `max_length`: cut rows to this many tokens. By default none is cut.
+    - `keep`: other columns to keep. The default is `id`, if there is one.
+    - `options`: arguments for the tokenizer's `from_pretrained`.
 
-    Data to predict on may lack the `target` or `label` column. `keep` names other columns to keep; default `id`.
-    `options` are for the tokenizer's `from_pretrained`.
+    With neither `target` nor `label`, each row is a document, and gets the tokenizer's end token. Data to predict on
+    may lack those two columns. distrain itself passes `batch` and `training`.
     """
     names = [text] if isinstance(text, str) else list(text)
     if len(names) not in (1, 2):

@@ -4,6 +4,7 @@ import base64
 import re
 from concurrent.futures import ThreadPoolExecutor
 
+from distrain import layout
 from distrain.errors import InputError
 from distrain.report.comparison_page import comparison_page
 from distrain.report.drawing import SOFTWARE
@@ -17,8 +18,6 @@ from distrain.results.sweep import Sweep
 from distrain.runs.config_file import register_secrets
 from distrain.storage import Location
 
-PAGE = "report.html"
-PLOTS = "plots"
 REQUESTS = 16  # at once, for an object store
 
 _OWN_PAGE = re.compile(
@@ -32,13 +31,13 @@ def write_report(opened: Run | Sweep) -> tuple[str, int]:
     folder, gallery = Location(opened.dir), Gallery()
     register_secrets(folder)
     try:
-        earlier = _earlier_page(folder / PAGE)
+        earlier = _earlier_page(folder / layout.REPORT)
         page = run_page(opened, gallery) if isinstance(opened, Run) else sweep_page(opened, gallery)
-        _write_plots(folder / PLOTS, gallery.plots, earlier)
-        (folder / PAGE).write(page.encode(errors="replace"), durable=False)
+        _write_plots(folder / layout.PLOTS, gallery.plots, earlier)
+        (folder / layout.REPORT).write(page.encode(errors="replace"), durable=False)
     except OSError as error:
         raise InputError(f"cannot write a report in {folder}: {error}; mend that, or report on a copy") from None
-    return str(folder / PAGE), len(gallery.plots)
+    return str(folder / layout.REPORT), len(gallery.plots)
 
 
 def write_comparison(comparison: Comparison, out: Location) -> None:

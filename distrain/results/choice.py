@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from distrain.results.run import Run
 
 Which = Literal["best", "latest"] | int | None
+"""A kept checkpoint: `"best"`, `"latest"` or its step. `None` is the best, or the latest if none has a score."""
 
 AVERAGE_FILE = "average.safetensors"
 

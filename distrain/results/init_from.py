@@ -8,7 +8,7 @@ from torch import nn
 
 from distrain.checkpoint import pretrained, store
 from distrain.checkpoint.export import open_safetensors, part_of
-from distrain.checkpoint.weights import load_into, plain_name
+from distrain.checkpoint.weights import load_into, modules_of, plain_name
 from distrain.errors import InputError, suggest
 from distrain.results.run import open_run
 from distrain.storage import Location
@@ -23,7 +23,7 @@ def check_init_from(init_from: InitFrom) -> None:
 
 
 def load_init_from(task: nn.Module, init_from: InitFrom) -> None:
-    modules = {plain_name(path): module for path, module in task.named_modules(remove_duplicate=False)}
+    modules = modules_of(task)
     for path, source in sorted(_by_module(init_from).items()):  # a module comes before those within it
         if path not in modules:
             choices = filter(None, modules)

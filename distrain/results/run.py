@@ -29,11 +29,49 @@ if TYPE_CHECKING:
 
 
 class Run:
-    """What a run's folder held when it was opened.
+    """The results of a run, as `train` and `open` return them.
 
-    `status` is running, finished, stopped_early, interrupted or failed. `step` counts the steps taken, and `epoch`
-    is that of the last one, from 0. `best` and `latest` are checkpoints, with `step`, `value` and `path`.
+    It does not follow a run that is still training: open the folder again for newer results.
     """
+
+    dir: str
+    """The run's folder."""
+    status: str
+    """`running`, `finished`, `stopped_early`, `interrupted` or `failed`."""
+    reason: str
+    """Why it stopped early, was interrupted or failed."""
+    error: str | None
+    """The text of `error.txt`, if the run failed."""
+    step: int
+    """The number of steps taken."""
+    steps: int | None
+    """The number of steps in the whole run, once that is known."""
+    epoch: int
+    """The epoch of the last step, counting from 0."""
+    updates: int
+    """The number of steps whose update was applied, summed over the optimizers."""
+    skipped: int
+    """The number of steps whose update was skipped, summed over the optimizers."""
+    rollbacks: int
+    """How often the spike guard went back to earlier weights."""
+    seconds: float
+    """The training time, summed over restarts."""
+    metric: str
+    """The metric that ranks checkpoints: the config's `validate.metric`."""
+    checkpoints: list[Checkpoint]
+    """The kept checkpoints, oldest first."""
+    best: Checkpoint | None
+    """The checkpoint with the best score, if any validation has given one."""
+    latest: Checkpoint | None
+    """The newest checkpoint, if there is one."""
+    progress: dict[str, Any]
+    """Counters of epochs, batches and updates, as `progress[event][scope][stage]`."""
+    sources: dict[str, dict[str, float]]
+    """For each source of a mixture: the `rows` that it holds, how many were `drawn`, and the `passes` that makes."""
+    changes: list[dict[str, Any]]
+    """What was changed on resume, each with `step`, `key`, `old` and `new`. Edited code has the key `code`."""
+    attempts: list[dict[str, Any]]
+    """Each start of the workers, with its `step`, its number of `workers`, when it `started`, and its `reason`."""
 
     def __init__(self, folder: Location, metadata: RunMetadata) -> None:
         self._folder, self.metadata = folder, metadata
@@ -53,11 +91,11 @@ class Run:
         self.steps, self.step, self.epoch = status.steps, status.step, status.epoch
         self.updates, self.skipped, self.rollbacks = status.updates, status.skipped, status.rollbacks
         self.seconds = status.seconds
-        self.progress: dict[str, Any] = status.progress
+        self.progress = status.progress
         self.sources = status.sources
-        self.changes: list[dict[str, Any]] = metadata.changes
-        self.attempts: list[dict[str, Any]] = metadata.attempts
-        self.metric: str = metadata.metric
+        self.changes = metadata.changes
+        self.attempts = metadata.attempts
+        self.metric = metadata.metric
         self.checkpoints = store.committed(folder)
         self.latest = self.checkpoints[-1] if self.checkpoints else None
         self._aside = exploit.set_aside(folder)
@@ -71,16 +109,21 @@ class Run:
 
     @cached_property
     def config(self) -> Config:
+        """The config that is stored with the run, with its overrides and defaults filled in."""
         return stored_config(self._folder, self.metadata)[0]
 
     @cached_property
     def records(self) -> list[dict[str, Any]]:
-        """The lines of metrics.jsonl."""
+        """The lines of `metrics.jsonl`, as dicts."""
         return list(journal.read(self._folder, layout.METRICS))
 
     @cached_property
     def history(self) -> pa.Table:
-        """One row for each record: phase, set, summary, step and epoch, then a column for each metric and timing."""
+        """The logged metrics as an Arrow table, with a row for each line of `metrics.jsonl`.
+
+        The columns are `phase`, `set`, `summary`, `step` and `epoch`, and then one for each metric and timing. A value
+        that is absent or was not finite is null.
+        """
         kinds = {"phase": pa.string(), "set": pa.string(), "summary": pa.bool_(), "step": pa.int64()}
         kinds["epoch"] = pa.int64()
         records: list[dict[str, Any]] = [{"summary": False} | record for record in self.records]
@@ -93,11 +136,11 @@ class Run:
 
     @cached_property
     def events(self) -> list[dict[str, Any]]:
-        """Alarms, rollbacks and warnings, in order."""
+        """The lines of `events.jsonl`, as dicts: alarms, rollbacks and warnings, in order."""
         return list(journal.read(self._folder, layout.EVENTS))
 
     def ranking(self) -> list[dict[str, Any]]:
-        """The watched set's validations as {step, epoch, value}, best first: item n - 1 is the nth best."""
+        """The validations of the first validation set, best first, each with `step`, `epoch` and `value`."""
         lines = watched(self.records)
         scores = [{"step": x["step"], "epoch": x["epoch"], "value": x["metrics"].get(self.metric)} for x in lines]
         return ranked(scores, lambda score: score["value"], self.metadata.mode)
@@ -110,10 +153,14 @@ class Run:
         return choose(self, self._aside, which, average)
 
     def checkpoint(self, which: Which = None) -> Checkpoint:
+        """The kept checkpoint that `which` names."""
         return self.choose(which).checkpoint
 
     def weights(self, which: Which = None, *, average: int | None = None) -> "dict[str, torch.Tensor]":
-        """The task's `state_dict`."""
+        """The task's `state_dict` from a checkpoint, on the CPU. It imports none of the run's code.
+
+        `average` gives the mean of that many of the best checkpoints, here and in `task` and `export`.
+        """
         from distrain.checkpoint.serialization import unpack
 
         return dict(unpack(self.choose(which, average).load()))
@@ -126,10 +173,13 @@ class Run:
         use: Any = None,
         **arguments: Any,
     ) -> Any:
-        """The task in eval mode, with its weights. This imports its code.
+        """Build the task, load a checkpoint's weights into it, and return it in eval mode. This imports its code.
 
-        If the run was opened from its folder, pass as `use` a task that was given as an object, which is copied, or
-        a class that is in no file. Pass any `arguments` that were Python objects, or are secrets which you cannot read.
+        A folder stores no Python objects, so a run that came from `open` may need them again:
+
+        - `use`: the task, if it was given as an object or as a class that is in no file, such as a notebook's. An
+          object is copied.
+        - `arguments`: those of the task's arguments that were Python objects, or are secrets that you cannot read.
         """
         from distrain.checkpoint.weights import load_into
 
@@ -147,10 +197,14 @@ class Run:
     def export(
         self, out: str | os.PathLike[str], which: Which = None, *, average: int | None = None, module: str | None = None
     ) -> Checkpoint:
-        """Write the `state_dict` of the task, or of one `module` in it, as safetensors.
+        """Write a checkpoint's weights for other programs, as `distrain export` does.
 
-        If `out` is a folder, or text that ends with a slash, it gets what the task's own `export` writes, or else the
-        module's `model.safetensors`. Returns the checkpoint used, or the best of those averaged.
+        - `out`: a safetensors file, which gets the task's `state_dict`. If it is a folder, or text that ends with a
+          slash, it gets what the task's own `export` writes.
+        - `module`: write only this submodule of the task, with names relative to it. In a folder, the file is
+          `model.safetensors`.
+
+        Returns the checkpoint that was used, or the best of those averaged.
         """
         from distrain.checkpoint.export import part_of, write_safetensors
         from distrain.checkpoint.export_folder import names_a_folder, write_folder
@@ -176,7 +230,10 @@ class Run:
         return chosen.checkpoint
 
     def summary(self) -> dict[str, Any]:
-        """What `show --json` prints. Paths are relative to the run's folder."""
+        """What `distrain show --json` prints: the status, the counts, `best`, `latest` and more, as plain values.
+
+        Its paths are relative to the run's folder.
+        """
 
         def path(checkpoint: Checkpoint) -> str:
             return f"{layout.CHECKPOINTS}/{checkpoint.folder.name}"

@@ -26,34 +26,39 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Trial:
-    """One trial of a sweep. `run` is None until it has begun. `value` and `best_step` are of its best validation.
-
-    `params` are the values that gave that validation, which under PBT may since have been replaced.
-    """
+    """One trial of a sweep."""
 
     name: str
+    """Its number as text, such as `005`, which is also its folder's name under `trials/`."""
     params: dict[str, Any]
+    """Its values of the searched settings, by dotted key. Under PBT, those that gave its best validation."""
     run: Run | None
+    """Its results as an ordinary run, or `None` until it has begun."""
     error: str | None = None
+    """Why it failed, if that was before it had a run. Otherwise, see `run.error`."""
 
     @property
     def status(self) -> str:
+        """The status of its run, or `pending` until it has begun."""
         if self.error:
             return "failed"
         return self.run.status if self.run else "pending"
 
     @property
     def reason(self) -> str:
+        """Why it stopped early, was interrupted or failed."""
         if self.error:
             return self.error.partition("\n")[0]
         return self.run.reason if self.run else ""
 
     @property
     def value(self) -> float | None:
+        """Its best validation score, if it has one."""
         return self.run.best.value if self.run and self.run.best else None
 
     @property
     def best_step(self) -> int | None:
+        """The step of that validation."""
         return self.run.best.step if self.run and self.run.best else None
 
     def summary(self, metric: str) -> dict[str, Any]:
@@ -71,10 +76,29 @@ class Trial:
 
 
 class Sweep:
-    """What a sweep's folder held when it was opened. `best` is the trial with the best validation of all.
+    """The results of a sweep, as `tune` and `open` return them.
 
-    `changes` are those of its settings and its code between starts, each with the `trials` that came before it.
+    It does not follow a sweep that is still running: open the folder again for newer results.
     """
+
+    dir: str
+    """The sweep's folder."""
+    status: str
+    """`running`, `finished`, `interrupted` or `failed`."""
+    reason: str
+    """Why it ended, if that was not after its last trial."""
+    metric: str
+    """The metric that ranks the trials: the config's `validate.metric`."""
+    mode: str
+    """`min` if a lower value of that metric is better, or else `max`."""
+    seconds: float
+    """The time spent, summed over restarts."""
+    keys: list[str]
+    """The dotted keys of the searched settings."""
+    best: Trial | None
+    """The trial with the best validation of all, if any has a score."""
+    changes: list[dict[str, Any]]
+    """The changes of its settings and its code between starts, each with the `trials` that came before it."""
 
     def __init__(self, folder: Location, metadata: SweepMetadata) -> None:
         self.dir = str(folder)
@@ -82,12 +106,12 @@ class Sweep:
         gone = metadata.status == "running" and not lease.is_held(folder)
         if gone:  # it may have ended well since `metadata` was read
             metadata = SweepMetadata.read(folder) or metadata
-        self.status: str = "interrupted" if gone and metadata.status == "running" else metadata.status
-        self.reason: str = redact(metadata.reason)
-        self.metric: str = metadata.metric
-        self.mode: str = metadata.mode
-        self.seconds: float = metadata.seconds
-        self.changes: list[dict[str, Any]] = metadata.changes
+        self.status = "interrupted" if gone and metadata.status == "running" else metadata.status
+        self.reason = redact(metadata.reason)
+        self.metric = metadata.metric
+        self.mode = metadata.mode
+        self.seconds = metadata.seconds
+        self.changes = metadata.changes
         self._trials = [self._open(folder / layout.TRIALS / record.name, record) for record in metadata.trials]
         self.keys = list(dict.fromkeys([*metadata.keys, *(key for trial in self._trials for key in trial.params)]))
         self.best = next((trial for trial in self.ranking() if trial.value is not None), None)
@@ -110,7 +134,10 @@ class Sweep:
 
     @cached_property
     def trials(self) -> pa.Table:
-        """One row for each trial: name, status, value, best_step and step, then a column for each searched key."""
+        """The trials as an Arrow table, with a row for each.
+
+        The columns are `name`, `status`, `value`, `best_step` and `step`, and then one for each searched key.
+        """
         trials = self._trials
         columns = {
             "name": pa.array([trial.name for trial in trials], pa.string()),
@@ -132,6 +159,7 @@ class Sweep:
                 trial.run.given = given
 
     def best_run(self) -> Run:
+        """The best trial's run. It raises `InputError` if no trial has a score yet."""
         if not self.best or not self.best.run:
             raise InputError(f"{self.dir} has no best trial, as no validation has given a score yet")
         return self.best.run
@@ -140,18 +168,21 @@ class Sweep:
         return self.best_run().choose(which, average)
 
     def weights(self, which: Which = None, *, average: int | None = None) -> "dict[str, torch.Tensor]":
+        """`Run.weights` of the best trial."""
         return self.best_run().weights(which, average=average)
 
     def task(self, which: Which = None, *, average: int | None = None, use: Any = None, **arguments: Any) -> Any:
+        """`Run.task` of the best trial."""
         return self.best_run().task(which, average=average, use=use, **arguments)
 
     def export(
         self, out: str | os.PathLike[str], which: Which = None, *, average: int | None = None, module: str | None = None
     ) -> Checkpoint:
+        """`Run.export` of the best trial."""
         return self.best_run().export(out, which, average=average, module=module)
 
     def summary(self) -> dict[str, Any]:
-        """What `show --json` prints."""
+        """What `distrain show --json` prints."""
         best = self.best
         return {
             "status": self.status,

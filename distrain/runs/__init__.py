@@ -1,1 +1,1 @@
-"""A run's folder: checkpoints, history and lease, and reading it back. Only `packing` and `weights` import torch."""
+"""Writes a run's folder: its owner and lease, its stored config, status and history, and the rules for resuming."""

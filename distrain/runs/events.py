@@ -5,6 +5,7 @@ from typing import Any
 
 from distrain.spikes.drift import RECENT
 
+_ROWS_SHOWN = 6
 _FOLLOWED = {
     "warn": "updated anyway",
     "clip": "updated with the gradient clipped",
@@ -17,11 +18,11 @@ _FOLLOWED = {
 }
 
 
-def name_rows(rows: Sequence[int | str], shown: int = 6) -> str:
+def _name_rows(rows: Sequence[int | str]) -> str:
     if len(rows) > 2 and isinstance(rows[0], int) and list(rows) == list(range(rows[0], rows[0] + len(rows))):
         return f"rows {rows[0]} to {rows[-1]}"
-    more = f" and {len(rows) - shown} more" if len(rows) > shown else ""
-    return f"row{'s' * (len(rows) != 1)} {', '.join(map(str, rows[:shown]))}{more}"
+    more = f" and {len(rows) - _ROWS_SHOWN} more" if len(rows) > _ROWS_SHOWN else ""
+    return f"row{'s' * (len(rows) != 1)} {', '.join(map(str, rows[:_ROWS_SHOWN]))}{more}"
 
 
 def describe(event: dict[str, Any]) -> str:
@@ -39,4 +40,6 @@ def _what(event: dict[str, Any]) -> str:
         found = f"{signal} {event['value']:.4g} is past its limit of {event['limit']:.4g}"
     if event["kind"] == "drift":
         return f"training may be diverging slowly: over the last {RECENT} steps, the median {found}"
-    return f"{found} (worst loss on worker {event['worker']}; {name_rows(event['rows'])}): {_FOLLOWED[event['action']]}"
+    return (
+        f"{found} (worst loss on worker {event['worker']}; {_name_rows(event['rows'])}): {_FOLLOWED[event['action']]}"
+    )

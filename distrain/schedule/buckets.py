@@ -4,7 +4,7 @@ Every epoch has the same buckets, and so the same number of batches. Their order
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import NamedTuple
@@ -82,26 +82,32 @@ class Buckets:
         buckets = arranged.buckets[batches]
         ranks = arranged.firsts[batches] + places - arranged.edges[batches]
         rows = np.array([bucket.rows for bucket in self.buckets])[buckets]
-        streams, draws, left = np.full_like(places, -1), np.empty_like(places), rows.sum(axis=1)
-        for source, own in enumerate(rows.T):
-            before, after = ((ranks + step) * own // np.maximum(left, 1) for step in (0, 1))
+        streams, draws = np.full_like(places, -1), np.empty_like(places)
+        for source, (own, before, after) in enumerate(_turns(rows, ranks)):
             is_own = (after > before) & (streams < 0)
             streams[is_own] = buckets[is_own] * rows.shape[1] + source
             draws[is_own] = (max(epoch, 0) * own + before)[is_own]
-            ranks, left = ranks - before, left - own
         return streams, draws
 
     def drawn(self, epoch: int, place: int) -> list[int]:
         """How many rows each source has given up to `place`, which is where a batch begins or ends."""
         arranged, batches = _arrange(self, epoch), self.batch_at(epoch, place)
         ranks = np.bincount(arranged.buckets[:batches], np.diff(arranged.edges[: batches + 1]), len(self.buckets))
-        rows, drawn = np.array([bucket.rows for bucket in self.buckets]), []
-        ranks, left = ranks.astype(np.int64), rows.sum(axis=1)
-        for own in rows.T:
-            before = ranks * own // np.maximum(left, 1)
-            drawn.append(int(epoch * own.sum() + before.sum()))
-            ranks, left = ranks - before, left - own
-        return drawn
+        rows = np.array([bucket.rows for bucket in self.buckets])
+        return [int(epoch * own.sum() + before.sum()) for own, before, _ in _turns(rows, ranks.astype(np.int64))]
+
+
+def _turns(rows: np.ndarray, ranks: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+    """Deals a bucket's places out evenly: each source takes its share of those that the earlier sources left.
+
+    `ranks[i]` is a place within a bucket whose sources have `rows[i]`. For each source in turn, this gives its rows,
+    and how many of them it has given before that place and after it.
+    """
+    left = rows.sum(axis=1)
+    for own in rows.T:
+        before, after = ((ranks + step) * own // np.maximum(left, 1) for step in (0, 1))
+        yield own, before, after
+        ranks, left = ranks - before, left - own
 
 
 @lru_cache(maxsize=8)

@@ -13,18 +13,18 @@ from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
 
+from distrain import layout
 from distrain.results.file_names import FileNames
 from distrain.storage import Location
 from distrain.trackers.client import LoggedValues, TrackedRun
 
-FOLDER = "tensorboard"
 SUFFIX = ".distrain"
 REMOTE_SECONDS = 60.0
 
 
 class Client:
     def __init__(self, tracked: TrackedRun) -> None:
-        self._folder = tracked.folder / FOLDER
+        self._folder = tracked.folder / layout.TENSORBOARD
         self._names = FileNames()
         self._files: dict[str, _EventFile] = {}
         self._flushed = time.monotonic()

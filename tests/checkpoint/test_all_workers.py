@@ -25,6 +25,7 @@ from spikekit import assert_equal, rollbacks, use, witnessed
 import distrain
 from distrain.checkpoint import latest_valid, parts, store
 from distrain.engine.rollback.snapshots import Snapshots
+from distrain.storage import Location
 
 pytestmark = pytest.mark.processes
 LAYOUTS = ["whole", "sharded"]
@@ -55,7 +56,7 @@ def train_the_cases_in(top, patch):
     def train(name, *overrides):
         distrain.train(top / name / "run.yaml", overrides)
 
-    add, sha256, replace = Snapshots.add, store._sha256, os.replace
+    add, sha256, replace = Snapshots.add, Location.sha256, os.replace
 
     def noting_add(snapshots, step, part):
         note(top, "held", sum(piece.nbytes for piece in part.pieces.values()))
@@ -72,9 +73,9 @@ def train_the_cases_in(top, patch):
     train("damaged", "steps=3")
     if dist.get_rank() == 0:
         flip(top / "damaged/out/checkpoints/step-3/training.worker-1.safetensors")
-    patch.setattr(store, "_sha256", lambda file: (note(top, "checked", file), sha256(file))[1])
+    patch.setattr(Location, "sha256", lambda file: (note(top, "checked", file), sha256(file))[1])
     train("damaged")
-    patch.setattr(store, "_sha256", sha256)
+    patch.setattr(Location, "sha256", sha256)
     train("futile")
     patch.setattr(Snapshots, "add", noting_add)
     train("hurt")

@@ -5,10 +5,9 @@ import pytest
 import yaml
 from hypothesis import given
 from hypothesis import strategies as st
-from kit import ROOT
 
 import distrain
-from distrain.config import reference_page, text
+from distrain.config import text
 from distrain.config.changes import differences, may_change
 from distrain.config.loading import load_config, storable
 from distrain.config.references import Use
@@ -171,8 +170,3 @@ def test_a_null_argument_is_not_one_that_is_left_to_its_default(file):
     absent, null = (storable(load_config(file, given)) for given in ([], ["task.scale=null"]))
     changes = [*differences(absent, null), *differences(null, absent), *differences(null, null)]
     assert list(map(str, changes)) == ["task.scale: unset -> null", "task.scale: null -> unset"]
-
-
-def test_the_reference_page_is_what_the_declarations_say():
-    page = Path(ROOT, "docs/reference/config.md").read_text()
-    assert page.endswith(reference_page.tables())

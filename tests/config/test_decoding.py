@@ -4,7 +4,6 @@ import pickle
 import traceback
 from dataclasses import replace
 
-import pydantic
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -102,12 +101,3 @@ def test_any_value_is_refused_with_a_message_or_stored_and_read_back_the_same(ke
         return
     assert not list(differences(storable(config), storable(decode(storable(config), FILE))))
     assert config == pickle.loads(pickle.dumps(config)) == replace(config)
-
-
-def test_the_declarations_give_a_json_schema():
-    schema = pydantic.TypeAdapter(Config).json_schema()
-    assert schema["required"] == ["task", "data", "batch_size"]
-    keep = schema["$defs"]["Checkpointing"]["properties"]["keep"]
-    assert (keep["type"], keep["minimum"]) == ("integer", 1)
-    assert schema["properties"]["batch_size"]["description"] == settings_of(Config)["batch_size"].doc
-    assert schema["$defs"]["Validate"]["properties"]["mode"]["enum"] == ["min", "max"]

@@ -51,7 +51,7 @@ def _is_dotted(text: str) -> bool:
     return all(part.isidentifier() for part in text.split("."))
 
 
-_OWN_SETTINGS = ("columns", "csv", "dtypes", "fill", "map", "pack", "shuffle", "weights")
+OWN_SETTINGS = ("columns", "csv", "dtypes", "fill", "map", "pack", "shuffle", "weights")
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ class From(Readable):
 
     @classmethod
     def read(cls, value: Any, place: Place, in_mixture: bool = False) -> "From":
-        known = ("from", *(["weight"] if in_mixture else []), *_OWN_SETTINGS)
+        known = ("from", *(["weight"] if in_mixture else []), *OWN_SETTINGS)
         if not isinstance(value, Mapping):
             place.fail(f"expected a mapping such as {{from: web/, weight: 0.7}}, not {describe(value)}")
         for name in value.keys() - set(known):
@@ -76,7 +76,7 @@ class From(Readable):
             (place / "weight").fail(
                 "give a number above 0: the source's part of every step, beside the others' weights"
             )
-        settings = {name: _read_own(name, value[name], place / name) for name in _OWN_SETTINGS if name in value}
+        settings = {name: _read_own(name, value[name], place / name) for name in OWN_SETTINGS if name in value}
         return cls(read_origin(value["from"], place / "from"), settings, float(weight))
 
     def as_plain(self) -> dict[str, Any]:
@@ -129,7 +129,7 @@ def _read_valid(value: Any, place: Place) -> Origin | float | dict[str, Origin |
     if isinstance(value, Mapping) and "use" not in value:
         if isinstance(value.get("mix"), Mapping) and not value["mix"].keys() & {"use", "from"}:
             place.fail("only training rows are mixed; name each validation set, as in {web: {from: ...}, code: ...}")
-        if "from" in value and value.keys() & set(_OWN_SETTINGS):
+        if "from" in value and value.keys() & set(OWN_SETTINGS):
             place.fail("a set with settings of its own needs a name, as in {web: {from: ..., map: ...}}")
         return {str(name): _read_rows(item, place / name) for name, item in value.items()}
     return read_origin(value, place)
@@ -154,13 +154,24 @@ def _read_fill(value: Any, place: Place) -> bool | int | float | str:
 
 @dataclass(frozen=True, kw_only=True)
 class Csv(Section):
-    separator: str | None = setting(None, doc="The character between cells; default comma, semicolon, tab or bar.")
-    decimal: Literal[".", ","] | None = setting(None, doc="The decimal mark; the other one stands between thousands.")
-    header_line: Integer | None = setting(
-        None, at_least=0, doc="The line with the column names, or 0 for none; default the first below any title."
+    separator: str | None = setting(
+        None, doc="The character between cells. By default, a comma, semicolon, tab or vertical bar is detected."
     )
-    quotes: bool = setting(True, doc='`false`: a `"` is an ordinary character, as in many TSV files of raw text.')
-    encoding: str | None = setting(None, doc="Such as `cp1252` or `utf-16`; default UTF-8.")
+    decimal: Literal[".", ","] | None = setting(
+        None, doc="The decimal mark. The other of the two is then taken to separate thousands."
+    )
+    header_line: Integer | None = setting(
+        None,
+        at_least=0,
+        doc="The number of the line with the column names, or 0 if there is none. By default it is the first line "
+        "below any title.",
+    )
+    quotes: bool = setting(
+        True,
+        doc='Whether cells may be quoted. With `false`, `"` is an ordinary character, as in many TSV files of raw '
+        "text.",
+    )
+    encoding: str | None = setting(None, doc="The text encoding, such as `cp1252` or `utf-16`. The default is UTF-8.")
     text: ListOf[str] = setting(list, doc="Columns to keep as text even where they look like numbers.")
 
     def __repr__(self) -> str:
@@ -187,8 +198,11 @@ class Csv(Section):
 
 @dataclass(frozen=True, kw_only=True)
 class Pack(Section):
-    column: str = setting(doc="The list of tokens. Other lists of numbers, such as labels, are packed alongside.")
-    length: Integer = setting(at_least=1, doc="Tokens in each packed row.")
+    column: str = setting(
+        doc="The column with each document's list of tokens. Other lists of numbers, such as labels, are packed "
+        "alongside."
+    )
+    length: Integer = setting(at_least=1, doc="The number of tokens in each packed row.")
 
     @property
     def position_column(self) -> str:
@@ -198,44 +212,72 @@ class Pack(Section):
 @dataclass(frozen=True, kw_only=True)
 class Data(Section):
     train: Annotated[Origin | From | Mix, Reader(_read_train, "path, use or mix")] = setting(
-        doc="A table (file, folder, glob or URL), a `use` for a map-style Dataset or a Ray Dataset, or "
-        "`{mix: {name: {from, weight, ...}, ...}}`.",
+        doc="A table (a file, folder, glob or URL), a `use` that builds a map-style Dataset or a Ray Dataset, or a "
+        "mixture, such as `{mix: {web: {from: web/, weight: 3}, code: {from: code/, weight: 1}}}`.",
     )
     valid: ValidationSets | None = setting(
         None,
-        doc="Validation data, a fraction of the training rows, or `{name: data, ...}`; the first is the one watched.",
+        doc="A table or a `use`, as for `train`; a fraction of the training rows to hold out, such as 0.1; or several "
+        "sets, as `{name: data, ...}`, of which the first ranks checkpoints.",
     )
-    shuffle: bool = setting(True, doc="A new seeded order for each epoch; `false` keeps the stored order.")
-    drop_last: bool = setting(False, doc="Leave out the rows after an epoch's last whole `batch_size`.")
+    shuffle: bool = setting(
+        True, doc="Take the rows in a new seeded order in each epoch. `false` keeps the stored order."
+    )
+    drop_last: bool = setting(False, doc="Leave out an epoch's last batch if it has fewer than `batch_size` rows.")
     loaders: Integer = setting(
-        0, at_least=0, may_change=True, doc="Loading processes per worker. Never changes a result."
+        0,
+        at_least=0,
+        may_change=True,
+        doc="The number of processes that load data for each worker, like a DataLoader's `num_workers`. It never "
+        "changes a result.",
     )
     memory: Annotated[Size, Reader(_read_memory, Size.KIND)] = setting(
         Size(2 * 10**9),
-        doc="Per worker. A table of over half this size is streamed. Allow for a peak of twice as much.",
+        doc="Each worker's memory budget for a table. A table of more than half this size is streamed. Allow for a "
+        "peak of twice the budget.",
     )
-    columns: ListOf[str] | None = setting(None, doc="The table columns to read; default all.")
-    map: Use | None = setting(None, doc="A function from a dict of columns to a dict of columns. It is applied once.")
-    pack: Pack | None = setting(None, doc="Joins documents into rows of one length.")
-    collate: Use | None = setting(None, doc="A function from a list of a Dataset's rows to a batch.")
-    transform: Use | None = setting(None, doc="A function from each micro-batch to the one that the task gets.")
-    weights: str | None = setting(None, doc="A column, or a Dataset's attribute: rows are drawn in proportion to it.")
+    columns: ListOf[str] | None = setting(None, doc="The columns to read from a table. The default is all of them.")
+    map: Use | None = setting(
+        None,
+        doc="A function from a dict of columns to a dict of columns, such as a tokenizer. It is applied once, before "
+        "training, and its output is stored.",
+    )
+    pack: Pack | None = setting(None, doc="Lay documents end to end, and cut them into rows of one length.")
+    collate: Use | None = setting(
+        None,
+        doc="A function that joins a list of a Dataset's rows into a batch. The default is torch's `default_collate`.",
+    )
+    transform: Use | None = setting(
+        None, doc="A function that is applied to each micro-batch before the task gets it, such as an augmentation."
+    )
+    weights: str | None = setting(
+        None, doc="The column, or the Dataset's attribute, with each row's weight. Rows are drawn in proportion to it."
+    )
     group_by_length: str | None = setting(
-        None, doc="A column, or a Dataset's attribute: rows of about the same length share a batch."
+        None,
+        doc="The column, or the Dataset's attribute, that gives each row's length. Rows of about the same length then "
+        "share a batch.",
     )
     exclude: PathOrUrl | None = setting(
-        None, doc="Another run's `skip_batches.json`; its rows are left out of training."
+        None, doc="The path of another run's `skip_batches.json`. The rows that it lists are left out of training."
     )
     revision: Integer = setting(
-        0, at_least=0, may_change=True, doc="Raise it to go on with a Dataset whose rows you have mended."
+        0,
+        at_least=0,
+        may_change=True,
+        doc="A run refuses to resume if its Dataset's rows have changed. Raise this number to say that you meant the "
+        "change.",
     )
     dtypes: ByName[Literal["float32", "float64", "int64"]] = setting(
-        dict, may_change=True, doc="The type of a column's numbers in a batch, such as `{time: float64}`."
+        dict,
+        may_change=True,
+        doc="The tensor type for a column, such as `{time: float64}`. By default, floats are `float32` and integers "
+        "`int64`.",
     )
     fill: ByName[Annotated[bool | int | float | str, Reader(_read_fill, "number, text or boolean")]] = setting(
-        dict, may_change=True, doc="What stands in for a column's nulls, such as `{age: 0}`."
+        dict, may_change=True, doc="The value that replaces a column's nulls, such as `{age: 0}`."
     )
-    csv: Csv = setting(Csv, may_change=True, doc="How to read CSV and TSV files that do not speak for themselves.")
+    csv: Csv = setting(Csv, may_change=True, doc="How to read CSV and TSV files whose layout cannot be detected.")
 
     @property
     def sets(self) -> dict[str, Origin | From | Mix | float]:

@@ -8,13 +8,16 @@ from distrain.config.schema import Integer, ListOf, Place, Section, setting
 
 @dataclass(frozen=True, kw_only=True)
 class Log(Section):
-    every: Integer = setting(50, at_least=1, doc="Steps in each logged window of training means.")
+    every: Integer = setting(
+        50, at_least=1, doc="Log the training metrics every this many steps, as means over those steps."
+    )
     to: ListOf[Literal["tensorboard", "wandb", "mlflow"]] = setting(
-        list, doc="Trackers that get the history as it is written."
+        list, doc="The experiment trackers that get the metrics as they are logged."
     )
     project: str | None = setting(
         None,
-        doc="The W&B project and MLflow experiment; default `WANDB_PROJECT`, `MLFLOW_EXPERIMENT_NAME` or `distrain`.",
+        doc="The name of the W&B project and the MLflow experiment. The default is `WANDB_PROJECT` or "
+        "`MLFLOW_EXPERIMENT_NAME` from the environment, or else `distrain`.",
     )
 
     def check(self, place: Place) -> None:

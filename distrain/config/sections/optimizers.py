@@ -50,7 +50,7 @@ class Group(Readable):
 class Optimizer(Readable):
     """An optimizer's settings. `module` names the task's submodules that it trains; none means the whole task."""
 
-    KIND = "use"
+    KIND = "optimizer"
 
     maker: Use
     module: list[str] = field(default_factory=list)
@@ -88,7 +88,7 @@ class Optimizer(Readable):
 class Scheduler(Readable):
     """A torch scheduler's settings. `every` says when it advances."""
 
-    KIND = "use"
+    KIND = "scheduler"
 
     maker: Use
     every: str = "update"

@@ -48,8 +48,13 @@ Blocks = Annotated[bool | list[str], Reader(_read_blocks, "boolean or patterns")
 
 @dataclass(frozen=True, kw_only=True)
 class BatchBudget(Section):
-    total: Integer = setting(at_least=1, doc="The most that a batch's rows x their longest may be.")
-    of: str = setting(doc="A column, or a Dataset's attribute, with each row's list, text or length.")
+    total: Integer = setting(
+        at_least=1,
+        doc="The largest size of a batch after padding: its number of rows times the length of its longest row.",
+    )
+    of: str = setting(
+        doc="The column, or the Dataset's attribute, that gives each row's length. It holds lists, text or numbers."
+    )
 
 
 def _read_batch_size(value: Any, place: Place) -> int | BatchBudget:
@@ -71,14 +76,25 @@ def _read_init_from(value: Any, place: Place) -> str | dict[str, str]:
 @dataclass(frozen=True, kw_only=True)
 class Validate(Section):
     every: Integer | None = setting(
-        None, at_least=1, may_change=True, doc="Steps between validations, besides those after an epoch and at the end."
+        None,
+        at_least=1,
+        may_change=True,
+        doc="Also validate every this many steps. A run always validates after each epoch and at its end.",
     )
-    metric: str = setting("loss", doc="The metric of the first validation set that ranks checkpoints and trials.")
+    metric: str = setting(
+        "loss", doc="The metric that ranks checkpoints and trials. With several validation sets, it is the first set's."
+    )
     mode: Literal["min", "max"] = setting(
-        "min", doc="Whether a lower or a higher value is better. Required, unless the metric is a loss or an error."
+        "min",
+        doc="Whether a lower or a higher value of the metric is better. Required, unless the metric is a loss or an "
+        "error.",
     )
     patience: Integer | None = setting(
-        None, at_least=0, may_change=True, doc="Stop at the (p + 1)th validation in a row without strict improvement."
+        None,
+        at_least=0,
+        may_change=True,
+        doc="Early stopping: how many validations in a row may fail to improve on the best. The run stops at the next "
+        "one that fails.",
     )
 
 
@@ -86,96 +102,154 @@ class Validate(Section):
 class Checkpointing(Section):
     every: Annotated[int | Duration, Reader(read_steps_or_time, "steps or time")] = setting(
         Duration(600),
-        doc="How often to save, besides at each validation, at the end and on a signal.",
+        doc="How often to save, as a number of steps or a time. A run also saves at each validation, at its end, and "
+        "on Ctrl-C or SIGTERM.",
     )
-    keep: Integer = setting(3, at_least=1, doc="How many of the newest checkpoints stay.")
-    keep_best: Integer = setting(1, at_least=1, doc="How many of the best checkpoints stay as well.")
+    keep: Integer = setting(3, at_least=1, doc="How many of the newest checkpoints are kept.")
+    keep_best: Integer = setting(
+        1, at_least=1, doc="How many of the checkpoints with the best validation scores are kept as well."
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
 class Config(Section):
-    task: Use = setting(doc="A `distrain.Task`, as `{use: file.py:Name}`; the other keys are its arguments.")
+    """A config as a frozen dataclass, with a field for each setting. `run.config` is one.
+
+    It can be built with the values that a YAML file would have. They are checked when the config is used, not when it
+    is built. The fields are annotated with their loaded types, so code that is type-checked should pass a mapping.
+    """
+
+    task: Use = setting(
+        doc="The model and its loss: a `distrain.Task`, as `{use: file.py:Name}`. The other keys are its "
+        "constructor's arguments."
+    )
     data: Data = setting(doc="The rows to train and validate on.")
     dir: PathOrUrl | None = setting(
         None,
         may_change=True,
-        doc="The run's folder, a path or URL; default `runs/<config's name>` under the current folder.",
+        doc="The run's folder, as a path or a URL. The default is `runs/NAME` in the current folder, where NAME is "
+        "that of the config file, or else of the task.",
     )
-    seed: Integer = setting(0, doc="Decides the first weights, the order of rows, augmentation and dropout.")
+    seed: Integer = setting(0, doc="Seeds the initial weights, the order of the rows, augmentation and dropout.")
     epochs: Integer | None = setting(
-        None, at_least=1, may_change=True, doc="Passes over the data. Give this or `steps`."
+        None, at_least=1, may_change=True, doc="The number of passes over the training data. Give this or `steps`."
     )
     steps: Integer | None = setting(
-        None, at_least=1, may_change=True, doc="Steps to take; the first limit met ends a run."
+        None,
+        at_least=1,
+        may_change=True,
+        doc="The number of steps to take. If `epochs` is given too, the run ends at whichever comes first.",
     )
-    time_limit: Duration | None = setting(None, may_change=True, doc="Training time, summed over restarts.")
-    batch_size: Annotated[int | BatchBudget, Reader(_read_batch_size, "integer or mapping")] = setting(
-        doc="Rows in a batch, over all workers; or `{total, of}`, to keep rows x longest `of` within `total`."
+    time_limit: Duration | None = setting(
+        None, may_change=True, doc="Stop after this much training time, summed over restarts."
     )
-    accumulate: Annotated[int | dict[int, int], Reader(read_accumulate, "integer or mapping")] = setting(
+    batch_size: Annotated[int | BatchBudget, Reader(_read_batch_size, "integer or budget")] = setting(
+        doc="The number of rows in a batch, over all workers together. For rows of unequal length it may be a budget, "
+        "such as `{total: 20000, of: frames}`."
+    )
+    accumulate: Annotated[int | dict[int, int], Reader(read_accumulate, "integer or schedule")] = setting(
         1,
-        doc="A factor, or `{epoch: factor}` with epochs from 0: a step takes `batch_size` x factor rows.",
+        doc="Gradient accumulation: a step takes this many batches. `{4: 2, 8: 4}` changes the number at epochs 4 and "
+        "8, counting from 0.",
     )
     micro_batch_size: MicroBatchSize | None = setting(
         None,
         may_change=True,
-        doc="Most rows in one forward pass, or their budget; default `batch_size` / workers, at the first start, or an "
-        "eighth of it with `exact`. `auto` fits the GPU.",
+        doc="The most rows in one forward pass; lower it to save memory. The default is `batch_size` divided by the "
+        "number of workers at the first start, or by 8 with `exact`. `auto` finds the largest that fits the GPU. "
+        "If `batch_size` is a budget, so is this.",
     )
     optimizer: Optimizer | None = setting(
-        None, doc="`{use: torch.optim:AdamW, lr: ...}`. An argument that is one number may be a curve. Takes `groups`."
+        None,
+        doc="A torch optimizer with its arguments, such as `{use: torch.optim:AdamW, lr: 1e-3}`. An argument that is "
+        "one number may be a curve. `groups` gives some parameters other arguments.",
     )
     optimizers: ByName[Optimizer] = setting(
-        dict, doc="In place of `optimizer`: `{name: {use, module, ...}}`. They take turns on each step's rows."
+        dict,
+        doc="Several optimizers by name, in place of `optimizer`, as for a GAN. Each names the `module` that it "
+        "trains, and they take turns on each step's rows.",
     )
     lr_scheduler: Scheduler | None = setting(
         None,
-        doc="A torch scheduler, in place of a curve. `every` is `update` (the default), `epoch` or `validation`. "
-        "ReduceLROnPlateau gets each validation's score, and `validate.mode`.",
+        doc="A torch scheduler with its arguments, in place of a curve for `lr`. Its key `every` says when it "
+        "advances: at each `update` (the default), `epoch` or `validation`. `ReduceLROnPlateau` is given each "
+        "validation's score, and `validate.mode`.",
     )
-    freeze: ListOf[str] = setting(list, doc="Patterns, such as `encoder.*`, for parameters that are not trained.")
+    freeze: ListOf[str] = setting(
+        list, doc="Patterns, such as `encoder.*`, for the names of parameters or modules that are not trained."
+    )
     params: ByName[Annotated[Curve, Reader(read_param, "curve")]] = setting(
-        dict, doc="Scheduled values for `ctx.params`. They are logged."
+        dict,
+        doc="Your own scheduled values by name, such as a loss term's weight. The task reads them from `ctx.params`, "
+        "and they are logged.",
     )
     derived: ByName[Formula] = setting(
-        dict, doc="Metrics worked out from the merged means, such as `{perplexity: exp(loss)}`."
+        dict, doc="Metrics that are computed from others after those are averaged, such as `{perplexity: exp(loss)}`."
     )
-    clip: float | None = setting(None, at_least=0, doc="Largest gradient norm; unset or 0 only measures it.")
+    clip: float | None = setting(
+        None,
+        at_least=0,
+        doc="Clip the gradient to this norm. The norm is logged whether or not it is clipped, and 0 does not clip.",
+    )
     ema: float | None = setting(
-        None, doc="Decay, such as 0.999, of a moving average of the weights that is used for validation and export."
+        None,
+        doc="Keep an exponential moving average of the weights with this decay, such as 0.999. Validation and export "
+        "then use the average.",
     )
-    precision: Literal["fp32", "bf16", "fp16"] = setting("fp32", doc="Autocast type; `fp16` also scales the loss.")
+    precision: Literal["fp32", "bf16", "fp16"] = setting(
+        "fp32", doc="Mixed precision: the type for `torch.autocast`. `fp16` also scales the loss."
+    )
     compile: bool = setting(False, doc="Run the task's `loss` through `torch.compile`.")
-    exact: bool = setting(False, doc="Give the same bits on any number of workers, sharded or not, at a cost in speed.")
+    exact: bool = setting(
+        False, doc="Make the result the same bit for bit on any number of workers, sharded or not. It costs some speed."
+    )
     shard: Blocks = setting(
-        False, may_change=True, doc="Divide the model among the workers with FSDP2, gathering one block at a time."
+        False,
+        may_change=True,
+        doc="Divide the weights, gradients and optimizer state among the workers, with FSDP2. `true` finds the "
+        "model's blocks, such as its layers; patterns such as `[net.layers.*]` name them.",
     )
     recompute: Blocks = setting(
-        False, may_change=True, doc="Compute each block again in the backward pass, and keep none of its activations."
+        False,
+        may_change=True,
+        doc="Activation checkpointing: save memory by computing each block again in the backward pass. Blocks are "
+        "found or named as for `shard`.",
     )
     find_unused_parameters: bool = setting(
         False, may_change=True, doc="Allow a forward pass to leave out some trained parameters, at some cost in speed."
     )
     profile: ListOf[Integer] | None = setting(
-        None, may_change=True, doc="`[first, last]`: steps, from 1, of which each worker writes a trace to `profiles/`."
+        None,
+        may_change=True,
+        doc="`[first, last]`: record these steps, counting from 1, with torch's profiler. Each worker writes a trace "
+        "to `profiles/` in the run's folder.",
     )
     init_from: Annotated[str | dict[str, str], Reader(_read_init_from, "path or mapping")] | None = setting(
         None,
-        doc="First weights: a safetensors file, a checkpoint's folder, or a run's (its best, or else its latest). "
-        "`{module: path, ...}` fills only those modules of the task, also from a Hugging Face folder.",
+        doc="Start from these weights: a safetensors file, a checkpoint's folder, or a run's folder, for its best "
+        "checkpoint or else its latest. `{encoder: bert/}` fills only that module of the task, and also reads a "
+        "Hugging Face folder.",
     )
     branch_from: PathOrUrl | None = setting(
         None,
-        doc="Another run's checkpoint, or that run for its newest: this one goes on from its weights, optimizer, step "
-        "and place in the data.",
+        doc="Continue from another run's checkpoint, with its weights, optimizer state, step and place in the data. A "
+        "run's folder stands for its newest checkpoint.",
     )
-    callbacks: ListOf[Use] = setting(list, doc="`distrain.Callback` classes, each as `{use: ...}` with its arguments.")
+    callbacks: ListOf[Use] = setting(
+        list, doc="`distrain.Callback` classes, each as `file.py:Name`, or as `{use: file.py:Name}` with its arguments."
+    )
     spike: Spike = setting(Spike, may_change=True, doc="The guard against loss spikes.")
     validate: Validate = setting(Validate, doc="Validation and early stopping.")
-    checkpoint: Checkpointing = setting(Checkpointing, may_change=True, doc="Saving.")
-    log: Log = setting(Log, may_change=True, doc="Logging.")
-    cluster: Cluster = setting(Cluster, may_change=True, doc="Where the run is trained.")
-    tune: Tune | None = setting(None, doc="Makes the config a sweep for `distrain tune`; `train` ignores it.")
+    checkpoint: Checkpointing = setting(
+        Checkpointing, may_change=True, doc="When checkpoints are saved, and which are kept."
+    )
+    log: Log = setting(Log, may_change=True, doc="How often metrics are logged, and to which trackers.")
+    cluster: Cluster = setting(
+        Cluster, may_change=True, doc="The workers that train the run, and the resources that each needs."
+    )
+    tune: Tune | None = setting(
+        None, doc="A search over other settings, which `distrain tune` runs. `distrain train` ignores this section."
+    )
 
     def check(self, place: Place) -> None:
         if self.epochs is None and self.steps is None:

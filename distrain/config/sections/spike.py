@@ -9,21 +9,47 @@ from distrain.config.schema import Integer, Place, Section, setting
 
 @dataclass(frozen=True, kw_only=True)
 class Spike(Section):
-    rule: Literal["quantile", "running_mean"] = setting("quantile", doc="What counts as an alarm.")
-    action: Literal["recover", "skip", "warn", "raise"] = setting("recover", doc="What follows an alarm.")
+    rule: Literal["quantile", "running_mean"] = setting(
+        "quantile",
+        doc="How a spike is detected. `quantile` compares the loss and the gradient norm with their recent quantiles. "
+        "`running_mean` is Lightning's rule, which compares each worker's loss with its recent mean.",
+    )
+    action: Literal["recover", "skip", "warn", "raise"] = setting(
+        "recover",
+        doc="What to do about a spike. `recover` clips the gradient, skips the step or rolls back, as the spike calls "
+        "for. `skip` skips the step, `warn` only reports it, and `raise` ends the run.",
+    )
     window: Integer | None = setting(
-        None, at_least=1, doc="Steps of history that the rule keeps: 128 for `quantile`, 10 for `running_mean`."
+        None,
+        at_least=1,
+        doc="How many recent steps the rule looks at. The default is 128 for `quantile`, and 10 for `running_mean`.",
     )
     warmup: Integer | None = setting(
-        None, at_least=0, doc="Steps before a finite value can be an alarm: 32 for `quantile`, 1 for `running_mean`."
+        None,
+        at_least=0,
+        doc="How many steps pass before a finite value can count as a spike. The default is 32 for `quantile`, and 1 "
+        "for `running_mean`.",
     )
     snapshot_every: Integer = setting(
-        50, at_least=0, doc="Steps between the snapshots that `recover` rolls back to; 0 turns rollback off."
+        50,
+        at_least=0,
+        doc="Steps between the copies of the training state in host memory that `recover` rolls back to. 0 turns "
+        "rollback off.",
     )
-    mode: Literal["min", "max"] = setting("min", doc="`running_mean`: whether a lower or a higher loss is better.")
-    atol: float | None = setting(None, doc="`running_mean`: the least distance from the mean that is a spike.")
-    rtol: float | None = setting(2.0, doc="`running_mean`: the same, as a multiple of the mean.")
-    finite_only: bool = setting(True, doc="`running_mean`: `false` skips a non-finite step without an alarm.")
+    mode: Literal["min", "max"] = setting("min", doc="For `running_mean`: whether a lower or a higher loss is better.")
+    atol: float | None = setting(
+        None, doc="For `running_mean`: the smallest distance from the mean that counts as a spike."
+    )
+    rtol: float | None = setting(
+        2.0,
+        doc="For `running_mean`: the smallest distance from the mean that counts as a spike, as a multiple of the "
+        "mean.",
+    )
+    finite_only: bool = setting(
+        True,
+        doc="For `running_mean`: whether a step that is not finite counts as a spike. With `false` it is skipped "
+        "without an alarm.",
+    )
     exclude_batches_path: PathOrUrl | None = setting(
         None, doc="A `.json` file, or a folder, that gets a copy of `skip_batches.json`."
     )

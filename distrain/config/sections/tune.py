@@ -14,6 +14,8 @@ from distrain.redaction import redact
 
 LISTS = ("grid", "choice")
 RANGES = ("uniform", "loguniform", "integers")
+SEARCHES = Literal["random", "optuna"]
+SCHEDULERS = Literal["auto", "asha", "median", "pbt", "none"]
 USUAL_REDUCTION = 4.0
 
 
@@ -111,46 +113,64 @@ def _read_name_or_object(names: Any, value: Any, place: Place) -> Any:
     return value if is_object else read_value(names, value, place)
 
 
-_read_search = partial(_read_name_or_object, Literal["random", "optuna"])
-_read_scheduler = partial(_read_name_or_object, Literal["auto", "asha", "median", "pbt", "none"])
+_read_search = partial(_read_name_or_object, SEARCHES)
+_read_scheduler = partial(_read_name_or_object, SCHEDULERS)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Tune(Section):
-    space: Annotated[dict[str, Axis], Reader(_read_space, "mapping")] = setting(
+    space: Annotated[dict[str, Axis], Reader(_read_space, "search space")] = setting(
         dict,
-        doc="Dotted keys, each with `grid` or `choice` (a list), or `uniform`, `loguniform` or `integers` (two ends).",
+        doc="The settings to search, by dotted key, such as `{optimizer.lr: {loguniform: [1e-4, 1e-1]}}`. `grid` and "
+        "`choice` take a list of values. `uniform`, `loguniform` and `integers` take `[low, high]`.",
     )
     search: Annotated[Any, Reader(_read_search, "`random` or `optuna`")] = setting(
-        "random", doc="`random` is seeded, and walks any grid in order. In Python, also a Tune `Searcher`."
+        "random",
+        doc="How each trial's values are chosen. `random` draws them from the seed, and goes through any grid in "
+        "order. `optuna` learns from earlier trials. In Python, it may also be a Ray Tune `Searcher`.",
     )
     scheduler: Annotated[Any, Reader(_read_scheduler, "`auto`, `asha`, `median`, `pbt` or `none`")] = setting(
         "auto",
         may_change=True,
-        doc="What stops or mutates poor trials; `auto` stops only those far behind, and none of a grid. "
-        "In Python, also a Tune `TrialScheduler`. A sweep cannot change to or from `pbt`.",
+        doc="How poor trials are stopped early or, with `pbt`, replaced. `auto` stops only those that are far behind, "
+        "and none in a grid search. In Python, it may also be a Ray Tune `TrialScheduler`. A resumed sweep cannot "
+        "change to or from `pbt`.",
     )
     trials: Integer | None = setting(
         None,
         at_least=1,
         may_change=True,
-        doc="How many; default the whole grid. With random keys at least 10, or as many as fit in `budget`.",
+        doc="The number of trials. The default is the size of the grid. If any key is drawn at random, the default is "
+        "at least 10, or as many as fit in `budget`.",
     )
-    budget: Duration | None = setting(None, may_change=True, doc="Time for the whole sweep, summed over restarts.")
+    budget: Duration | None = setting(
+        None, may_change=True, doc="The time limit for the whole sweep, summed over restarts."
+    )
     concurrent: Integer | None = setting(
-        None, at_least=1, may_change=True, doc="Trials at once; default as many as fit."
+        None,
+        at_least=1,
+        may_change=True,
+        doc="The most trials that run at once. The default is as many as the cluster has room for.",
     )
-    fresh_workers: bool = setting(False, may_change=True, doc="Start new processes for each trial, which is slower.")
+    fresh_workers: bool = setting(
+        False,
+        may_change=True,
+        doc="Start new worker processes for each trial, instead of reusing them. This is slower.",
+    )
     grace: float | None = setting(
         None,
         may_change=True,
-        doc="The share of a trial that runs before it may be stopped; default 1/4 for `auto`, 1/16 for the others, "
-        "and never less than its warm-up.",
+        doc="The share of a trial that runs before the scheduler may stop it. The default is 1/4 for `auto` and 1/16 "
+        "for the others, or the trial's warm-up if that is longer.",
     )
     reduction: float = setting(
-        USUAL_REDUCTION, may_change=True, doc="`asha`: one trial in this many goes on from each rung."
+        USUAL_REDUCTION,
+        may_change=True,
+        doc="For `asha`: at each comparison, only the best one in this many trials goes on.",
     )
-    interval: float = setting(0.125, doc="`pbt`: the share of a whole trial's rows between mutations.")
+    interval: float = setting(
+        0.125, doc="For `pbt`: the share of a trial that runs between two rounds of replacing the worst trials."
+    )
 
     @property
     def is_pbt(self) -> bool:

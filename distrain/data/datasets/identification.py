@@ -1,6 +1,5 @@
 """Learns what a `use` gives, before Ray is up and without letting it start one."""
 
-import traceback
 import weakref
 from contextlib import suppress
 from typing import Any
@@ -10,7 +9,7 @@ from distrain.data.datasets.map_style import LazyDataset, Outline, check_dataset
 from distrain.data.datasets.sketching import sketch_dataset
 from distrain.data.loading.without_ray import WantsRay, ray_held_back
 from distrain.errors import DistrainError, InputError
-from distrain.installed import is_users_file
+from distrain.installed import users_line
 
 # By the identity of a live `Use` and a seed: a Dataset's outline, or None for what needs Ray.
 # The driver asks several questions about one config, and building can be slow.
@@ -51,6 +50,5 @@ def build(lazy: LazyDataset) -> Any:
     except DistrainError:
         raise
     except Exception as error:
-        own = [frame for frame in traceback.extract_tb(error.__traceback__) if is_users_file(frame.filename)]
-        where = f" ({own[0].filename}, line {own[0].lineno})" if own else ""
+        where = users_line(error, outermost=True)
         raise InputError(f"{lazy.key}: {lazy.use.name} raised {type(error).__name__}: {error}{where}") from error

@@ -3,7 +3,6 @@
 import contextlib
 import hashlib
 import itertools
-import traceback
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from functools import cached_property, partial
 from typing import Any, NamedTuple
@@ -28,7 +27,7 @@ from distrain.data.tables.cache import TableCache, name_for
 from distrain.data.tables.copies import write_copy
 from distrain.data.tables.lineage import Recipe, made_once
 from distrain.errors import DistrainError, InputError
-from distrain.installed import is_users_file
+from distrain.installed import users_line
 from distrain.seeding import Purpose, derive
 from distrain.storage import Location
 
@@ -113,8 +112,7 @@ class Mapper:
         except DistrainError:
             raise
         except Exception as error:
-            own = [frame for frame in traceback.extract_tb(error.__traceback__) if is_users_file(frame.filename)]
-            where = f" ({own[-1].filename}, line {own[-1].lineno})" if own else ""
+            where = users_line(error)
             raise InputError(
                 f"{self.giver} raised {type(error).__name__}: {error}{where}, "
                 f"on the {len(piece)} rows from row {first} of {self.key}"
