@@ -136,3 +136,59 @@ def ddp_has_reduced(ddp: Any) -> bool:
 def forget_ddp_buckets(ddp: Any) -> None:
     """Makes DDP lay its buckets out once more, in the order of the next backward pass."""
     ddp.reducer._reset_state()
+
+
+def reset_fsdp(root: Any) -> None:
+    """After a pass with no end to its backward pass. torch has this from 2.13 on."""
+    if hasattr(root, "reset_iter_state"):
+        root.reset_iter_state()
+        return
+    top = root._get_fsdp_state()
+    idle = type(top._training_state).IDLE
+    for state in top._state_ctx.all_states:
+        state._training_state = idle
+        if group := state._fsdp_param_group:
+            group.finalize_backward()  # waits for its collectives
+            group._training_state = idle
+            group.reshard()
+    top._comm_ctx.post_forward_order.clear()
+    top._state_ctx.iter_forward_root, top._state_ctx.post_backward_final_callback_queued = None, False
+
+
+def scatter_unused_as_zeros(unit: Any) -> None:
+    """Has an FSDP unit send zeros for a parameter that got no gradient. torch has this from 2.13 on."""
+    if hasattr(unit, "set_reduce_scatter_unused_params"):
+        unit.set_reduce_scatter_unused_params(True, recurse=False)
+        return
+    if not (group := unit._get_fsdp_state()._fsdp_param_group):
+        return
+    post_backward = group.post_backward
+
+    def with_zeros(*unused: Any) -> None:
+        for parameter in group.fsdp_params:
+            gathered = getattr(parameter, "_unsharded_param", None)
+            if gathered is not None and gathered.requires_grad and gathered.grad is None:
+                gathered.grad = torch.zeros_like(gathered)
+        post_backward(*unused)
+
+    group.post_backward = with_zeros
+
+
+def show_fsdp_all_tensors(
+    unit: Any, tensors_in: Callable[[Any], list[torch.Tensor]], change_tensors: Callable[[Any, Any], Any]
+) -> None:
+    """Has an FSDP unit find its inputs and outputs with these two. Before torch 2.12 it looks into no dataclass."""
+    state = unit._get_fsdp_state()
+    if torch.__version__ >= "2.12" or not (group := state._fsdp_param_group):
+        return
+    hook_inputs, hook_outputs = group._register_post_backward_hook, state._register_pre_backward_hook
+
+    def with_inputs_hooked(*given: Any) -> Any:
+        hooked = iter(hook_inputs(tuple(tensors_in(given)), {})[0])
+        return change_tensors(given, lambda _: next(hooked))
+
+    def with_outputs_hooked(output: Any) -> Any:
+        hook_outputs(tensors_in(output))
+        return output
+
+    group._register_post_backward_hook, state._register_pre_backward_hook = with_inputs_hooked, with_outputs_hooked

@@ -2,6 +2,7 @@
 
 import ast
 import gc
+from dataclasses import dataclass
 
 import psutil
 import pytest
@@ -10,9 +11,13 @@ import torch.distributed as dist
 import torchmetrics
 from kit import ROOT
 from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
 from distrain import torch_internals as internals
+from distrain.engine.parallel.block_arguments import change_tensors, tensors_in
 
 
 @pytest.fixture
@@ -222,6 +227,52 @@ def test_ddp_can_be_made_to_lay_its_buckets_out_again(group):
     assert offsets([1, 0]) == first
     internals.forget_ddp_buckets(ddp)
     assert offsets([1, 0]) == first[::-1]
+
+
+def under_fsdp(*blocks):
+    root, mesh = nn.Sequential(*blocks), DeviceMesh.from_group(dist.group.WORLD, "cpu")
+    for unit in (*blocks, root):
+        fully_shard(unit, mesh=mesh)
+    return root
+
+
+def test_fsdp_trains_on_after_a_forward_pass_that_raised(group):
+    root = under_fsdp(layer := nn.Linear(2, 1))
+    with pytest.raises(RuntimeError, match="cannot be multiplied"):
+        root(torch.ones(1, 3))
+    assert not isinstance(layer.weight, DTensor)
+    internals.reset_fsdp(root)
+    assert isinstance(layer.weight, DTensor)
+    root(torch.tensor([[3.0, 4.0]])).sum().backward()
+    assert layer.weight.grad.to_local().tolist() == [[3, 4]]
+
+
+def test_fsdp_sends_zeros_for_a_parameter_without_a_gradient(group):
+    layer = nn.Linear(2, 1)
+    layer.unused, layer.frozen = nn.Parameter(torch.ones(2)), nn.Parameter(torch.ones(2), requires_grad=False)
+    root = under_fsdp(layer)
+    internals.scatter_unused_as_zeros(layer)
+    root(torch.ones(1, 2)).sum().backward()
+    assert layer.unused.grad.to_local().tolist() == [0, 0] and layer.frozen.grad is None
+
+
+@dataclass
+class Box:
+    value: torch.Tensor
+
+
+def test_fsdp_finds_the_inputs_and_outputs_that_lie_in_a_dataclass(group):
+    class Boxed(nn.Linear):
+        def forward(self, box):
+            return Box(super().forward(box.value).clone())
+
+    root, scattered = under_fsdp(Boxed(1, 1), last := Boxed(1, 1)), []
+    for block in root:
+        internals.show_fsdp_all_tensors(block, tensors_in, change_tensors)
+    weight, x = last.weight, torch.ones(1, 1, requires_grad=True)
+    x.register_hook(lambda _: scattered.append(weight.grad is not None))
+    root(Box(x)).value.sum().backward()
+    assert scattered == [True] and x.grad == root[0].weight.to_local() * weight.to_local()
 
 
 def test_torchmetrics_has_the_private_attributes_that_merging_uses():

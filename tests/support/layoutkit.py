@@ -11,7 +11,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from kit import Project
+from kit import Project, wait_until
 from torch import nn
 
 import distrain
@@ -215,6 +215,9 @@ def _train_each(jobs, results):
             found[name] = f"{type(error).__name__}: {error}"
         if os.environ["RANK"] == "0":
             Path(results).write_text(json.dumps(found))
+    Path(f"{results}.{os.environ['RANK']}").touch()
+    if os.environ["RANK"] == "0":  # the store ends with it, and after a refusal it has waited for nobody
+        wait_until(lambda: all(Path(f"{results}.{rank}").exists() for rank in range(int(os.environ["WORLD_SIZE"]))))
     os._exit(0)
 
 

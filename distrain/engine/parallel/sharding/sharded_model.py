@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
 from distrain.checkpoint.shards import local_part
@@ -34,8 +34,14 @@ from distrain.torch_internals import (
     is_of_a_parameter,
     is_view,
     parameter_table,
+    reset_fsdp,
+    scatter_unused_as_zeros,
+    show_fsdp_all_tensors,
     tensor_hooks,
 )
+
+# torch 2.13 has renamed it, and warns of the old name.
+_reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
 
 
 class _Root(nn.Module):
@@ -73,7 +79,7 @@ class _Scatter:
             dist.all_to_all_single(received, input_tensor, group=group)
         else:
             received = torch.empty_like(output_tensor)
-            dist.reduce_scatter_single(received, input_tensor, group=group)
+            _reduce_scatter(received, input_tensor, group=group)
         fold_into(self.total, received, len(received) // len(self.total))
 
 
@@ -81,8 +87,6 @@ class ShardedModel:
     """Shards the task, and runs its passes. If it `folds`, gradients are added in the order of the micro-batches."""
 
     def __init__(self, task: nn.Module, blocks: Blocks, world: World, folds: bool) -> None:
-        if not hasattr(FSDPModule, "reset_iter_state"):
-            refusals.refuse(f"it needs torch 2.13, and this is {torch.__version__}")
         refusals.check_parameters(task)
         prepare_modules(task, world.device)
         self.world, self.folds, self.in_forward, self.pass_counts = world, folds, False, True
@@ -105,7 +109,7 @@ class ShardedModel:
             keep_changes_to_arguments(block)
         with torch.no_grad():
             self._root(lambda: None)  # FSDP learns in its first pass which unit is the root
-        self._root.reset_iter_state()
+        reset_fsdp(self._root)
         for unit in self._units[:-1]:  # gathered weights that were first made under inference_mode could never train
             unit.unshard()
             unit.reshard()
@@ -131,11 +135,12 @@ class ShardedModel:
             unit.set_gradient_divide_factor(1.0)
             unit.set_force_sum_reduction_for_comms(True)
             unit.set_custom_reduce_scatter(scatter)
+            scatter_unused_as_zeros(unit)  # or the workers' buffers could differ in size
+            show_fsdp_all_tensors(unit, tensors_in, change_tensors)
             slots.append([Slot(whole[old], getattr(*at[0]), at, tensor_hooks(old)) for old, at in places.items()])
             for old, slot in zip(places, slots[-1], strict=True):
                 vars(slot.shard).update(vars(old))
                 old.data = old.new_empty(0)  # it lives on in `whole`, and must not hold the device's memory
-        self._root.set_reduce_scatter_unused_params(True)  # or the workers' buffers could differ in size
         refusals.check_none_is_kept(task, {id(each): name for each, name in whole.items()})
         return slots
 
@@ -206,13 +211,13 @@ class ShardedModel:
                 graph = self._root(forward)
         except BaseException as error:
             if not is_lost_peer(error):
-                self._root.reset_iter_state()
+                reset_fsdp(self._root)
             raise
         finally:
             self._before_gather, self.in_forward = None, False
         self.pass_counts = found[0].counts
         if graph is None:
-            self._root.reset_iter_state()
+            reset_fsdp(self._root)
         else:
             backward(graph, found[0].weight)
         return found[0]
@@ -236,7 +241,7 @@ class ShardedModel:
             ]
         finally:
             self.clear_gradients()
-            self._root.reset_iter_state()  # a backward pass that raised has left gradients on gathered weights
+            reset_fsdp(self._root)  # a backward pass that raised has left gradients on gathered weights
             for parameter in (*self._root.parameters(), *self._gathered):
                 parameter.grad = None
             self._order.forget()
@@ -259,7 +264,7 @@ class ShardedModel:
                 self._serve_to_the_end()
             finally:
                 self._before_gather = None
-                self._root.reset_iter_state()  # FSDP would prefetch by what this worker alone has run
+                reset_fsdp(self._root)  # FSDP would prefetch by what this worker alone has run
 
     def _check_left_alone(self) -> None:
         for block, slots in zip(self._units[:-1], self._slots, strict=False):
