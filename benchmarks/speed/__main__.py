@@ -3,7 +3,7 @@
     pip install -e ".[bench]"
     sudo tests/tools/sealed .venv/bin/python benchmarks/speed [PART [OPTION...]]
 
-Without a part it runs them all. `gpu` needs no Ray, and is skipped where there is no GPU.
+Without a part it runs them all. For a GPU, see benchmarks/gpu.
 """
 
 import os
@@ -24,12 +24,7 @@ PARTS: dict[str, Sequence[str | Path]] = {
     "looking": [HERE / "looking.py"],
     "long": [HERE / "long_run.py"],
     "hub": [HERE / "hub.py"],
-    "gpu": [*TORCHRUN, "1", HERE / "under_torchrun.py", "gpt2", "--rounds", "5", "--peer-rounds", "0"],
 }
-
-
-def has_gpu() -> bool:
-    return subprocess.run([sys.executable, "-c", "import torch; exit(not torch.cuda.is_available())"]).returncode == 0
 
 
 def main(words: list[str]) -> int:
@@ -40,10 +35,7 @@ def main(words: list[str]) -> int:
     environment = os.environ | {"PYTHONPATH": paths, "OMP_NUM_THREADS": "1"}
     failed = False
     for part in words[:1] or PARTS:
-        if part == "gpu" and not has_gpu():
-            print("gpu: skipped, as there is no GPU")
-        else:
-            failed |= subprocess.run([sys.executable, *PARTS[part], *words[1:]], env=environment).returncode != 0
+        failed |= subprocess.run([sys.executable, *PARTS[part], *words[1:]], env=environment).returncode != 0
     return int(failed)
 
 

@@ -90,12 +90,9 @@ class Case(NamedTuple):
 
 
 SMALL = {"words": 512, "length": 32, "width": 128, "layers": 2}
-GPT2 = {"words": 50304, "length": 1024, "width": 768, "layers": 12}
-ON_CPU = {
+CASES = {
     "mlp-1": Case(Mlp, {}, 32, 1, 300),
     "mlp-4": Case(Mlp, {}, 32, 4, 150),
     "transformer-1": Case(Transformer, SMALL, 4, 1, 100),
     "transformer-4": Case(Transformer, SMALL, 4, 4, 50),
 }
-# From step 101 on, the guard's snapshots are evenly spaced, so that these 100 steps have their share.
-CASES = ON_CPU | {"gpt2": Case(Transformer, GPT2, 16, 1, 100, "cuda", 100)}

@@ -14,7 +14,7 @@ from typing import Any
 
 import loops
 import ray.train.torch
-from cases import ON_CPU, Case
+from cases import CASES, Case
 from ray.util.queue import Queue
 from rounds import beside_bare, interleaved
 
@@ -80,7 +80,7 @@ def warm_workers(folder: str) -> Iterator[Callable[[Case], float]]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", default=list(ON_CPU), help=f"of {', '.join(ON_CPU)}")
+    parser.add_argument("cases", nargs="*", default=list(CASES), help=f"of {', '.join(CASES)}")
     parser.add_argument("--rounds", type=int, default=9)
     options = parser.parse_args()
     with (
@@ -90,7 +90,7 @@ def main() -> None:
         warm_workers(f"{scratch}/run") as ours,
     ):
         for name in options.cases:
-            case = ON_CPU[name]
+            case = CASES[name]
             entrants = {"bare": partial(bare, case), "distrain": partial(ours, case)}
             if name == options.cases[0]:
                 interleaved(entrants, 1)  # both groups start

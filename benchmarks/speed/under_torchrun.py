@@ -9,7 +9,7 @@ from typing import Any
 
 import loops
 import torch.distributed as dist
-from cases import CASES, ON_CPU, WARM_UP, Case
+from cases import CASES, WARM_UP, Case
 from rounds import beside_bare, interleaved
 
 PEERS = {"Accelerate": loops.with_accelerate, "Lightning": loops.with_lightning}
@@ -27,11 +27,11 @@ def collectives_per_step(loop: Callable[[Case], float], case: Case) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", default=list(ON_CPU), help=f"of {', '.join(CASES)}")
+    parser.add_argument("cases", nargs="*", default=list(CASES), help=f"of {', '.join(CASES)}")
     parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--peer-rounds", type=int, default=2, help="for Accelerate and Lightning")
     options = parser.parse_args()
-    dist.init_process_group("cpu:gloo,cuda:nccl" if "gpt2" in options.cases else "gloo")
+    dist.init_process_group("gloo")
     say = partial(print, flush=True) if dist.get_rank() == 0 else lambda line: None
     with tempfile.TemporaryDirectory() as own:
         dist.broadcast_object_list(scratch := [own])

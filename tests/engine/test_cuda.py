@@ -5,9 +5,10 @@ import warnings
 
 import pytest
 import torch
+import torch.distributed as dist
 from forks import finish, launch
 from kit import Project, assert_same_run, fragile, series
-from layoutkit import Contrastive, language, plain_loop
+from layoutkit import Contrastive, Language, language, plain_loop
 from splitkit import plain_pytorch, ragged
 
 import distrain
@@ -53,6 +54,53 @@ def test_an_exact_run_with_a_whole_loss_equals_plain_pytorch_and_repeats_under_n
     assert_same_run(alone, joined)
     task, _ = plain_loop(Contrastive("plain"))
     torch.testing.assert_close(alone.weights("latest"), dict(task.state_dict()), rtol=0, atol=1e-4)
+
+
+NO_SUCH_COLLECTIVE = 77
+
+
+def share_the_first_gpu():
+    """NCCL refuses two workers on one GPU. gloo takes them, if its build has these collectives for CUDA."""
+    os.environ["LOCAL_RANK"] = "0"
+    dist.init_process_group("gloo")
+    own, whole = torch.ones(2, device="cuda"), torch.ones(4, device="cuda")
+    try:
+        with warnings.catch_warnings(action="ignore"):  # of their new names
+            dist.all_to_all_single(torch.empty_like(own), own)
+            dist.all_gather_into_tensor(whole, own)
+            dist.reduce_scatter_tensor(own, whole)
+    except RuntimeError as error:
+        print(error, flush=True)
+        os._exit(NO_SUCH_COLLECTIVE)
+
+
+@pytest.fixture(params=["one_gpu_by_gloo", pytest.param("two_gpus", marks=pytest.mark.cuda(2))])
+def on_two_workers(request):
+    def train(project, *overrides):
+        before = share_the_first_gpu if request.param == "one_gpu_by_gloo" else None
+        started = launch(project, ON_GPU, *overrides, ranks=2, before=before)
+        if NO_SUCH_COLLECTIVE in (statuses := started.wait()):
+            pytest.skip(f"gloo cannot do it on a GPU: {started.output.splitlines()[-1]}")
+        assert statuses == [0, 0] and "(cuda)" in started.output, started.output
+        return project.open()
+
+    return train
+
+
+@pytest.mark.parametrize("layout", ["recompute", "shard"])
+def test_two_workers_equal_plain_pytorch(tmp_path, on_two_workers, layout):
+    run = on_two_workers(language(tmp_path, micro_batch_size=4), f"{layout}=true")
+    task, losses = plain_loop(Language())
+    torch.testing.assert_close(run.weights("latest"), dict(task.state_dict()), rtol=0, atol=1e-4)
+    assert [loss for _, loss in series(run)] == pytest.approx(losses, rel=1e-4)
+
+
+@pytest.mark.parametrize("layout", [[], ["shard=true", "recompute=true"]], ids=["replicas", "shards"])
+def test_two_exact_workers_give_the_bits_of_one(tmp_path, on_two_workers, layout):
+    settings = {"how": "noisy sometimes", "exact": True, "precision": "bf16", "micro_batch_size": 4}
+    settings["optimizer"] = {"use": "torch.optim:AdamW", "lr": 0.01}
+    two = on_two_workers(language(tmp_path / "two", **settings), *layout)
+    assert_same_run(two, finish(language(tmp_path / "one", **settings), ON_GPU))
 
 
 def take_the_second_gpu():

@@ -9,6 +9,7 @@ import torch
 
 _ticks = itertools.count(1)
 _default_streams = {}
+_streams = []
 _opened = set()
 faults = []  # found where nothing can be raised; the next piece of work raises them
 debugging = {"waits": "default"}
@@ -35,7 +36,8 @@ def _learn(clock, other):
 
 
 class Event:
-    def __init__(self, stream):
+    def record(self, stream=None):
+        stream = stream or current_stream()
         self.device, self.clock = stream.device, dict(stream.clock)
 
     def synchronize(self):
@@ -44,8 +46,9 @@ class Event:
 
 
 class Stream:
-    def __init__(self, device):
-        self.device, self.clock = open_gpu(device.index), {}
+    def __init__(self, device=None, priority=0):
+        self.device, self.clock = open_gpu(device and device.index), {}
+        _streams.append(self)
 
     def launch(self):
         assert not faults, faults.pop()
@@ -54,8 +57,11 @@ class Stream:
     def wait_stream(self, other):
         _learn(self.clock, other.clock)
 
+    wait_event = wait_stream
+
     def record_event(self):
-        return Event(self)
+        (event := Event()).record(self)
+        return event
 
     def synchronize(self):
         if debugging["waits"] == "warn":
@@ -68,7 +74,14 @@ class Stream:
 
 def current_stream(device=None):
     device = open_gpu(device and device.index)
-    return here.stream or _default_streams.setdefault(device, Stream(device))
+    if device not in _default_streams:
+        _default_streams.setdefault(device, Stream(device))
+    return here.stream or _default_streams[device]
+
+
+def synchronize():
+    for stream in list(_streams):
+        stream.synchronize()
 
 
 @contextlib.contextmanager

@@ -36,6 +36,7 @@ call = _Call()
 
 def storage_of(tensor):
     with torch._C.DisableTorchFunction():
+        tensor = getattr(tensor, "_local_tensor", tensor)  # a DTensor is where its rows are
         return REAL.untyped_storage(tensor) if torch._C._has_storage(tensor) else None
 
 
@@ -97,10 +98,13 @@ class Operators(TorchDispatchMode):
     """Follows each operator, also those of autograd and DDP."""
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if any(kind.__name__ == "DTensor" for kind in types):
+            return NotImplemented  # it comes back as operators on the rows
         with torch._C.DisableTorchFunction():
             kwargs = kwargs or {}
             result = func(*args, **kwargs)
-            if func.is_view or func.overloadpacket is aten._unsafe_view:
+            is_dry_run = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE)  # of DTensor's, for shapes
+            if is_dry_run or func.is_view or func.overloadpacket is aten._unsafe_view:
                 return result
             named = dict(zip((each.name for each in func._schema.arguments), args, strict=False)) | kwargs
             changed = [named.get(a.name) for a in func._schema.arguments if a.alias_info and a.alias_info.is_write]
@@ -182,11 +186,16 @@ def install():
         "set_rng_state": lambda state, device=None: torch.set_rng_state(state),
         "mem_get_info": lambda device=None: (1 << 36, 1 << 36),
         "max_memory_reserved": lambda device: 1 << 30,
-        "reset_peak_memory_stats": lambda device: None,
+        "max_memory_allocated": lambda: 1 << 30,
+        "memory_allocated": lambda: 0,
+        "reset_peak_memory_stats": lambda device=None: None,
+        "get_device_name": lambda: "a pretend GPU",
+        "synchronize": streams.synchronize,
     }
     for owner, stand_ins in ((torch.Tensor, tensor), (torch.cuda, cuda)):
         for name, stand_in in stand_ins.items():
             setattr(owner, name, stand_in)
+    torch.accelerator.current_stream = current_stream
     autocast, join, start = torch.autocast, dist.init_process_group, threading.Thread._bootstrap_inner
     torch.autocast = lambda device_type, *rest, **options: autocast("cpu", *rest, **options)
     dist.init_process_group = lambda backend, **options: join("gloo", **options)

@@ -19,6 +19,8 @@ FILES = [
     "launch/test_exact_resume.py",
     "data/tables/test_table_columns.py",
 ]
+# The first two need real memory, and FSDP's own use of CUDA. The last would only repeat the tests on one GPU.
+LEFT_OUT = "auto_finds or shard or two_gpus"
 SETUP = "import torch; gpu = torch.device('cuda', 0); x = torch.ones(2, device=gpu); aside = torch.cuda.Stream(gpu)"
 
 
@@ -31,7 +33,7 @@ def pretending(*words):
 @pytest.mark.parametrize("marks", ["not ray", pytest.param("ray", marks=pytest.mark.ray)])
 @pytest.mark.processes
 def test_the_cuda_tests_pass_but_for_those_that_need_real_memory_or_kernels(tmp_path, marks):
-    chosen = ["-m", f"cuda and {marks}", "-k", "not auto_finds", *(TESTS / name for name in FILES)]
+    chosen = ["-m", f"cuda and {marks}", "-k", f"not ({LEFT_OUT})", *(TESTS / name for name in FILES)]
     done = succeeded(pretending("-m", "pytest", "-q", "-p", "no:cacheprovider", f"--basetemp={tmp_path}", *chosen))
     assert re.search(r"\d+ passed", done.stdout) and "skipped" not in done.stdout
 
