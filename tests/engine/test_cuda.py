@@ -132,6 +132,24 @@ def test_a_batch_is_copied_while_earlier_kernels_run_and_is_whole_when_read():
     assert [float(each) for each in sums] == [number << 20 for number in range(8)]
 
 
+def test_events_give_a_time_only_if_both_are_timed_and_recorded_and_complete():
+    """The pretend GPUs must have the rules of real ones."""
+    stream = torch.cuda.current_stream()
+    began, ended, unused = (torch.cuda.Event(enable_timing=True) for _ in range(3))
+    assert stream.record_event(began) is began and unused.query()
+    untimed = stream.record_event()
+    torch.cuda._sleep(2_000_000_000)
+    stream.record_event(ended)
+    assert not ended.query()
+    with pytest.raises(RuntimeError, match="completed"):
+        began.elapsed_time(ended)
+    torch.ones(1, device="cuda").item()
+    assert began.query() and ended.query() and began.elapsed_time(ended) > 0
+    for other, complaint in ((untimed, "enable_timing"), (unused, "recorded")):
+        with pytest.raises(ValueError, match=complaint):
+            began.elapsed_time(other)
+
+
 class Dense(distrain.Task):
     def __init__(self):
         super().__init__()

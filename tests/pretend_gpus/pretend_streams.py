@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import threading
+import time
 import warnings
 
 import torch
@@ -35,14 +36,37 @@ def _learn(clock, other):
     clock.update({stream: tick for stream, tick in list(other.items()) if tick > clock.get(stream, 0)})
 
 
+def _is_waited_for(clock):
+    return all(here.clock.get(stream, 0) >= tick for stream, tick in list(clock.items()))
+
+
 class Event:
+    """Recording it is a piece of work too. One that was never recorded counts as complete."""
+
+    def __init__(self, enable_timing=False):
+        self.device, self.clock, self._is_timed = None, {}, enable_timing
+
     def record(self, stream=None):
         stream = stream or current_stream()
-        self.device, self.clock = stream.device, dict(stream.clock)
+        stream.launch()
+        self.device, self.clock, self._moment = stream.device, dict(stream.clock), time.perf_counter()
 
     def synchronize(self):
         open_gpu()
         _learn(here.clock, self.clock)
+
+    def query(self):
+        return _is_waited_for(self.clock)
+
+    def elapsed_time(self, end):
+        """In milliseconds."""
+        if not (self._is_timed and end._is_timed):
+            raise ValueError("both events need enable_timing=True")
+        if not (self.clock and end.clock):
+            raise ValueError("both events must have been recorded")
+        if not (self.query() and end.query()):
+            raise RuntimeError("both events must have completed")
+        return (end._moment - self._moment) * 1e3
 
 
 class Stream:
@@ -59,8 +83,8 @@ class Stream:
 
     wait_event = wait_stream
 
-    def record_event(self):
-        (event := Event()).record(self)
+    def record_event(self, event=None):
+        (event := event or Event()).record(self)
         return event
 
     def synchronize(self):
