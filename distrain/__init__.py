@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from distrain.results.sweep import Sweep, Trial
     from distrain.task import Callback, Context, Mean, State, Sum, Task, Whole
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Callback",
