@@ -8,7 +8,7 @@ from kit import ROOT
 FENCED = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 FIRST_PAGE = ROOT / "docs/getting-started.md"
 GUIDES = sorted((ROOT / "docs/guides").glob("*.md"))
-TEACHING = [FIRST_PAGE, *GUIDES, ROOT / "docs/promises.md", ROOT / "docs/troubleshooting.md"]
+TEACHING = [FIRST_PAGE, *GUIDES, *(ROOT / f"docs/{name}.md" for name in ("install", "promises", "troubleshooting"))]
 
 
 class Block(NamedTuple):
