@@ -6,6 +6,7 @@ import json
 import jsonschema
 import pytest
 from kit import ROOT
+from manualkit import blocks
 
 from distrain.config import text
 from distrain.config.loading import assign, decode, load_config, storable
@@ -56,6 +57,12 @@ def test_the_schema_is_valid_draft_7():
 def test_it_accepts_each_example_as_it_is_written_and_as_a_run_stores_it(file):
     assert not problems(text.read_file(file))
     assert not problems(storable(load_config(file)))
+
+
+def test_it_accepts_each_config_in_the_manual():
+    pages = [ROOT / "README.md", *ROOT.glob("docs/**/*.md")]
+    configs = [block.text for page in pages for block in blocks(page.read_text()) if block.language == "yaml"]
+    assert configs and not [config for config in configs if problems(text.parse(config, "") or {})]
 
 
 def test_it_accepts_whatever_the_loader_accepts_for_any_setting():

@@ -174,6 +174,23 @@ def test_getting_started_leads_to_a_model_that_has_learned_the_circle(reader):
     assert Path("model.safetensors").exists() and Path("best.safetensors").exists()
 
 
+def test_the_readmes_task_learns_the_digits_and_the_api_references_example_reads_its_run(reader, capsys):
+    def python_and_yaml(page):
+        return [block for block in blocks((ROOT / page).read_text()) if block.language in ("python", "yaml")]
+
+    shutil.copytree(ROOT / "examples/data", "data")
+    shutil.copytree(ROOT / "tests/stored/format-1-sweep/sweep", "runs/digits-sweep")
+    reader.follow(python_and_yaml("README.md"))
+    [run] = reader.runs
+    valid = pq.read_table("data/digits-valid.parquet").to_pydict()
+    guesses = run.task().net(torch.tensor(valid["pixels"]) / 16).argmax(1)
+    assert (guesses == torch.tensor(valid["label"])).float().mean() > 0.95
+
+    capsys.readouterr()
+    reader.follow(python_and_yaml("docs/reference/api.md"))
+    assert capsys.readouterr().out.startswith(f"finished {run.step} {run.best.step} ")
+
+
 @pytest.mark.parametrize("page", [page for page in GUIDES if blocks(page.read_text())], ids=lambda page: page.stem)
 def test_the_examples_of_a_guide_run(page, reader):
     text = page.read_text()

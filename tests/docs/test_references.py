@@ -38,10 +38,11 @@ def test_type_checkers_are_shown_every_name_that_is_imported_on_first_use():
     assert shown == {name: getattr(distrain, name) for name in distrain.__all__}
 
 
-def test_the_wheel_has_the_types_and_the_schema_and_the_version_that_the_commands_print(tmp_path):
+def test_the_wheel_has_its_data_files_and_the_schema_and_the_version_that_the_commands_print(tmp_path):
     [wheel] = WheelBuilder(str(ROOT)).build(directory=str(tmp_path), versions=["standard"])
     version, schema = (CliRunner().invoke(cli.build_app(), [word]) for word in ("--version", "schema"))
     assert (version.exit_code, version.output) == (0, f"distrain {Path(wheel).name.split('-')[1]}\n")
     with zipfile.ZipFile(wheel) as archive:
-        assert "distrain/py.typed" in archive.namelist()
+        templates = {str(file.relative_to(ROOT)) for file in (ROOT / "distrain/report/templates").iterdir()}
+        assert {"distrain/py.typed", "distrain/report/templates/run.html", *templates} <= set(archive.namelist())
         assert archive.read("distrain/config.schema.json").decode() == schema.output
