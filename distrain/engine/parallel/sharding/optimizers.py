@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -12,7 +13,7 @@ from torch.distributed.tensor.experimental import implicit_replication
 
 from distrain.checkpoint.shards import held_rows, is_sharded, local_part
 from distrain.engine.parallel.sharding.refusals import refuse
-from distrain.engine.parallel.world import World, is_lost_peer
+from distrain.engine.parallel.world import World, all_gather_flat, is_lost_peer
 
 _ELEMENTWISE = (
     *(optim.SGD, optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam),
@@ -29,6 +30,18 @@ def sharded_like(like: Any, own: torch.Tensor) -> DTensor:
 def _cut_like(like: Any, whole: torch.Tensor) -> DTensor:
     rows = held_rows(like)
     return sharded_like(like, whole.detach()[rows.start : rows.stop].clone())
+
+
+def _gathered(value: Any) -> Any:
+    """A collective. DTensor's own `full_tensor` kills the process where workers share a GPU, and so use gloo."""
+    if not is_sharded(value):
+        return value
+    own, workers = local_part(value).detach(), value.device_mesh.size()
+    padded = own.new_zeros(math.ceil(len(value) / workers), *value.shape[1:])
+    padded[: len(own)] = own
+    whole = padded.new_empty(workers * len(padded), *value.shape[1:])
+    all_gather_flat(whole, padded)
+    return whole[: len(value)]
 
 
 def adapt_to_shards(optimizer: optim.Optimizer, world: World, exact: bool) -> None:
@@ -56,18 +69,14 @@ def adapt_to_shards(optimizer: optim.Optimizer, world: World, exact: bool) -> No
 @torch.no_grad()
 def _step_on_whole_tensors(optimizer: optim.Optimizer, step: Callable[[], Any]) -> None:
     """Gathers one parameter at a time, with its gradient and state. Every worker updates it, and keeps its rows."""
-
-    def gathered(value: Any) -> Any:
-        return value.full_tensor() if is_sharded(value) else value
-
     groups = optimizer.param_groups
     try:
         for group, parameter in [(own, each) for own in groups for each in own["params"]]:
             if parameter.grad is None:
                 continue
-            whole = nn.Parameter(gathered(parameter.detach()))
-            whole.grad, optimizer.param_groups = gathered(parameter.grad), [group | {"params": [whole]}]
-            optimizer.state[whole] = {key: gathered(value) for key, value in optimizer.state[parameter].items()}
+            whole = nn.Parameter(_gathered(parameter.detach()))
+            whole.grad, optimizer.param_groups = _gathered(parameter.grad), [group | {"params": [whole]}]
+            optimizer.state[whole] = {key: _gathered(value) for key, value in optimizer.state[parameter].items()}
             step()
             optimizer.state[parameter] = state = optimizer.state.pop(whole)
             if is_sharded(parameter):
@@ -88,7 +97,7 @@ def _try_on_shards(optimizer: optim.Optimizer, like: Any, world: World, exact: b
             wanted = _trained(optimizer, group, first.clone(), [each.clone() for each in gradients])
             cut = [_cut_like(layout, each) for each in (first, *gradients)]
             with implicit_replication():
-                found = _trained(optimizer, group, cut[0], cut[1:]).full_tensor()
+                found = _gathered(_trained(optimizer, group, cut[0], cut[1:]))
         except Exception as error:
             if is_lost_peer(error):
                 raise
