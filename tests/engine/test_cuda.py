@@ -95,12 +95,22 @@ def test_two_workers_equal_plain_pytorch(tmp_path, on_two_workers, layout):
     assert [loss for _, loss in series(run)] == pytest.approx(losses, rel=1e-4)
 
 
-@pytest.mark.parametrize("layout", [[], ["shard=true", "recompute=true"]], ids=["replicas", "shards"])
-def test_two_exact_workers_give_the_bits_of_one(tmp_path, on_two_workers, layout):
+SHARDS = ["shard=true", "recompute=true"]
+
+
+@pytest.mark.parametrize(
+    ("layout", "optimizer"),
+    [([], "AdamW"), (SHARDS, "AdamW"), (SHARDS, "Adafactor")],
+    ids=["replicas", "shards", "gathered_shards"],
+)
+def test_two_exact_workers_give_the_bits_of_one(tmp_path, on_two_workers, layout, optimizer):
     settings = {"how": "noisy sometimes", "exact": True, "precision": "bf16", "micro_batch_size": 4}
-    settings["optimizer"] = {"use": "torch.optim:AdamW", "lr": 0.01}
+    settings["optimizer"] = {"use": f"torch.optim:{optimizer}", "lr": 0.01}
     two = on_two_workers(language(tmp_path / "two", **settings), *layout)
-    assert_same_run(two, finish(language(tmp_path / "one", **settings), ON_GPU))
+    one = finish(language(tmp_path / "one", **settings), ON_GPU)
+    # Not the events: the probe warns of BatchNorm with a figure that it estimates, and otherwise on shards.
+    torch.testing.assert_close(two.weights("latest"), one.weights("latest"), rtol=0, atol=0)
+    assert [line["metrics"] for line in two.records] == [line["metrics"] for line in one.records]
 
 
 def take_the_second_gpu():
@@ -204,8 +214,14 @@ def test_a_host_copy_has_the_values_of_its_moment(monkeypatch, roomy):
     assert all((each == 1).all() for each in copy["on"]) and copy["off"] == 0
 
 
-def test_later_kernels_do_not_wait_for_a_host_copy_on_a_roomy_gpu():
-    memory, state = staging.StagingBuffers(), torch.zeros(1 << 28, device="cuda")
+def test_later_kernels_do_not_wait_for_a_host_copy_on_a_roomy_gpu(monkeypatch):
+    memory, state, copy = staging.StagingBuffers(), torch.zeros(1 << 20, device="cuda"), torch.Tensor.copy_
+
+    def slowly(*arguments, **options):
+        torch.cuda._sleep(2_000_000_000)  # cycles: longer than other processes on this GPU could hold up the rest
+        return copy(*arguments, **options)
+
+    monkeypatch.setattr(torch.Tensor, "copy_", slowly)
     memory.take(state)
     torch.cuda.current_stream().synchronize()
     assert not staging._download_stream(state.device).query()

@@ -12,7 +12,6 @@ _ticks = itertools.count(1)
 _default_streams = {}
 _streams = []
 _opened = set()
-faults = []  # found where nothing can be raised; the next piece of work raises them
 debugging = {"waits": "default"}
 
 
@@ -72,11 +71,14 @@ class Event:
 class Stream:
     def __init__(self, device=None, priority=0):
         self.device, self.clock = open_gpu(device and device.index), {}
+        self.freed = []  # of memory that went back to this stream: each other stream that used it, and when
         _streams.append(self)
 
     def launch(self):
-        assert not faults, faults.pop()
         _learn(self.clock, here.clock | {self: next(_ticks)})
+        while self.freed:
+            other, tick = self.freed.pop()
+            assert self.clock.get(other, 0) >= tick, "memory was freed while another stream may be using it"
 
     def wait_stream(self, other):
         _learn(self.clock, other.clock)
@@ -136,5 +138,5 @@ class Memory:
     def __del__(self):
         """torch gives freed memory to the next allocation on the stream that it came from."""
         for stream, tick in [*self.reads.items(), *self.writes.items()] if self.home else ():
-            if stream not in self.recorded and max(self.home.clock.get(stream, 0), here.clock.get(stream, 0)) < tick:
-                faults.append("memory was freed while another stream may be using it")
+            if stream not in self.recorded and here.clock.get(stream, 0) < tick:
+                self.home.freed.append((stream, tick))

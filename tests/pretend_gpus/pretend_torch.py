@@ -94,6 +94,15 @@ class Functions(TorchFunctionMode):
         return result
 
 
+class FunctionsInHooks(Functions):
+    """For a backward pass. Autograd's own operators name the real device, and come by if a dispatch mode is on."""
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        if isinstance(func, torch._ops.OpOverload):
+            return func(*args, **kwargs or {})
+        return super().__torch_function__(func, types, args, kwargs)
+
+
 class Operators(TorchDispatchMode):
     """Follows each operator, also those of autograd and DDP."""
 
@@ -201,6 +210,15 @@ def install():
     dist.init_process_group = lambda backend, **options: join("gloo", **options)
     group = torch._C._group_tensors_by_device_and_dtype
     torch._C._group_tensors_by_device_and_dtype = functools.partial(grouped_by_pretend_device, group)
+
+    # torch leaves a mode for the length of a call, and FSDP asks for GPU memory in the hooks of a backward pass.
+    run_backward = torch.autograd._engine_run_backward
+
+    def run_backward_pretending(*arguments, **options):
+        with FunctionsInHooks():
+            return run_backward(*arguments, **options)
+
+    torch.autograd._engine_run_backward = run_backward_pretending
 
     def start_pretending(thread):
         with Functions(), Operators():

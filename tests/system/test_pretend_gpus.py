@@ -19,8 +19,8 @@ FILES = [
     "launch/test_exact_resume.py",
     "data/tables/test_table_columns.py",
 ]
-# The first two need real memory, and FSDP's own use of CUDA. The last would only repeat the tests on one GPU.
-LEFT_OUT = "auto_finds or shard or two_gpus"
+# The first needs real memory. The others would mostly repeat the remaining tests.
+LEFT_OUT = "auto_finds or two_gpus or gathered_shards"
 SETUP = "import torch; gpu = torch.device('cuda', 0); x = torch.ones(2, device=gpu); aside = torch.cuda.Stream(gpu)"
 
 
@@ -58,7 +58,7 @@ for mistake in {list(MISTAKES)}:
         print("passed")
     except AssertionError as error:
         print(error)
-    __import__("pretend_streams").faults.clear()
+    __import__("torch").cuda.synchronize()
 """
     lines = succeeded(pretending("-c", script)).stdout.splitlines()
     assert all(expected in line for expected, line in zip(MISTAKES.values(), lines, strict=True)), lines
