@@ -59,17 +59,10 @@ def parse_options() -> argparse.Namespace:
 
 
 def install(wheels: Path, folder: Path) -> None:
-    pip = [
-        sys.executable,
-        "-m",
-        "pip",
-        "install",
-        "--quiet",
-        "--disable-pip-version-check",
-        "--root-user-action=ignore",
-    ]
+    pip = [sys.executable, "-m", "pip", "install", "--quiet", "--root-user-action=ignore"]
     how = ["--no-index", "--no-deps", "--no-compile", f"--target={folder}"]
-    if subprocess.run([*pip, *how, *wheels.glob("*.whl")]).returncode:
+    unbound = os.environ | {"PIP_CONFIG_FILE": os.devnull, "PIP_CONSTRAINT": ""}  # a GPU image may pin other versions
+    if subprocess.run([*pip, *how, *wheels.glob("*.whl")], env=unbound).returncode:
         sys.exit(f"--wheels: those in {wheels} could not be installed; download them for Python {sys.version[:4]}")
 
 
