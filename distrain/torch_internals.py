@@ -5,6 +5,7 @@ Run those tests before raising the ceiling on torch's version.
 
 import contextlib
 from collections.abc import Callable, Iterator
+from datetime import timedelta
 from operator import attrgetter
 from typing import Any
 
@@ -70,11 +71,49 @@ def at_end_of_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
+def all_groups() -> list[Any]:
+    return list(torch.distributed.distributed_c10d._world.pg_map)
+
+
+def reset_group_names() -> None:
+    """A group's keys in the store begin with a count of the groups so far, which one that failed to form has raised."""
+    torch.distributed.distributed_c10d._world.group_count = 0
+
+
+def backends_of_all_groups() -> set[Any]:
+    return {group._get_backend(device) for group in all_groups() for device in group._device_types}
+
+
 def collectives_begun() -> int:
     """A count that grows as soon as this process calls one, in any group."""
-    groups: list[Any] = list(torch.distributed.distributed_c10d._world.pg_map)
-    backends = {group._get_backend(device) for group in groups for device in group._device_types}
-    return sum(backend._get_sequence_number_for_group() for backend in backends)
+    return sum(backend._get_sequence_number_for_group() for backend in backends_of_all_groups())
+
+
+def set_collective_timeout(timeout: timedelta) -> None:
+    """Of the default group. The one that it was made with also limits how long its forming may take."""
+    torch.distributed.distributed_c10d._set_pg_timeout(timeout)
+
+
+@contextlib.contextmanager
+def noting_group_use(note: Callable[[], None]) -> Iterator[None]:
+    """Calls `note` whenever the default group is used within: for a collective, a new group, a rank or a size."""
+    module: Any = torch.distributed.distributed_c10d
+    find = module._get_default_group
+
+    def find_and_note() -> Any:
+        note()
+        return find()
+
+    module._get_default_group = find_and_note
+    try:
+        yield
+    finally:
+        module._get_default_group = find
+
+
+def remove_ddp_hooks(ddp: Any) -> None:
+    """Lets go of its parameters now, and not when it is collected."""
+    ddp._remove_autograd_hooks()
 
 
 def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:

@@ -74,8 +74,11 @@ def warm_workers(folder: str) -> Iterator[Callable[[Case], float]]:
     def train(settings: dict[str, Any]) -> Run:
         return training.train(load_config(settings, {"cluster.workers": 2}), folder, launch)
 
-    with contextlib.closing(Supervisor(CLUSTER, Demand.of(CLUSTER))) as supervisor:
+    supervisor = Supervisor(CLUSTER, Demand.of(CLUSTER))
+    try:
         yield lambda case: loops.with_distrain(case, next(folders), 2, train)
+    finally:
+        supervisor.release()
 
 
 def main() -> None:

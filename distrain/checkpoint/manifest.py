@@ -39,11 +39,15 @@ class HistoryLengths(NamedTuple):
 
 
 class HubState(NamedTuple):
-    """The hub's open log window and epoch, as their `state_dict`s, and the best validation so far."""
+    """The hub's open log window and epoch, as their `state_dict`s, and the best validation so far.
+
+    `reports` counts those of its attempt that had been merged.
+    """
 
     window: dict[str, Any]
     epoch: dict[str, Any]
     standing: Standing
+    reports: int = 0
 
 
 @dataclass(frozen=True)
@@ -74,7 +78,7 @@ class Manifest:
             "workers": self.workers,
             "position": self.position.state_dict(),
             "lengths": {"metrics": self.lengths.metrics, "events": self.lengths.events, "skips": self.lengths.skips},
-            "hub": {"window": self.hub.window, "epoch": self.hub.epoch, "standing": self.hub.standing.state_dict()},
+            "hub": self.hub._asdict() | {"standing": self.hub.standing.state_dict()},
             "files": {name: {"bytes": file.size, "sha256": file.sha256} for name, file in self.files.items()},
         }
         if self.params is not None:
@@ -91,7 +95,7 @@ class Manifest:
             workers=stored["workers"],
             position=Position.from_state_dict(stored["position"]),
             lengths=HistoryLengths(lengths["metrics"], lengths["events"], lengths["skips"]),
-            hub=HubState(hub["window"], hub["epoch"], Standing.from_state_dict(hub["standing"])),
+            hub=HubState(hub["window"], hub["epoch"], Standing.from_state_dict(hub["standing"]), hub.get("reports", 0)),
             files={name: FileRecord(file["bytes"], file["sha256"]) for name, file in stored["files"].items()},
             params=stored.get("params"),
             format=stored["format"],

@@ -34,6 +34,8 @@ class CheckpointContents:
             training["turns"][turn.name] |= self.strategy.reducers[turn.number].state_dict()
         if with_callbacks or self.strategy.world.is_rank_zero or mesh_of(self.state.task) is not None:
             training["callbacks"] = self.callbacks.state_dict()
+        if call := self.callbacks.unfinished:  # the run has healed, and has not got past that hook since
+            training["unfinished"] = asdict(call)
         return weights, training | {"recovery": self.rollback.state_dict()}
 
     def unfinished_work(self, early_stop: str) -> dict[str, Any]:

@@ -33,16 +33,15 @@ def gather(own: dict[int, Piece], world: World) -> dict[int, Piece]:
     """A collective: every worker's pieces, by the number of their micro-batch, in order."""
     if world.size == 1:
         return own
-    forms = world.gather(
-        [(at, rows, [(each.dtype, each.shape) for each in parts]) for at, (rows, parts) in own.items()]
-    )
+    own_forms = [(at, rows, [(each.dtype, each.shape) for each in parts]) for at, (rows, parts) in own.items()]
+    forms = world.gather(own_forms)
     sizes = [[dtype.itemsize * shape.numel() for *_, parts in each for dtype, shape in parts] for each in forms]
     sent = torch.zeros(max(1, *map(sum, sizes)), dtype=torch.uint8, device=world.device)
     tensors = (part for piece in own.values() for part in piece.parts)
     for part, at in zip(tensors, accumulate(sizes[world.rank], initial=0), strict=False):
         sent[at : at + part.nbytes] = part.contiguous().view(-1).view(torch.uint8)
     received = sent.new_empty(world.size * len(sent))
-    all_gather_flat(received, sent)
+    world.wait(all_gather_flat(received, sent, async_op=True))
     pieces = {}
     for data, each, lengths in zip(received.view(world.size, -1), forms, sizes, strict=True):
         cut = iter(data[: sum(lengths)].split(lengths))

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from distrain.engine.parallel.world import World, is_lost_peer
+from distrain.engine.parallel.world import World
 from distrain.runs.outcome import Outcome
 
 PATIENCE_SECONDS = 30.0
@@ -60,7 +60,7 @@ class DeferredErrors:
         try:
             yield
         except (Exception, SystemExit) as error:
-            if is_lost_peer(error) or isinstance(error, torch.AcceleratorError):
+            if self._world.is_broken_by(error) or isinstance(error, torch.AcceleratorError):
                 raise  # nothing can be saved now
             self.hold(error)
         self._sections += 1
@@ -87,6 +87,7 @@ class DeferredErrors:
                 return
             if posted != seen:
                 seen, moved_at = posted, time.monotonic()
+            self._world.check()
             time.sleep(0.05)
         raise Stranded
 

@@ -11,9 +11,11 @@ from distrain.checkpoint import file_names
 from distrain.checkpoint.encoding import is_dense
 from distrain.checkpoint.manifest import FileRecord
 from distrain.checkpoint.parts import PiecedTensor
+from distrain.checkpoint.reader import PartReader
 from distrain.checkpoint.safetensors_file import DTYPE_NAMES
 from distrain.checkpoint.shards import local_part
 from distrain.engine.parallel.world import World
+from distrain.storage import Location
 
 MIN_BYTES = 1 << 20  # with less in all, each checkpoint has them, and needs no other folder
 _KEYS = 1 << 16
@@ -64,6 +66,17 @@ class FrozenWeights:
             self._changed.update(*world.gather(own))
             self._fingerprints = {name: each for name, each in self._fingerprints.items() if name not in self._changed}
         return (self._fingerprints or {}).keys()
+
+    def handover(self) -> dict[str, Any]:
+        """For workers that take this one's weights."""
+        stored = {name: each.description for name, each in self.stored.items()}
+        return self.state_dict() | {"fingerprints": self._fingerprints, "stored": stored, "files": self.files}
+
+    def take_over(self, handover: dict[str, Any], checkpoints: Location) -> None:
+        self.load_state_dict(handover)
+        self._fingerprints, self.files = handover["fingerprints"], handover["files"]
+        reader = PartReader(checkpoints / "any", file_names.WEIGHTS, self.files)  # they lie beside any checkpoint
+        self.stored = {name: reader.tensor(description) for name, description in handover["stored"].items()}
 
     def state_dict(self) -> dict[str, Any]:
         return {"changed": sorted(self._changed)}

@@ -1,16 +1,21 @@
 """The engine's entry point, which puts a model, a strategy and a job together.
 
-An unsharded model holds nothing of the group of workers, and the strategy nothing of the job, so each can outlive the
-next. Each attempt builds all three anew.
+An unsharded model holds nothing of the group of workers, so it can outlive one. Each attempt builds all three anew.
 """
 
+import contextlib
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Protocol
+
+import torch
 
 from distrain import data
 from distrain.config.sections.run import Config
 from distrain.engine.determinism import deterministic_kernels
 from distrain.engine.evaluation import Evaluation
+from distrain.engine.healing.handover import rejoin
+from distrain.engine.healing.resident import Resident
 from distrain.engine.loop import TrainingLoop
 from distrain.engine.micro_batch_sizing import largest_that_fits
 from distrain.engine.model.model import Model
@@ -54,14 +59,34 @@ class ExactJob:
             return self.job.run()
 
 
-def prepare_job(attempt: Attempt, world: World, link: Link) -> Job:
-    """A collective that does the slow part of a start: it opens the data, builds the model and loads any checkpoint."""
+def prepare_job(attempt: Attempt, world: World, link: Link, resident: Resident | None = None) -> Job:
+    """A collective that does the slow part of a start: it opens the data, builds the model and loads any checkpoint.
+
+    What training could use again with other workers is left in `resident`.
+    """
     if attempt.checkpoint and attempt.is_unchecked and (damage := find_damage(attempt.checkpoint, world)):
         return DamageReport(damage)
+    return _exact_if_asked(attempt, world, lambda: _prepare(attempt, world, link, resident or Resident()))
+
+
+def take_over_job(attempt: Attempt, world: World, link: Link, resident: Resident, only_saves: bool) -> Job:
+    """A collective: training that goes on from where the survivors of an earlier group stand, or `only_saves` there."""
+    return _exact_if_asked(attempt, world, lambda: rejoin(attempt, world, link, resident, only_saves))
+
+
+def build_ahead(attempt: Attempt, device: torch.device, resident: Resident) -> None:
+    """For a worker that has no rank yet. What has asked for one is of no use, and is built again when it is known."""
+    with deterministic_kernels(device) if attempt.config.exact else contextlib.nullcontext():
+        resident.build_alone(attempt, World(device))
+    if resident.is_bound:
+        resident.discard()
+
+
+def _exact_if_asked(attempt: Attempt, world: World, prepare: Callable[[], Job]) -> Job:
     if not attempt.config.exact:
-        return _prepare(attempt, world, link)
+        return prepare()
     with deterministic_kernels(world.device):
-        return ExactJob(_prepare(attempt, world, link), world)
+        return ExactJob(prepare(), world)
 
 
 def _strategy(config: Config, world: World) -> Strategy:
@@ -72,7 +97,7 @@ def _strategy(config: Config, world: World) -> Strategy:
     return Fsdp(config, world)
 
 
-def _prepare(attempt: Attempt, world: World, link: Link) -> Job:
+def _prepare(attempt: Attempt, world: World, link: Link, resident: Resident) -> Job:
     config, pin = attempt.config, world.device.type == "cuda"
     strategy = _strategy(config, world)
     if attempt.evaluating:
@@ -81,11 +106,12 @@ def _prepare(attempt: Attempt, world: World, link: Link) -> Job:
         if attempt.evaluating.predicting:
             return Prediction(attempt, attempt.evaluating, model, world, valid[None], link)
         return Evaluation(attempt, attempt.evaluating, model, world, valid, link)
-    # First, as its code may fit a vocabulary for the others.
-    train = data.open_train(config, attempt.cache, pin=pin, start=attempt.plan.start)
-    valid = data.open_valid(config, attempt.cache, pin=pin)
+    train = resident.open_data(attempt, world)
     if config.micro_batch_size == "auto":
         attempt = replace(attempt, micro_batch_size=largest_that_fits(attempt, world, train))
-    state = TrainState(attempt, world.device, strategy)
+    state = resident.state = TrainState(attempt, world.device, strategy)
+    resident.is_bound |= state.is_bound
+    resident.strategy = strategy
     strategy.connect(state.task, [turn.optimizer for turn in state.turns])
-    return TrainingLoop(attempt, state, strategy, train, valid, link)
+    resident.loop = TrainingLoop(attempt, state, strategy, train, resident.valid, link)
+    return resident.loop

@@ -6,15 +6,20 @@ from collections.abc import Mapping
 from time import perf_counter
 from typing import Any
 
+from distrain import layout
 from distrain.checkpoint.writer import CheckpointWriter
 from distrain.data.source import Source
 from distrain.engine.callbacks import Callbacks
 from distrain.engine.checkpoint_contents import CheckpointContents
 from distrain.engine.deferred_errors import DeferredErrors, Stranded, WorkerFailed
+from distrain.engine.healing.backup import EXCHANGE_EVERY, Backup
+from distrain.engine.healing.cannot_heal import CannotHeal
+from distrain.engine.healing.cut import Cut
+from distrain.engine.healing.own_state import Estate, OwnState
+from distrain.engine.healing.without_gradients import without_gradients
 from distrain.engine.metrics.reporter import Reporter
 from distrain.engine.model.forward import validation_context
 from distrain.engine.parallel.strategy import Strategy, Votes
-from distrain.engine.parallel.world import is_lost_peer
 from distrain.engine.passes import Passes
 from distrain.engine.profiling import Profile
 from distrain.engine.rollback.rollback import Rollback
@@ -26,15 +31,22 @@ from distrain.engine.teamwork import workers_on_host
 from distrain.engine.train_state import TrainState
 from distrain.engine.validation import Validator, leaving_no_trace
 from distrain.engine.validation_callbacks import ValidationCallbacks
-from distrain.hub.messages import WAITING, Decision, Link, Mark
+from distrain.hub.messages import WAITING, Decision, Link, Mark, Report
+from distrain.metrics.totals import Totals
 from distrain.runs.attempt import Attempt
-from distrain.runs.outcome import INTERRUPTED, TIME_LIMIT, Outcome
+from distrain.runs.outcome import INTERRUPTED, REGROUPING, TIME_LIMIT, Outcome
 from distrain.schedule.plan import Step
 from distrain.schedule.progress import Counts, Position
+from distrain.task import Callback
+
+_ANY_CALLBACK = contextlib.nullcontext()
 
 
 class TrainingLoop:
-    """The job that trains: from the attempt's checkpoint, or the first step, until the run ends or is stopped."""
+    """The job that trains: from the attempt's checkpoint, or the first step, until the run ends or is stopped.
+
+    After a worker was lost, it goes on from a survivor's `cut` instead, with the callbacks that were `kept`.
+    """
 
     def __init__(
         self,
@@ -44,29 +56,42 @@ class TrainingLoop:
         train: Source,
         valid: Mapping[str | None, Source],
         link: Link,
+        kept: list[Callback] | None = None,
+        cut: Cut | None = None,
     ) -> None:
         config, world, heartbeat = attempt.config, strategy.world, link.heartbeat
         self._attempt, self._config, self._state, self._source = attempt, config, state, train
         self._strategy, self._world, self._link = strategy, world, link
         self._length, self._epoch_rows = attempt.plan.length, attempt.plan.epoch_rows
-        position = self._position = _starting_position(attempt)
+        position = self._position = cut.position.copy() if cut else _starting_position(attempt)
 
         self._reporter = Reporter(config, world)
         self._errors = DeferredErrors(world)
         self._writer = CheckpointWriter(attempt.folder, world.rank, workers_on_host(world), heartbeat.tick, link.saved)
-        self._rollback = Rollback(attempt, world, state, self._writer)
+        self.rollback = Rollback(attempt, world, state, self._writer)
         passes = Passes(attempt, state, strategy, train, heartbeat)
-        self._spikes = SpikeHandler(attempt, state, passes, train, self._reporter, self._rollback)
-        self._steps = StepRunner(attempt, state, strategy, passes, train, position, self._reporter, self._spikes)
+        self._spikes = SpikeHandler(attempt, state, passes, train, self._reporter, self.rollback)
         self._validator = Validator(attempt, state, world, valid, heartbeat, self._errors)
-        self._callbacks = Callbacks(attempt, world, state, position, heartbeat, self._errors, self._rollback.edits)
-        self._on_validation = ValidationCallbacks(config, self._callbacks, self._validator)
-        self._contents = CheckpointContents(state, strategy, self._callbacks, self._rollback)
+        self.callbacks = Callbacks(attempt, world, state, position, heartbeat, self._errors, self.rollback.edits, kept)
+        self._on_validation = ValidationCallbacks(config, self.callbacks, self._validator)
+        self._backup: Backup | None = None
+        if world.fence and not state.is_sharded:
+            self._backup = Backup(OwnState(state, self.callbacks, world), self._reporter, world, link)
+            self._on_validation.confirm = self._backup.own.exchange
+        self._steps = StepRunner(
+            attempt, state, strategy, passes, train, position, self._reporter, self._spikes, self._backup
+        )
+        self._contents = CheckpointContents(state, strategy, self.callbacks, self.rollback)
         self._profile = Profile(config.profile, world, attempt.folder)
 
         # The reason for an early stop that a validation has decided, until the run has ended on it.
-        self._early_stop = self._contents.load(attempt.checkpoint, attempt.folder) if attempt.checkpoint else ""
-        if config.micro_batch_size == "auto":
+        self._early_stop, self._inherited = "", cut
+        self._save_is_due = self._is_validating = self.has_begun = self.only_saves = False
+        if cut:
+            self._take_over(cut)
+        elif attempt.checkpoint:
+            self._early_stop = self._contents.load(attempt.checkpoint, attempt.folder)
+        if config.micro_batch_size == "auto" and not cut:
             self._note("sizing", f"micro_batch_size is {attempt.micro_batch_size}, the most that was found to fit")
         self._saver = Saver(attempt.folder, world, self._contents, self._writer)
         self._first_step, self._has_work_to_save = position.step, False
@@ -84,13 +109,16 @@ class TrainingLoop:
             except Stranded:
                 self._save_after_error(self._errors.own_outcome(), alone=True)
             except Exception as error:
-                if self._world.size > 1 and not is_lost_peer(error):  # once it is raised, the other writers are ended
+                if self._world.size > 1 and not self._world.is_broken_by(
+                    error
+                ):  # the other writers are about to be ended
                     self._writer.wait_for_commit(lambda: self._link.halt)
                 raise
         return self._errors.conclude(outcome)
 
     def _train(self) -> Outcome:
-        if outcome := self._start():
+        self._link.heartbeat.position = self._position
+        if outcome := self._rejoin(self._inherited) if self._inherited else self._start():
             return outcome
         for step in self._attempt.plan.steps_from(self._position.step):
             if step.start == 0:
@@ -104,14 +132,20 @@ class TrainingLoop:
                 return self._save_and_end(INTERRUPTED)  # before any validation, which may outlast the notice
             if outcome := self._after_step(votes):
                 return outcome
+            if votes.regroup:
+                self._exchange()
+                return REGROUPING
         raise AssertionError("the last step ends the run")
 
     def _start(self) -> Outcome | None:
         """A resumed run first does whatever was still due after its last step, which may end it."""
-        self._link.heartbeat.position = self._position
-        self._callbacks.start()
-        self._stop_if_failed("on_start")
+        self._link.send(self._reporter.report(self._mark(starts=True)))
+        self._began = perf_counter() - self._position.seconds
+        self.callbacks.start()
+        self._stop_if_failed("on_start", exchanges=False)
         self._state.frozen.watch(self._state.untrained_weights())
+        self._exchange()
+        self.has_begun = True
         if self._position.step == 0:
             return None
         self._has_work_to_save = True
@@ -122,17 +156,24 @@ class TrainingLoop:
         position = self._position
         self._profile.before_step(step.index + 1)
         # An error in the last on_step is told in this step's all-reduce, so that it costs no collective of its own.
+        has_gradients = len(self._steps.taken) < len(self._state.turns)
         result = self._steps.take(step, self._vote, failed=self._errors.holds_one)
         position.seconds, self._has_work_to_save = perf_counter() - self._began, True
-        if step.index == self._first_step:
+        if is_first := step.index == self._first_step:
+            self.callbacks.expect("on_step", result.loss, result.applied)
             self._strategy.require_one_model(self._state.task, position.step, is_first=True)
             self._saver.get_ready()  # by now the optimizer has its state
-        self._callbacks.call("on_step", result.loss, result.applied)
+        with _ANY_CALLBACK if has_gradients else without_gradients():
+            self.callbacks.call("on_step", result.loss, result.applied)
+        self.callbacks.unfinished = None
         closes_window = position.step % self._config.log.every == 0
-        if closes_window or self._reporter.events:
+        exchanges = self._backup is not None and (is_first or position.step % EXCHANGE_EVERY == 0)
+        if closes_window or exchanges or self._reporter.events:
             self._report(closes_window)
+        if exchanges:
+            self._exchange()
         if self._world.size == 1:
-            self._stop_if_failed("on_step")
+            self._stop_if_failed("on_step", exchanges=False)
         return result.votes
 
     def _after_step(self, votes: Votes) -> Outcome | None:
@@ -140,11 +181,12 @@ class TrainingLoop:
         position, outcome = self._position, self._limit_reached(votes)
         ends_epoch = not position.settled and position.row == self._epoch_rows
         validates = self._validation_is_due(at_an_end=ends_epoch or outcome is not None)
-        saves = votes.save or validates or self._is_due(self._config.checkpoint.every)
+        saves = self._save_is_due or votes.save or validates or self._is_due(self._config.checkpoint.every)
         if not (ends_epoch or outcome or saves):
             position.settled = True
             return None
 
+        self._save_is_due = saves
         self._stop_if_failed("on_step")
         scores_weights = validates or outcome is not None
         if scores_weights and (failure := self._settle_alarms("end" if outcome else "validation")):
@@ -156,6 +198,7 @@ class TrainingLoop:
             if decision.value is None:
                 return self._save_and_end(INTERRUPTED)
             outcome = outcome or self._obey(decision)
+            self._exchange()
         if ends_epoch:
             self._end_epoch()
         position.settled = True
@@ -174,6 +217,7 @@ class TrainingLoop:
             halt=self._link.halt or self._writer.failure is not None,
             save=isinstance(every, float) and now - self._saved_at >= every,
             time_up=limit is not None and now - self._began >= limit,
+            regroup=self._link.regroup,
         )
 
     def _limit_reached(self, votes: Votes) -> Outcome | None:
@@ -195,7 +239,10 @@ class TrainingLoop:
     # Validation and epochs
 
     def _validate(self) -> Decision:
-        position = self._position
+        position, began = self._position, perf_counter()
+        if self._backup:
+            self._backup.own.remember(all_of_them=True)
+        self._is_validating = True
         ctx = validation_context(self._config, position.step - 1, position.epoch, self._attempt.curve_steps)
         advance_schedulers = functools.partial(self._advance_schedulers, "validation")
         with self._state.evaluating(), contextlib.ExitStack() as afterwards:
@@ -210,6 +257,10 @@ class TrainingLoop:
             position.validated, self._early_stop = position.step, decision.stop
             if not completed.scored_early:
                 advance_schedulers(decision.value)
+        self._is_validating = False
+        self._reporter.spend("validating", began)
+        if self._backup and decision.value is not None:
+            self._backup.ledger.note_validation(decision.totals)
         return decision
 
     def _obey(self, decision: Decision) -> Outcome | None:
@@ -220,7 +271,7 @@ class TrainingLoop:
         return INTERRUPTED if decision.halt else None
 
     def _end_epoch(self) -> None:
-        if not self._callbacks.was_interrupted_in("on_epoch_end"):  # or they advanced before the restart
+        if not self.callbacks.was_interrupted_in("on_epoch_end"):  # or they advanced before the restart
             self._advance_schedulers("epoch")
         self._call("on_epoch_end")
 
@@ -232,23 +283,105 @@ class TrainingLoop:
     # Callbacks
 
     def _call(self, hook: str, *details: Any, epoch: int | None = None) -> None:
-        self._callbacks.call(hook, *details, epoch=epoch)
+        self.callbacks.call(hook, *details, epoch=epoch)
         self._stop_if_failed(hook)
 
-    def _stop_if_failed(self, hook: str) -> None:
+    def _stop_if_failed(self, hook: str, exchanges: bool = True) -> None:
         """A collective, if any callback has this hook."""
-        if self._callbacks.have(hook):
+        if self.callbacks.have(hook):
             self._link.heartbeat.doing = WAITING
             self._errors.stop_if_any()
+            if exchanges:
+                self._exchange()
 
     def _finish_interrupted_hook(self) -> None:
         """Calls the hook that raised before the restart, if the run's own course would not come back to it."""
-        if call := self._callbacks.was_interrupted_in("on_step"):
+        if call := self.callbacks.was_interrupted_in("on_step"):
             self._call("on_step", *call.details)
-        elif (call := self._callbacks.was_interrupted_in("on_validation")) and not call.totals:
+        elif (call := self.callbacks.was_interrupted_in("on_validation")) and not call.totals:
             # A checkpoint of format 1 has its validation logged already.
             with self._state.evaluating():
                 self._call("on_validation", *call.details)
+
+    # Healing
+
+    def _exchange(self) -> None:
+        if self._backup:
+            self._link.heartbeat.doing = WAITING
+            self._backup.own.exchange()
+
+    def cut(self) -> tuple[Cut, Estate]:
+        """Once the loop has ended, as when a worker was lost. Raises CannotHeal if it has left no sound state."""
+        callbacks, steps, own = self.callbacks, self._steps, self._backup and self._backup.own
+        assert self._backup and own
+        if self._errors.holds_one or self._spikes.error or self._writer.failure:
+            raise CannotHeal("the run was about to end on an error")
+        if callbacks.was_cut_short:
+            raise CannotHeal("a callback was halfway through")
+        if not self._position.step:
+            raise CannotHeal("the first step was under way")
+        steps.undo_turn()
+        if self._is_validating:
+            if callbacks.was_called("on_validation") and own.has_changed():
+                raise CannotHeal("validation and a callback had changed the task's attributes")
+            own.restore(all_of_them=True)
+        elif unwatched := own.unwatched():
+            raise CannotHeal(f"the task had only just begun to change its attribute {unwatched[0]}")
+        self._state.torchmetrics.forget()
+        self._reporter.report(self._mark())
+        cut = Cut(
+            position=self._position.copy(),
+            taken=steps.taken,
+            investigation=self._spikes.underway,
+            call=callbacks.unfinished or callbacks.last_call,
+            early_stop=self._early_stop,
+            save_is_due=self._save_is_due,
+            reports=self._backup.ledger.whole_reports(),
+            next_report=self._reporter.index,
+            times_heard=own.times_heard,
+            rollback=self.rollback.handover(),
+            reducers=[reducer.state_dict() for reducer in self._strategy.reducers],
+            frozen=self._state.frozen.handover(),
+        )
+        return cut, own.estate()
+
+    def _take_over(self, cut: Cut) -> None:
+        assert self._backup
+        self._steps.taken, self._spikes.underway, self.callbacks.unfinished = cut.taken, cut.investigation, cut.call
+        self._early_stop, self._save_is_due, self._reporter.index = cut.early_stop, cut.save_is_due, cut.next_report
+        for report in cut.reports:
+            self._backup.ledger.close(report)
+        for reducer, state in zip(self._strategy.reducers, cut.reducers, strict=True):
+            reducer.load_state_dict(state)
+        self._state.frozen.take_over(cut.frozen, self._attempt.folder / layout.CHECKPOINTS)
+
+    def _rejoin(self, cut: Cut) -> Outcome | None:
+        """The hub merges nothing until every worker has got here, so it is never ahead of one that is left behind."""
+        position, world = self._position, self._world
+        self._exchange()
+        self.has_begun = self._has_work_to_save = True
+        for report in cut.reports:
+            self._link.send(report if world.is_rank_zero else Report(report.index, world.rank, Totals(), Totals()))
+        torn = self._link.ask(self._reporter.report(self._mark(starts=True, rejoins=True))).torn
+        self._began = perf_counter() - position.seconds
+        if any(is_best and (step < position.step or cut.taken) for step, is_best in torn.items()):
+            raise CannotHeal("a lost worker was writing one of the best checkpoints")
+        self._save_is_due |= bool(torn)
+        if self.only_saves:
+            self._write_checkpoint(INTERRUPTED, self._contents.unfinished_work(self._early_stop))
+            return INTERRUPTED
+        if investigation := self._spikes.underway:
+            must_roll_back = investigation.has_rewound
+            counts = position.turns[self._state.turns[investigation.turn].name]
+            if not self._spikes.investigate(investigation, counts) and must_roll_back:
+                raise CannotHeal("the weights from before a rollback were needed again")
+        if cut.taken:
+            return None
+        with without_gradients():
+            self._finish_interrupted_hook()
+        if not position.settled and position.step % self._config.log.every == 0:
+            self._report(closes_window=True)
+        return self._after_step(Votes())
 
     # Reports to the hub
 
@@ -260,7 +393,7 @@ class TrainingLoop:
         self._reporter.events.append({"kind": kind, "step": 0, "epoch": 0, "message": message})
 
     def _mark(self, **fields: Any) -> Mark:
-        return Mark(self._position.copy(), good=self._rollback.good_checkpoint, **fields)
+        return Mark(self._position.copy(), good=self.rollback.good_checkpoint, **fields)
 
     def _report(self, closes_window: bool, closes_epoch: bool = False) -> None:
         self._link.send(self._reporter.report(self._mark(closes_window=closes_window, closes_epoch=closes_epoch)))
@@ -304,17 +437,19 @@ class TrainingLoop:
         self, outcome: Outcome | None, after_error: dict[str, Any] | None = None, alone: bool = False
     ) -> None:
         """The hub gets the history up to here and the writers get the state. The hub commits once it has both."""
-        self._position.seconds = perf_counter() - self._began
+        began = perf_counter()
+        self._position.seconds = began - self._began
         mark = self._mark(saves=True, outcome=outcome, alone=alone)
         is_calm = not any(turn.guard.streak for turn in self._state.turns)
         if outcome and outcome.is_complete and is_calm:
             mark.good = None  # nothing will roll back now
         report = self._reporter.report(mark)
         self._link.send(report)
-        self._rollback.note_checkpoint(self._position.step)
+        self.rollback.note_checkpoint(self._position.step)
         self._link.heartbeat.doing = "saving"
         self._saver.save(report.index, self._position.step, after_error, alone)
-        self._saved_at = perf_counter()
+        self._saved_at, self._save_is_due = perf_counter(), False
+        self._reporter.spend("saving", began)
 
 
 def _starting_position(attempt: Attempt) -> Position:

@@ -7,9 +7,13 @@ from functools import partial
 from time import perf_counter
 from typing import Any, NamedTuple
 
+import torch
+
 from distrain.data.loading.moving import unshared
 from distrain.data.source import Source
 from distrain.engine.deferred_errors import WorkerFailed
+from distrain.engine.healing.backup import Backup
+from distrain.engine.healing.cannot_heal import CannotHeal
 from distrain.engine.metrics.reporter import Reporter
 from distrain.engine.model.forward import training_context
 from distrain.engine.optim.fused_step import FusedStep, can_veto_on_device
@@ -38,7 +42,10 @@ class StepResult(NamedTuple):
 
 
 class StepRunner:
-    """Takes the run's steps in order, from `position` on, which it keeps up to date."""
+    """Takes the run's steps in order, from `position` on, which it keeps up to date.
+
+    A turn's collectives all come before it changes anything that cannot be undone, or else after it is `taken`.
+    """
 
     def __init__(
         self,
@@ -50,12 +57,16 @@ class StepRunner:
         position: Position,
         reporter: Reporter,
         spikes: SpikeHandler,
+        backup: Backup | None,
     ) -> None:
         self._attempt, self._config, self._state, self._source = attempt, attempt.config, state, source
         self._strategy, self._world = strategy, strategy.world
         self._position, self._heartbeat, self._reporter = position, passes.heartbeat, reporter
         self._spikes, self._rollback = spikes, spikes.rollback
-        self._passes = passes
+        self._passes, self._backup = passes, backup
+        self.taken: list[StepResult] = []  # the turns of the step under way
+        self._is_in_passes = self._has_updated_early = False
+        self._fence_at_broadcast: torch.Tensor | None = None
         steps = attempt.plan.steps_from(position.step)
         self._feed = source.read(where for step in steps for where in passes.share(step).to_read)
 
@@ -68,25 +79,39 @@ class StepRunner:
         share = self._passes.share(step)
         ballot = partial(self._cast_ballot, vote, failed)
         batches: Iterable[Any] = self._load(share.to_read)
-        if len(state.turns) > 1:
+        self._reporter.pace.start(step.index, is_even=not (share.idle or self.taken or self._world.size == 1))
+        if len(state.turns) > 1 or self.taken:
             batches = list(batches)
 
-        results = []
-        for turn in state.turns:
-            ctx = training_context(self._config, step.index, step.epoch, self._attempt.curve_steps, turn.name)
+        for turn in state.turns[len(self.taken) :]:
             rate = turn.optimizer.follow_curves(step.index)
-            reduced = self._compute_gradients(turn, step, share, batches, ctx, ballot)
+            reduced = self._compute_gradients(turn, step, share, batches, self._context(step, turn), ballot)
             self._reporter.log(f"{turn.prefix}lr", rate)
-            results.append(self._update_or_skip(turn, step, reduced))
+            self._update_or_skip(turn, step, reduced)
 
+        results, self.taken = self.taken, []
         applied = any(result.applied for result in results)
         if applied and state.ema:
             state.ema.update()
         state.torchmetrics.reset()
         state.eval_mode_parts.release_those_that_learn()
-        self._record(step, ctx, results[0].loss)
+        self._record(step, self._context(step, state.turns[-1]), results[0].loss)
+        self._reporter.pace.count()
         self._reporter.count_step(perf_counter() - began)
         return StepResult(results[0].loss, applied, results[-1].votes)
+
+    def undo_turn(self) -> None:
+        """After a worker was lost. Raises CannotHeal if the weights have been updated, and the buffers may not fit."""
+        was_aborted = self._fence_at_broadcast is not None and bool(self._fence_at_broadcast)
+        if self._has_updated_early or was_aborted:
+            raise CannotHeal("the workers were sharing worker 0's buffers")
+        if self._is_in_passes and self._backup:
+            self._undo_forward_passes()
+            self._backup.own.restore()
+            self._is_in_passes = False
+
+    def _context(self, step: Step, turn: Turn) -> Context:
+        return training_context(self._config, step.index, step.epoch, self._attempt.curve_steps, turn.name)
 
     def _load(self, passes: list[MicroBatch]) -> Iterator[Any]:
         for where in passes:
@@ -111,19 +136,37 @@ class StepRunner:
     def _compute_gradients(
         self, turn: Turn, step: Step, share: Share, batches: Iterable[Any], ctx: Context, ballot: Ballot
     ) -> Reduced:
+        self._world.check()
         self._state.buffers.remember()
         self._reporter.outputs.begin_step()
+        if self._backup:
+            self._backup.own.remember()
+        self._is_in_passes = True
         if turn is not self._state.turns[-1]:  # a task may change its batch in place
             batches = (unshared(batch, self._world.device) for batch in batches)
         reduced = self._backpropagate(turn, step, share, iter(batches), ctx, ballot)
         if reduced.flags.failed:
             self._undo_forward_passes()
+            self._is_in_passes = False
             raise WorkerFailed
         if self._must_repeat(turn, step, reduced):
             self._undo_forward_passes()
             with contextlib.closing(self._source.read(share.to_read)) as again:
                 reduced = self._backpropagate(turn, step, share, again, ctx, ballot)
+        self._has_updated_early = reduced.updated
+        received = self._backup.receive(reduced) if self._backup else None
+        if reduced.flags.buffers_moved:
+            self._share_buffers(reduced.flags.buffers_reshaped)
+        if self._backup and received is not None:
+            self._backup.keep(received, is_outdated=reduced.flags.buffers_reshaped)
+        self._is_in_passes = self._has_updated_early = False
         return reduced
+
+    def _share_buffers(self, reshaped: bool) -> None:
+        self._state.buffers.broadcast(self._world, reshaped)
+        fence = self._world.fence
+        if fence and self._world.device.type == "cuda" and not self._world.is_rank_zero:  # the host has not waited
+            self._fence_at_broadcast = fence.on_device()
 
     def _backpropagate(
         self, turn: Turn, step: Step, share: Share, batches: Iterator[Any], ctx: Context, ballot: Ballot
@@ -138,18 +181,22 @@ class StepRunner:
         try:
             for number in range(share.rounds - 1):
                 reducer.accumulate(passes.take(number))
-            return reducer.reduce(
-                passes.take(share.rounds - 1), ballot, outputs.fetch_with, self._fused_step(turn, step)
-            )
+            last = passes.take(share.rounds - 1)
+            reduced = reducer.reduce(last, ballot, outputs.fetch_with, self._fused_step(turn, step))
         finally:
             passes.close()
+        if not reduced.updated:  # the device has looked at the fence itself
+            self._world.check()
+        return reduced
 
-    def _cast_ballot(self, vote: Callable[[], Votes], failed: bool) -> tuple[Votes, Flags]:
+    def _cast_ballot(self, vote: Callable[[], Votes], failed: bool) -> tuple[Votes, Flags, torch.Tensor | None]:
+        self._reporter.pace.stop()
         if self._config.exact:
             self._passes.traces.finish()  # only what the first micro-batch did to the buffers is told of
         moved, reshaped = self._state.buffers.movement() if self._world.size > 1 else (False, False)
         self._heartbeat.doing = WAITING
-        return vote(), Flags(failed, False, moved, reshaped)
+        piggyback, oversize = self._backup.piggyback() if self._backup else (None, False)
+        return vote(), Flags(failed, False, oversize, moved, reshaped), piggyback
 
     def _fused_step(self, turn: Turn, step: Step) -> FusedStep | None:
         """None where the host has to decide first, or to copy the weights as they are."""
@@ -174,7 +221,7 @@ class StepRunner:
 
     # The verdict and the update
 
-    def _update_or_skip(self, turn: Turn, step: Step, reduced: Reduced) -> StepResult:
+    def _update_or_skip(self, turn: Turn, step: Step, reduced: Reduced) -> None:
         """Decides from numbers that are the same on every worker."""
         self._heartbeat.doing = "updating"
         counts, count = self._position.turns[turn.name], sum(reduced.counts)
@@ -185,9 +232,9 @@ class StepRunner:
             self._reporter.log(f"{turn.prefix}loss_scale", turn.scale.scale)
         if not count:
             self._spikes.note(step, turn, "empty", message="the loss has a count of 0, so nothing was changed")
-            return self._skip(counts, loss, reduced)
-        if turn.scale and turn.scale.overflowed(loss, reduced.norm, count / step.rows):
-            return self._skip(counts, loss, reduced)
+        if not count or (turn.scale and turn.scale.overflowed(loss, reduced.norm, count / step.rows)):
+            self._skip(counts, loss, reduced)
+            return
 
         self._reporter.log(f"{turn.prefix}grad_norm", reduced.norm)
         rate = max(float(group.get("lr") or 0) for group in turn.optimizer.inner.param_groups)
@@ -195,22 +242,30 @@ class StepRunner:
             step.index, Reading(loss, reduced.norm, step.rows, reduced.sums, reduced.counts, rate)
         )
         if verdict.applies:
-            if reduced.flags.buffers_moved:
-                self._state.buffers.broadcast(self._world, reduced.flags.buffers_reshaped)
-            if verdict is CALM and turn.number == 0:
-                self._rollback.note_calm(step)
+            broken = self._note_calm(step) if verdict is CALM and turn.number == 0 else None
             self._update(turn, step, counts, reduced, min(verdict.clip_to, self._config.clip or math.inf))
-            result = StepResult(loss, True, reduced.votes)
+            self.taken.append(StepResult(loss, True, reduced.votes))
+            if broken:
+                raise broken
         else:
-            result = self._skip(counts, loss, reduced)
+            self._skip(counts, loss, reduced)
         if verdict is not CALM:
             self._spikes.handle(step, turn, counts, verdict)
-        return result
 
-    def _skip(self, counts: Counts, loss: float, reduced: Reduced) -> StepResult:
+    def _note_calm(self, step: Step) -> Exception | None:
+        """The guard has counted this update, so it must be made even if a worker is lost during a snapshot."""
+        try:
+            self._rollback.note_calm(step)
+        except Exception as error:
+            if not (self._backup and self._world.is_broken_by(error)):
+                raise
+            return error
+        return None
+
+    def _skip(self, counts: Counts, loss: float, reduced: Reduced) -> None:
         self._state.buffers.restore()
         counts.skipped += 1
-        return StepResult(loss, False, reduced.votes)
+        self.taken.append(StepResult(loss, False, reduced.votes))
 
     def _update(self, turn: Turn, step: Step, counts: Counts, reduced: Reduced, max_norm: float) -> None:
         if not reduced.updated:

@@ -15,13 +15,18 @@ def workers_on_host(world: World) -> int:
 
 
 def divide(division: Division, world: World, spreads: bool = True, keeps_own: bool = False) -> Part:
-    """This worker's part. Common tensors are left to worker 0 if the workers turn out not to have the same ones."""
+    """This worker's part."""
+    return division.part(world.rank, world.size, can_spread(division, world) and spreads, keeps_own)
+
+
+def can_spread(division: Division, world: World) -> bool:
+    """Common tensors are left to worker 0 if the workers turn out not to have the same ones."""
     sharded, common = zip(*world.gather(division.signatures()), strict=True)
     if len(set(sharded)) > 1:
         names = [set(each) for each in world.gather(division.sharded_names)]
         odd = min(set.union(*names) - set.intersection(*names), default="a tensor")
         raise InputError(f"{odd} is sharded, but only some workers have it, so it cannot be saved; keep it on all")
-    return division.part(world.rank, world.size, spreads and len(set(common)) == 1, keeps_own)
+    return len(set(common)) == 1
 
 
 def find_damage(checkpoint: Checkpoint, world: World, names: Iterable[str] | None = None) -> dict[str, str]:

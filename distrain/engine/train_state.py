@@ -64,15 +64,19 @@ class Turn:
             self.scale = LossScale.from_state_dict(state["scale"])
 
 
+def _new_guard(attempt: Attempt) -> Guard:
+    return Guard(attempt.config.spike, 1 if attempt.config.exact else attempt.workers, attempt.plan.start.step)
+
+
 class TrainState(Model):
     """All that a step changes, and so all that a checkpoint or a rollback has to bring back. Its keys are stored.
 
     The states that it loads may have lazy tensors, of which a sharded task reads only this worker's rows.
     """
 
-    def __init__(self, attempt: Attempt, device: torch.device, strategy: Strategy) -> None:
+    def __init__(self, attempt: Attempt, device: torch.device, strategy: Strategy, resuming: bool = False) -> None:
         config = attempt.config
-        super().__init__(config, device, strategy, resuming=attempt.checkpoint is not None)
+        super().__init__(config, device, strategy, resuming=resuming or attempt.checkpoint is not None)
         self.turns: list[Turn] = []
         self._trained: dict[str, nn.Parameter] = {}  # what the optimizers hold, which may be master weights
         self._names: dict[nn.Parameter, str] = {}
@@ -85,12 +89,19 @@ class TrainState(Model):
             self._trained |= {name: optimizer.masters.of(each) for name, each in parameters.items()}
             self._names |= {each: name for name, each in parameters.items()}
             scale = LossScale() if in_fp16 else None
-            guard = Guard(config.spike, 1 if config.exact else attempt.workers, attempt.plan.start.step)
-            self.turns.append(Turn(name, number, optimizer, guard, scale))
+            self.turns.append(Turn(name, number, optimizer, _new_guard(attempt), scale))
         self.ema = Ema(list(self._trained.values()), config.ema) if config.ema else None
         self.frozen = FrozenWeights()
         self._attempt = attempt
         self._has_two_points = any(turn.optimizer.has_modes for turn in self.turns)
+
+    def regroup(self, attempt: Attempt) -> None:
+        """It goes on among other workers, who may be more or fewer."""
+        if attempt.workers != self._attempt.workers:
+            for turn in self.turns:
+                history, turn.guard = turn.guard.state_dict(), _new_guard(attempt)
+                turn.guard.load_state_dict(history)
+        self._attempt = attempt
 
     @contextlib.contextmanager
     def final_weights(self) -> Iterator[None]:

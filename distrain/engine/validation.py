@@ -83,6 +83,7 @@ class Validator:
             for number in range(share.rounds):
                 self.heartbeat.tick()
                 self.errors.show_progress()
+                self.world.check()
                 if not (each := rounds.take(number)):
                     continue
                 if each.is_filler:

@@ -5,6 +5,8 @@ import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
+import torch
+
 from distrain.config.sections.run import Config
 from distrain.data.loading.moving import to_device
 from distrain.data.source import ShortBatch
@@ -42,6 +44,7 @@ class ValidationCallbacks:
         self._config, self._callbacks, self._validator = config, callbacks, validator
         self._world, self._errors = validator.world, validator.errors
         self._states_before: dict[int, Any] = {}
+        self.confirm: Callable[[], None] | None = None  # a collective after each callback, if the run can heal
 
     def run(self, own: Sets, on_score: Callable[[float], None] | None = None) -> Completed:
         """A collective. `own` are this worker's totals.
@@ -60,7 +63,8 @@ class ValidationCallbacks:
         if on_score and score is not None and not is_resumed:
             on_score(score)
         for number in self._callbacks.still_due(call):
-            self._call_one(call, number, sets)
+            with self._undone_if_broken(call, number) if self.confirm else contextlib.nullcontext():
+                self._call_one(call, number, sets)
         reported = sets if self._world.is_rank_zero else {name: Totals() for name in sets}
         return Completed(reported, call.scored_by, scored_early=score is not None)
 
@@ -69,6 +73,25 @@ class ValidationCallbacks:
         if not is_logged:
             self._callbacks.states_to_save |= self._states_before
         self._states_before = {}
+
+    @contextlib.contextmanager
+    def _undone_if_broken(self, call: Call, number: int) -> Iterator[None]:
+        """If a worker is lost, all call this callback again. That cannot be if it has changed the model."""
+        callbacks, (sample, options) = self._callbacks, self._callbacks.look_at_model()
+        totals, scored_by = call.totals, call.scored_by
+        try:
+            yield
+            assert self.confirm
+            self.confirm()
+        except Exception as error:
+            if self._world.is_broken_by(error):
+                call.done, call.totals, call.scored_by = number, totals, scored_by
+                sample_now, options_now = callbacks.look_at_model()
+                is_unchanged = options_now == options and torch.equal(sample_now, sample)
+                callbacks.was_cut_short = not (is_unchanged and number in self._states_before)
+                if not callbacks.was_cut_short:
+                    callbacks.load_state_of(number, self._states_before[number])
+            raise
 
     def _call_one(self, call: Call, number: int, sets: Sets) -> None:
         callbacks, errors, who = self._callbacks, self._errors, self._callbacks.name_of(number, HOOK)

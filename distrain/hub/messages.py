@@ -1,7 +1,7 @@
 """All that passes between a worker and the hub: the engine's one seam to the outside."""
 
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from distrain.checkpoint.manifest import Saved
 from distrain.metrics.totals import Totals
@@ -17,6 +17,8 @@ class Mark:
     `good` is the step of the newest checkpoint whose weights went on to take a step with no alarm.
     `scored_by` are the places in the config of the callbacks that added metrics to a validation.
     A report that is `alone` is the last, and no other worker's will come.
+    A loop's first report `starts`. If it also `rejoins`, the loop has taken over from another, and waits for an answer.
+    `spent` has the seconds of validating and of saving since the last report.
     """
 
     position: Position
@@ -26,9 +28,20 @@ class Mark:
     outcome: Outcome | None = None
     good: int | None = None
     alone: bool = False
+    starts: bool = False
+    rejoins: bool = False
+    spent: dict[str, float] = field(default_factory=dict)
     events: list[dict[str, Any]] = field(default_factory=list)
     scored_by: list[int] = field(default_factory=list)
     skips: list[dict[str, Any]] = field(default_factory=list)
+
+
+class OwnTime(NamedTuple):
+    """The seconds that a worker on `host` took for its own part of some steps."""
+
+    host: str = ""
+    seconds: float = 0.0
+    steps: int = 0
 
 
 @dataclass
@@ -42,6 +55,12 @@ class Report:
     gpu_memory: float = 0.0
     valid: dict[str | None, Totals] | None = None
     mark: Mark | None = None
+    own_time: OwnTime = OwnTime()  # noqa: RUF009
+
+    @property
+    def asks(self) -> bool:
+        """Of worker 0's: whether the workers wait for a decision."""
+        return self.valid is not None or (self.mark is not None and self.mark.rejoins)
 
     @property
     def is_alone(self) -> bool:
@@ -50,12 +69,18 @@ class Report:
 
 @dataclass(frozen=True)
 class Decision:
-    """The answer to a validation. `value` is None if it could not be scored; `stop` is the reason to stop early."""
+    """The answer to a validation. `value` is None if it could not be scored; `stop` is the reason to stop early.
+
+    `totals` are all workers'. A loop that rejoins is told only of `torn`: the checkpoints that a lost worker has left
+    unwritten, by step, with whether each would have been among the best.
+    """
 
     metrics: dict[str, float]
     value: float | None
     stop: str = ""
     halt: bool = False
+    totals: dict[str | None, Totals] = field(default_factory=dict)
+    torn: dict[int, bool] = field(default_factory=dict)
 
 
 @dataclass
@@ -78,9 +103,15 @@ WAITING = "waiting for the others"
 
 
 class Link(Protocol):
-    """A worker's connection to the hub."""
+    """A worker's connection to the hub.
+
+    Where the hub can be replaced, reports before the index `backed_up` will not be needed again. `regroup` asks this
+    worker to stop after a step, so that more can join.
+    """
 
     heartbeat: Heartbeat
+    backed_up: int = 0
+    regroup: bool = False
 
     @property
     def halt(self) -> bool:

@@ -9,10 +9,11 @@ from distrain import layout
 from distrain.checkpoint import store
 from distrain.checkpoint.manifest import HistoryLengths, Manifest
 from distrain.errors import InputError
+from distrain.metrics.ranking import ranked, usable
 from distrain.runs import lease
 from distrain.runs.attempt import Attempt
 from distrain.runs.journal import Journal
-from distrain.runs.status import RunStatus
+from distrain.runs.status import RunStatus, SlowWorker
 from distrain.schedule.plan import MicroBatch
 from distrain.schedule.progress import Position, counters, lost_work, with_lost_work
 from distrain.storage import Location
@@ -37,11 +38,20 @@ def check_skips_copy(copy: Location, run: Location) -> None:
 
 
 class Records:
-    """A run's history, events, skips, status and checkpoints. Opening them cuts the history back to the checkpoint."""
+    """A run's history, events, skips, status and checkpoints. Opening them cuts the history back to `lengths`.
 
-    def __init__(self, attempt: Attempt, start: Position, warn: Callable[[str], None]) -> None:
+    `lost` is the work that earlier attempts did in vain. It is given only if another hub has begun this attempt.
+    """
+
+    def __init__(
+        self,
+        attempt: Attempt,
+        start: Position,
+        lengths: HistoryLengths,
+        warn: Callable[[str], None],
+        lost: dict[str, dict[str, int]] | None = None,
+    ) -> None:
         self._attempt, self._folder = attempt, attempt.folder
-        lengths = attempt.checkpoint.manifest.lengths if attempt.checkpoint else HistoryLengths()
         self.metrics = Journal(self._folder, layout.METRICS, lengths.metrics)
         self.events = Journal(self._folder, layout.EVENTS, lengths.events)
         self._skips = self._read_skips()[: lengths.skips]
@@ -51,8 +61,10 @@ class Records:
         self._skips_stored = -1
         self._checkpoints = store.committed(self._folder)
         self._good: int | None = None
-        reached = RunStatus.read(self._folder).progress
-        self._lost = lost_work(reached, counters(attempt.plan, start))
+        reached = RunStatus.read(self._folder)
+        self.lost = lost_work(reached.progress, counters(attempt.plan, start)) if lost is None else lost
+        self.spent = reached.spent.going_back(reached.seconds, start.seconds) if lost is None else reached.spent
+        self.slow: SlowWorker | None = None
         self._refreshed = 0.0
         self.refresh(start, force=True)
 
@@ -78,11 +90,11 @@ class Records:
             Location(copy).write(content)
         self._skips_stored = len(self._skips)
 
-    def refresh(self, position: Position, underway: MicroBatch | None = None, force: bool = False) -> None:
-        """Bring what `show` reads up to date: once a second on a disk, and less often on an object store."""
+    def refresh(self, position: Position, underway: MicroBatch | None = None, force: bool = False) -> bool:
+        """Brings what `show` reads up to date, once a second on a disk and less often elsewhere. Says if it did."""
         interval = 1 if self._folder.local else 15
         if not force and time.monotonic() - self._refreshed < interval:
-            return
+            return False
         self._refreshed = time.monotonic()
         self._check_lease()
         self._store_skips()
@@ -91,8 +103,10 @@ class Records:
             self.events.store()
         plan = self._attempt.plan
         saved = self._checkpoints[-1].step if self._checkpoints else None
-        progress = with_lost_work(counters(plan, position, underway), self._lost)
-        RunStatus(saved=saved, progress=progress).at(position, plan).write(self._folder)
+        progress = with_lost_work(counters(plan, position, underway), self.lost)
+        status = RunStatus(saved=saved, progress=progress, spent=self.spent, slow=self.slow)
+        status.at(position, plan).write(self._folder)
+        return True
 
     def commit(self, name: str, manifest: Manifest, is_newest: bool = True) -> None:
         """Commit a checkpoint. The history goes to storage first, and older checkpoints go only afterwards.
@@ -115,6 +129,12 @@ class Records:
                 store.remove(older)
         if is_newest:
             store.remove_unused_frozen(self._folder / layout.CHECKPOINTS, self._checkpoints)
+
+    def would_be_among_best(self, value: float | None) -> bool:
+        config = self._attempt.config
+        values = [each.value for each in self._checkpoints if usable(each.value)]
+        order = ranked([*enumerate(values), (-1, value)], lambda each: each[1], config.validate.mode)
+        return usable(value) and (-1, value) in order[: config.checkpoint.keep_best]
 
     def discard(self, name: str) -> None:
         """Remove what there is of a checkpoint that could not be written."""

@@ -1,4 +1,4 @@
-"""Notices that a run has stopped moving, and works out which worker is holding it up."""
+"""Notices that a run has stopped moving although its workers live, and works out which is holding it up."""
 
 import math
 from dataclasses import dataclass
@@ -31,11 +31,16 @@ class Watchdog:
         if self._last_progress is not None:
             self._last_progress = now
 
-    def culprits(self, now: float) -> dict[int, str]:
-        """The workers that hang the run, if any. A frozen one is silent; a stuck one is one that is not waiting."""
-        if self._last_progress is None or now - self._last_progress < self._timeout:
-            return {}
+    def quiet_seconds(self, now: float) -> float:
+        """Since any worker made progress. It is 0 until one has."""
+        return 0.0 if self._last_progress is None else now - self._last_progress
+
+    def culprits(self, now: float) -> dict[int, str] | None:
+        """None unless the run hangs. Then the workers that are not just waiting, with where each is stuck, if any."""
+        if self.quiet_seconds(now) < self._timeout:
+            return None
         heartbeats = sorted(self._last_heartbeats.items())
-        frozen = {rank: "is frozen or cut off" for rank, last in heartbeats if now - last.at > self._timeout / 2}
-        stuck = {rank: f"is stuck ({last.doing})" for rank, last in heartbeats if last.doing != WAITING}
-        return frozen or stuck or {rank: "is stuck in a backward pass or an all-reduce" for rank, _ in heartbeats}
+        silent = {
+            rank: "in a call that holds the GIL" for rank, last in heartbeats if now - last.at > self._timeout / 2
+        }
+        return silent or {rank: last.doing for rank, last in heartbeats if last.doing != WAITING}

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from distrain.checkpoint.manifest import Saved
 from distrain.errors import RunFailed
 from distrain.hub.hub import Hub
-from distrain.hub.messages import Decision, Heartbeat, Report
+from distrain.hub.messages import Decision, Heartbeat, Link, Report
 from distrain.runs.outcome import Outcome
 
 BEAT_SECONDS = 0.2
@@ -21,7 +21,7 @@ POLL_SECONDS = 0.02
 PEER_SECONDS = 1800.0  # as long as gloo waits in a collective
 
 
-class HostLink:
+class HostLink(Link):
     """Worker 0's link to the hub, whose thread it runs."""
 
     def __init__(self, hub: Hub, halted: Callable[[], bool], workers: int, store: dist.Store | None) -> None:
@@ -117,7 +117,7 @@ class HostLink:
         return _take(self._store, key)
 
 
-class GuestLink:
+class GuestLink(Link):
     """Any other worker's link to the hub, through the key-value store."""
 
     def __init__(self, halted: Callable[[], bool], store: dist.Store) -> None:

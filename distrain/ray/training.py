@@ -35,7 +35,8 @@ def train_on_ray(run: OwnedRun, console: Console, signals: Signals) -> Outcome:
         if outcome := meet_data(run, console.warn):
             return outcome
         demand = demand or connect()
-        supervisor = stack.enter_context(contextlib.closing(Supervisor(config.cluster, demand)))
+        supervisor = Supervisor(config.cluster, demand)
+        stack.callback(supervisor.release)
         with signals.caught(patient=True):
             return supervisor.train(run, console, lambda: bool(signals) or run.lease.lost)
 

@@ -4,8 +4,6 @@ import itertools
 from collections import deque
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from distrain import layout
 from distrain.console.formatting import amount, clock, counted, number, run_change
 from distrain.metrics.totals import rate_of
@@ -30,6 +28,15 @@ TITLES = {
     "loss_scale": "loss scale",
     "rows_per_second": "rows per second",
     "gpu_memory_gb": "peak GPU memory, in GB",
+}
+ACTIVITIES = {
+    "training": ("Training: forward, backward, exchange of gradients, update and callbacks", drawing.BLUE),
+    "data": ("Waiting for data", drawing.ORANGE),
+    "validating": ("Validating", drawing.GREEN),
+    "saving": ("Saving", drawing.PURPLE),
+    "starting": ("Starting", drawing.GREY),
+    "healing": ("Healing, after a worker was lost", drawing.RED),
+    "redone": ("Steps that had to be taken again", drawing.FAINT),
 }
 
 
@@ -56,7 +63,7 @@ def run_page(run: Run, gallery: Gallery) -> str:
         task_plots=[plot for plot in plots if not is_engine_metric(plot.name)],
         engine_plots=[plot for plot in plots if is_engine_metric(plot.name)],
         totals=_totals(history),
-        time_spent=_time_spent(run, history),
+        time_spent=_time_spent(run),
         speed_plots=_speed_plots(history, marks, gallery),
         timeline=_timeline(run, listed_events),
         listed_events=len(listed_events),
@@ -108,36 +115,10 @@ def _metric_plot(run: Run, history: History, name: str, marks: Marks, gallery: G
     return gallery.add(name, png, f"{name}, last: {last_values}")
 
 
-def _time_spent(run: Run, history: History) -> list[TimeSpent]:
-    first_step = run.metadata.fork.step if run.metadata.fork else 0
-
-    def total_of(name: str) -> float:
-        """A timing's sum over the steps. The history has each window's mean, by step and by worker."""
-        series = history.get(TIME, name)
-        return float(np.nansum(np.diff(series.steps, prepend=first_step) * series.values)) if series else 0.0
-
-    windows = history.get(TIME, "seconds")
-    if not windows:
-        return []
-    logged = float(np.nansum(windows.values))
-    whole = logged if windows.steps[-1] < run.step else max(run.seconds, logged)  # the open window is not split yet
-    computing, waiting = total_of("compute_seconds"), total_of("data_seconds")
-    parts = [
-        ("Forward, backward, exchange of gradients and update", computing, drawing.BLUE),
-        ("Waiting for data", waiting, drawing.ORANGE),
-        ("Validation, checkpoints, callbacks and logging", max(whole - computing - waiting, 0), drawing.GREY),
-    ]
-    total = sum(seconds for _, seconds, _ in parts) or 1
-    return [TimeSpent(what, seconds, seconds / total, colour) for what, seconds, colour in parts]
-
-
-def _totals(history: History) -> list[tuple[str, str, str]]:
-    """The sums' tiles: each one's name, total and rate."""
-    tiles = []
-    for name, series in list(history.totals.items())[:MAX_TOTALS]:
-        rate = history.usual_rate(name)
-        tiles.append((name, amount(series.values[-1]), "" if rate is None else f"{amount(rate)} a second"))
-    return tiles
+def _time_spent(run: Run) -> list[TimeSpent]:
+    whole = sum(run.time_spent.values())
+    spent = ((ACTIVITIES[name], seconds) for name, seconds in run.time_spent.items() if seconds)
+    return [TimeSpent(what, seconds, seconds / whole, colour) for (what, colour), seconds in spent]
 
 
 def _speed_plots(history: History, marks: Marks, gallery: Gallery) -> list[Plot]:
@@ -160,7 +141,8 @@ def _timeline(run: Run, listed_events: list[dict[str, Any]]) -> list[tuple[int, 
         kind = f"{event['kind']} ({event['optimizer']})" if event.get("optimizer") else event["kind"]
         rows.append((event["step"], kind, events.describe(event).partition(": ")[2]))
     for attempt in run.attempts[1:]:
+        kind = "change of workers" if "in_place" in attempt else "restart"
         again = f"went on at {clock(attempt['started'])} on {counted(attempt['workers'], 'worker')}"
-        rows.append((attempt["step"], "restart", f"{attempt['reason']}; {again}" if attempt["reason"] else again))
+        rows.append((attempt["step"], kind, f"{attempt['reason']}; {again}" if attempt["reason"] else again))
     rows += [(change["step"], "change", f"from here on, {run_change(change)}") for change in run.changes]
     return sorted(rows, key=lambda row: row[0])

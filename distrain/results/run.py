@@ -21,7 +21,7 @@ from distrain.results.choice import ChosenWeights, Which, choose
 from distrain.runs import exploit, journal, lease
 from distrain.runs.config_file import register_secrets, stored_config
 from distrain.runs.metadata import RunMetadata
-from distrain.runs.status import RunStatus
+from distrain.runs.status import RunStatus, SlowWorker
 from distrain.storage import Location
 
 if TYPE_CHECKING:
@@ -56,6 +56,10 @@ class Run:
     """How often the spike guard went back to earlier weights."""
     seconds: float
     """The training time, summed over restarts."""
+    time_spent: dict[str, float]
+    """Seconds of `training`, waiting for `data`, `validating`, `saving`, `starting`, `healing`, and work `redone`."""
+    slow_worker: SlowWorker | None
+    """The `rank` and `host` of a worker that is steadily slower than the rest, and how many `times` slower."""
     metric: str
     """The metric that ranks checkpoints: the config's `validate.metric`."""
     checkpoints: list[Checkpoint]
@@ -71,7 +75,10 @@ class Run:
     changes: list[dict[str, Any]]
     """What was changed on resume, each with `step`, `key`, `old` and `new`. Edited code has the key `code`."""
     attempts: list[dict[str, Any]]
-    """Each start of the workers, with its `step`, its number of `workers`, when it `started`, and its `reason`."""
+    """Each start of the workers, with its `step`, its number of `workers`, when it `started`, and its `reason`.
+
+    One that kept the survivors' state also has `in_place`.
+    """
 
     def __init__(self, folder: Location, metadata: RunMetadata) -> None:
         self._folder, self.metadata = folder, metadata
@@ -91,6 +98,8 @@ class Run:
         self.steps, self.step, self.epoch = status.steps, status.step, status.epoch
         self.updates, self.skipped, self.rollbacks = status.updates, status.skipped, status.rollbacks
         self.seconds = status.seconds
+        self.time_spent = status.spent.with_training(status.seconds)
+        self.slow_worker = status.slow
         self.progress = status.progress
         self.sources = status.sources
         self.changes = metadata.changes
@@ -242,6 +251,8 @@ class Run:
         return {name: getattr(self, name) for name in counts} | {
             "best": self.best and {"step": self.best.step, "value": self.best.value, "path": path(self.best)},
             "latest": self.latest and {"step": self.latest.step, "path": path(self.latest)},
+            "seconds": self.time_spent,
+            "slow_worker": self.slow_worker and self.slow_worker._asdict(),
             "progress": self.progress,
             "sources": self.sources,
             "changes": self.changes,

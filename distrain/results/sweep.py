@@ -18,6 +18,7 @@ from distrain.results.run import Run
 from distrain.runs import lease
 from distrain.runs.config_file import register_secrets
 from distrain.runs.metadata import RunMetadata, SweepMetadata, TrialRecord
+from distrain.runs.time_spent import TimeSpent
 from distrain.storage import Location
 
 if TYPE_CHECKING:
@@ -65,7 +66,7 @@ class Trial:
         """What `show --json` prints of it: a run's fields, even if it has no run. Paths are relative to its `dir`."""
         blank: dict[str, Any] = {"step": 0, "steps": None, "epoch": 0, "updates": 0, "skipped": 0, "rollbacks": 0}
         blank |= {"metric": metric, "best": None, "latest": None, "progress": {}, "sources": {}}
-        blank |= {"changes": [], "attempts": []}
+        blank |= {"seconds": TimeSpent().with_training(0), "slow_worker": None, "changes": [], "attempts": []}
         return (self.run.summary() if self.run else blank) | {
             "status": self.status,
             "reason": self.reason,

@@ -1,6 +1,7 @@
 """One try at a run: what it starts from."""
 
-from dataclasses import dataclass, replace
+import time
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from distrain.checkpoint.store import Checkpoint
@@ -67,6 +68,8 @@ class Attempt:
     replays_scheduler: bool = False  # the checkpoint's lr_scheduler was not the config's
     changed_options: tuple[str, ...] = ()  # the optimizers' options, such as lr, that the checkpoint had otherwise
     is_unchecked: bool = False  # the checkpoint's checksums are left to the workers
+    began: float = field(default_factory=time.time)  # since when the run has been waiting for it
+    follows_failure: bool = False
 
     def without_code(self) -> "Attempt":
         """For a process that should not have to import the user's code, or torch, to unpickle it."""

@@ -68,3 +68,4 @@ class Outcome:
 
 
 INTERRUPTED = Outcome("interrupted")
+REGROUPING = Outcome("interrupted", "more workers are to join")  # with no checkpoint: they take over in place

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from datetime import UTC, datetime
 from types import TracebackType
+from typing import Any
 
 from distrain import layout
 from distrain.checkpoint import store
@@ -53,6 +54,7 @@ class OwnedRun:
         self.checkpoint: Checkpoint | None = None
         self._is_unchecked = False  # only the sizes of the checkpoint's files have been checked
         self._found_by_workers: dict[str, str] = {}
+        self._opened_at: float | None = time.time()  # until the first attempt
         self.trunk: Trunk | None = None  # only if the run has just been branched from it
 
     def __enter__(self) -> "OwnedRun":
@@ -136,8 +138,11 @@ class OwnedRun:
                 self._log(rules.describe_start(self._plan))
         self._metadata.data = dict(fingerprints)
 
-    def attempt(self, workers: int, max_workers: int, reason: str = "") -> Attempt:
-        """Record that `workers` workers are about to go on from the newest sound checkpoint."""
+    def attempt(self, workers: int, max_workers: int, reason: str = "", lost_at: float | None = None) -> Attempt:
+        """Record that `workers` workers are about to go on from the newest sound checkpoint.
+
+        If the last attempt's workers were lost, `lost_at` is the time of their last progress.
+        """
         if not self._verified or (workers == 1 and self._is_unchecked):
             self.checkpoint = self._find_checkpoint(thorough=workers == 1)
             self._rerank()
@@ -150,9 +155,9 @@ class OwnedRun:
         self._changelog.record_settings(step)
         self._changelog.record_length(step, self.length, horizon.follows_length(self.config))
         self._changelog.adopt_code(step)
-        started = datetime.fromtimestamp(time.time(), UTC).isoformat(timespec="seconds")
-        self._metadata.attempts.append({"step": step, "workers": workers, "started": started, "reason": reason})
+        self._metadata.attempts.append(_attempt_record(step, workers, reason))
         self._store()
+        began, self._opened_at = lost_at or self._opened_at or time.time(), None
         return Attempt(
             config=self.config,
             folder=self.folder,
@@ -168,7 +173,14 @@ class OwnedRun:
             replays_scheduler=self._changelog.changed_since(step, "lr_scheduler"),
             changed_options=rules.optimizer_options(self._changelog.keys_since(step)),
             is_unchecked=self._is_unchecked,
+            began=began,
+            follows_failure=lost_at is not None,
         )
+
+    def note_regrouping(self, step: int, workers: int, reason: str) -> None:
+        """The run goes on in place after `step` steps, with other workers."""
+        self._metadata.attempts.append(_attempt_record(step, workers, reason) | {"in_place": True})
+        self._metadata.write(self.folder)
 
     def note_damage(self, damage: Mapping[str, str]) -> None:
         """The workers of the last attempt have found this, and taken no step. The next attempt passes over it."""
@@ -309,6 +321,11 @@ class OwnedRun:
             metric = stored.validate.metric
             self._log(f"this run takes the lowest {metric} for the best; if higher is better, add validate.mode=max")
         return changes
+
+
+def _attempt_record(step: int, workers: int, reason: str) -> dict[str, Any]:
+    started = datetime.fromtimestamp(time.time(), UTC).isoformat(timespec="seconds")
+    return {"step": step, "workers": workers, "started": started, "reason": reason}
 
 
 def _free_keys(stored: Config, config: Config, checkpoint: Checkpoint) -> list[str]:

@@ -1,10 +1,11 @@
 """A run's status.json, which `show` reads while the run goes on. The keys written here are the stored format."""
 
-from dataclasses import dataclass, field, replace
-from typing import Any
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any, NamedTuple
 
 from distrain import layout
 from distrain.checkpoint.store import Checkpoint
+from distrain.runs.time_spent import TimeSpent
 from distrain.schedule.mixture import Mixture
 from distrain.schedule.plan import Plan
 from distrain.schedule.progress import Counters, Position, counters
@@ -14,6 +15,17 @@ _KEYS = (
     *("status", "reason", "step", "steps", "epoch", "updates", "skipped", "rollbacks"),
     *("seconds", "saved", "progress"),
 )
+
+
+class SlowWorker(NamedTuple):
+    """A worker that steadily takes `times` as long as the others for its own part of a step."""
+
+    rank: int
+    host: str
+    times: float
+
+    def __str__(self) -> str:
+        return f"worker {self.rank} on {self.host} takes {self.times:.1f} times as long as the others, who wait for it"
 
 
 @dataclass(frozen=True)
@@ -32,6 +44,8 @@ class RunStatus:
     saved: int | None = None
     progress: Counters = field(default_factory=dict)
     sources: dict[str, dict[str, float]] = field(default_factory=dict)  # of a mixture: rows, drawn and passes
+    spent: TimeSpent = field(default_factory=TimeSpent)
+    slow: SlowWorker | None = None
 
     @classmethod
     def read(cls, run: Location) -> "RunStatus":
@@ -40,13 +54,17 @@ class RunStatus:
             stored: dict[str, Any] = dict((run / layout.STATUS).read_json({}))
         except ValueError:
             stored = {}
-        return cls(**{key: stored[key] for key in (*_KEYS, "sources") if key in stored})
+        plain = {key: stored[key] for key in (*_KEYS, "sources") if key in stored}
+        slow = SlowWorker(**stored["slow"]) if "slow" in stored else None
+        return cls(**plain, spent=TimeSpent(**stored.get("spent", {})), slow=slow)
 
     def write(self, run: Location, durable: bool = False) -> None:
-        stored = {key: getattr(self, key) for key in _KEYS}
-        (run / layout.STATUS).write_json(
-            stored | {"sources": self.sources} if self.sources else stored, durable=durable
-        )
+        stored = {key: getattr(self, key) for key in _KEYS} | {"spent": asdict(self.spent)}
+        if self.sources:
+            stored["sources"] = self.sources
+        if self.slow:
+            stored["slow"] = self.slow._asdict()
+        (run / layout.STATUS).write_json(stored, durable=durable)
 
     def at(self, position: Position, plan: Plan) -> "RunStatus":
         """With the counts of that position."""

@@ -28,6 +28,9 @@ class Cluster(Section):
         None,
         doc="Ray Train workers; default one per GPU, or 1. A range is elastic. 0 trains in this process, without Ray.",
     )
+    spares: Integer = setting(
+        0, at_least=0, doc="More workers that are kept ready, with the task built, to take a lost one's place at once."
+    )
     address: str | None = setting(
         None, doc="A running Ray cluster, such as `auto`; default `RAY_ADDRESS`, or else an embedded Ray."
     )
@@ -47,9 +50,11 @@ class Cluster(Section):
     wait: Duration | None = setting(
         None, doc="How long to wait for room; default 15min, or not at all for what the cluster could never hold."
     )
-    max_failures: Integer = setting(3, at_least=0, doc="Failures to recover from in a row with no new checkpoint.")
+    max_failures: Integer = setting(
+        3, at_least=0, doc="Failures to recover from in a row with no progress between them."
+    )
     hang_timeout: Duration = setting(
-        Duration(600), doc="Restart the workers after this long without progress, counted from the first step."
+        Duration(600), doc="Replace a worker that lives but holds the run up this long, counted from the first step."
     )
 
     def check(self, place: Place) -> None:

@@ -17,6 +17,10 @@ from distrain.task import Mean, Sum, Whole
 
 MAX_WAITING = 4096
 
+Entries = dict[
+    str, tuple[bool, list[Scalar]]
+]  # by name: whether it is a sum, and each value, weight and count in a row
+
 
 class Coupled(NamedTuple):
     """A micro-batch's `parts` of a loss that only all the step's `rows` give. One `is_of_terms` is logged already."""
@@ -53,6 +57,14 @@ def _filled_in(values: list[Scalar], fetched: list[float]) -> list[float]:
     return [next(arrived) if isinstance(value, torch.Tensor) else value for value in values]
 
 
+def add_entries(totals: Totals, entries: Entries, strict: bool = False) -> None:
+    """Their tensors must be on the host."""
+    for name, (is_sum, parts) in entries.items():
+        own = [float(part) for part in parts]
+        sums = [value * weight for value, weight in zip(own[0::3], own[1::3], strict=True)]
+        totals.add(name, sums, own[2::3], strict, is_sum)
+
+
 def _fetch(numbers: torch.Tensor, meanwhile: Callable[[], None] | None) -> list[float]:
     if meanwhile and numbers.is_cuda:
         stream = torch.cuda.current_stream(numbers.device)
@@ -74,7 +86,7 @@ class LossOutputs:
     def __init__(self, task: str, reserved: frozenset[str] = frozenset(), strict: bool = False) -> None:
         self._task, self._reserved, self._strict = task, reserved, strict
         self._waiting: dict[str, list[Scalar]] = {}  # value, weight and count of each entry, in a row
-        self._entries = 0
+        self._entries, self._is_in_steps = 0, False
         self._settled: dict[str, int] = {}  # the lengths of those lists before the present step
         self._is_sum: dict[str, bool] = {}
         self.torchmetrics: dict[str, Any] = {}
@@ -101,7 +113,7 @@ class LossOutputs:
             elif not isinstance(value, Whole):
                 entry = self._count(prefix, name, value, rows, name)
         self._entries += 1
-        if self._entries >= MAX_WAITING:
+        if self._entries >= MAX_WAITING and not self._is_in_steps:  # a step's entries may yet be discarded
             self._count_in(to_host(self._flat()))
         if isinstance(loss, Whole):
             return Coupled(loss.combine, self._parts_of(loss), rows)
@@ -202,9 +214,15 @@ class LossOutputs:
         return fetched[: len(numbers)]
 
     def begin_step(self) -> None:
+        self._is_in_steps = True
         if self._entries >= MAX_WAITING // 2:
             self._count_in(to_host(self._flat()))
         self._settled = {name: len(entries) for name, entries in self._waiting.items()}
+
+    def of_step(self) -> Entries:
+        """What was taken since `begin_step`."""
+        taken = {name: entries[self._settled.get(name, 0) :] for name, entries in self._waiting.items()}
+        return {name: (self._is_sum[name], entries) for name, entries in taken.items() if entries}
 
     def discard_step(self) -> None:
         """Forget what was taken since `begin_step`."""
@@ -215,11 +233,12 @@ class LossOutputs:
         return [part for entries in self._waiting.values() for part in entries]
 
     def _count_in(self, flat: list[float]) -> None:
-        start = 0
-        for name, entries in self._waiting.items():
-            own, start = flat[start : start + len(entries)], start + len(entries)
-            sums = [value * weight for value, weight in zip(own[0::3], own[1::3], strict=True)]
-            self._totals.add(name, sums, own[2::3], self._strict, self._is_sum[name])
+        parts = iter(flat)
+        arrived: Entries = {
+            name: (self._is_sum[name], list(itertools.islice(parts, len(entries))))
+            for name, entries in self._waiting.items()
+        }
+        add_entries(self._totals, arrived, self._strict)
         self._waiting, self._settled, self._entries = {}, {}, 0
 
     def drain(self) -> Totals:

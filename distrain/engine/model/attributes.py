@@ -87,7 +87,7 @@ class Attributes:
     def outdated(self, copy: dict[str, Any]) -> dict[str, Any]:
         """Those parts of an earlier `copy_of_extra_state` that have changed since."""
         now = self.copy_of_extra_state()
-        return {kind: {k: v for k, v in part.items() if not _equal(v, now[kind][k])} for kind, part in copy.items()}
+        return {kind: {k: v for k, v in part.items() if not are_equal(v, now[kind][k])} for kind, part in copy.items()}
 
     def load_extra_state(self, state: dict[str, Any]) -> None:
         for path, module in self._with_extra_state.items():
@@ -102,6 +102,14 @@ class Attributes:
         found = {path: self._changed_in(path, weights) for path in self._modules}
         return {path: values for path, values in found.items() if values}
 
+    def present_values(self, changed: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
+        """An earlier result of `changed`, with the values of now. Unlike that, it does not wait for a GPU."""
+        found = {}
+        for path, stored in changed.items():
+            values = _attributes(self._modules[path])
+            found[path] = {name: each | {"value": pack(values.get(name), name)} for name, each in stored.items()}
+        return found
+
     def names(self) -> list[str]:
         """Of those that have changed."""
         return [f"{path}.{name}".lstrip(".") for path, values in self.changed().items() for name in values]
@@ -114,7 +122,7 @@ class Attributes:
                 return {}  # the numbers may describe this object or cache, which cannot be saved with them
             before = self._built_values.get((path, name), _ABSENT)
             may_have_changed = (is_new or before is not _ABSENT) and _is_numeric(value, weights)
-            if may_have_changed and not _equal(packed := pack(value, name), before):
+            if may_have_changed and not are_equal(packed := pack(value, name), before):
                 values[name] = {"value": packed, "on_device": _is_on_device(packed), "in_place": not is_new}
         return values
 
@@ -228,14 +236,14 @@ def _is_on_device(packed: Any) -> bool:
     return any(devices) or not torch.cuda.is_initialized()
 
 
-def _equal(one: Any, other: Any) -> bool:
+def are_equal(one: Any, other: Any) -> bool:
     """Of packed values."""
     if type(one) is not type(other):
         return False
     if isinstance(one, torch.Tensor):
         return one.device == other.device and one.dtype == other.dtype and torch.equal(one, other)
     if isinstance(one, dict):
-        return one.keys() == other.keys() and all(_equal(item, other[key]) for key, item in one.items())
+        return one.keys() == other.keys() and all(are_equal(item, other[key]) for key, item in one.items())
     if isinstance(one, list | tuple):
-        return len(one) == len(other) and all(map(_equal, one, other))
+        return len(one) == len(other) and all(map(are_equal, one, other))
     return bool(one == other)

@@ -21,7 +21,7 @@ class Buffers:
     """
 
     def __init__(self, task: nn.Module, attributes: Attributes, shares_extra_state: bool = False) -> None:
-        self._shares_extra_state = shares_extra_state
+        self.shares_extra_state = shares_extra_state
         self._modules, self._attributes = dict(task.named_modules()), attributes
         self._norms = [each for each in self._modules.values() if isinstance(each, BatchNorm)]
         self._as_built = {key: buffer is not None for key, buffer in self._find().items()}
@@ -114,7 +114,7 @@ class Buffers:
         live: dict[BufferKey, Any] = self._find()
         if not self._has_forms_of(live):
             return True, True
-        if self._shares_extra_state and any(self._attributes.outdated(self._extra_state).values()):
+        if self.shares_extra_state and any(self._attributes.outdated(self._extra_state).values()):
             return True, True
         if not self._copies:
             return False, False
@@ -139,7 +139,7 @@ class Buffers:
     def _broadcast_with_shapes(self, world: World) -> None:
         own = self._find()
         # A module may keep a buffer's length in a plain attribute, which has to travel with it.
-        extra_state = self._attributes.copy_of_extra_state() if self._shares_extra_state else {}
+        extra_state = self._attributes.copy_of_extra_state() if self.shares_extra_state else {}
         theirs, attributes, extra_state = world.share((own, self._attributes.changed(), extra_state))
         if world.is_rank_zero:
             return

@@ -22,6 +22,7 @@ from distrain.errors import InputError
 from distrain.results.init_from import load_init_from
 from distrain.seeding import Purpose, derive, seed_globals
 from distrain.task import Task
+from distrain.torch_internals import noting_group_use
 
 
 def build_task(config: Config, device: torch.device, resuming: bool = False) -> Task:
@@ -50,13 +51,15 @@ def build_task(config: Config, device: torch.device, resuming: bool = False) -> 
 
 
 class Model:
-    """All that a forward pass needs. Unless it `is_sharded`, it can outlive the group of workers.
+    """All that a forward pass needs.
 
+    It can outlive the group of workers, unless it `is_sharded` or `is_bound`: its constructor used the process group.
     Passes that train nothing go within `lending`, which is the strategy's.
     """
 
     def __init__(self, config: Config, device: torch.device, strategy: Strategy, resuming: bool = False) -> None:
-        with strategy.building():
+        self.is_bound = False
+        with strategy.building(), noting_group_use(lambda: setattr(self, "is_bound", True)):
             self.task = build_task(config, device, resuming)
         self.eval_mode_parts = modes.EvalModeParts(self.task)
         strategy.wrap(self.task)

@@ -12,13 +12,21 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from distrain.config.sections.run import Config
 from distrain.engine.parallel.strategy import reached_twice
+from distrain.engine.parallel.world import World
 from distrain.errors import InputError
-from distrain.torch_internals import ddp_has_reduced, forget_ddp_buckets, gradient_hooks, prepare_ddp_backward
+from distrain.torch_internals import (
+    ddp_has_reduced,
+    forget_ddp_buckets,
+    gradient_hooks,
+    prepare_ddp_backward,
+    remove_ddp_hooks,
+)
 
 Objective = Callable[[], torch.Tensor | None]
 FIRST_BUCKET = 1 << 20  # bytes, in DDP
@@ -47,25 +55,53 @@ def _without_hooks(parameters: Sequence[nn.Parameter]) -> Iterator[None]:
         yield
 
 
+def _begin_all_reduce(underway: list[Any], bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
+    """Leaves the waiting to `World.wait`, since nothing can end DDP's own wait on gloo."""
+    buffer = bucket.buffer()
+    underway.append(dist.all_reduce(buffer, async_op=True))
+    begun: torch.futures.Future[torch.Tensor] = torch.futures.Future()
+    begun.set_result(buffer)
+    return begun
+
+
 class DdpBuckets:
     """torch's DistributedDataParallel, with its buckets in a known order.
 
     `order` numbers the parameters as their gradients arrive, once that has been seen. Worker 0's counts.
+    The reduced gradients are the workers' sum over `divisor`.
     """
 
-    def __init__(self, parameters: dict[str, nn.Parameter], tally: nn.Parameter, config: Config, workers: int) -> None:
+    def __init__(self, parameters: dict[str, nn.Parameter], tally: nn.Parameter, config: Config, world: World) -> None:
         self._names, self._parameters, self._tally = list(parameters), list(parameters.values()), tally
         self._find_unused, self._compiled = config.find_unused_parameters, config.compile
         holder = _ParameterHolder(self._parameters, tally, self._find_unused)
         self._ddp: Any = DistributedDataParallel(
-            holder, gradient_as_bucket_view=True, find_unused_parameters=self._find_unused
+            holder, gradient_as_bucket_view=True, find_unused_parameters=self._find_unused, init_sync=False
         )
+        self._world, self.divisor = world, world.size
+        self._underway: list[Any] = []
+        if tally.is_cpu and world.size > 1:
+            self._ddp.register_comm_hook(self._underway, _begin_all_reduce)
+            self.divisor = 1
         several = sum(parameter.nbytes for parameter in self._parameters) > FIRST_BUCKET
-        self._order_matters = workers > 1 and several and not self._find_unused  # with which DDP keeps its first layout
+        self._order_matters = (
+            world.size > 1 and several and not self._find_unused
+        )  # with which DDP keeps its first layout
         self.order: list[int] | None = None
         self._laid_out: list[int] | None = None
-        if not self._find_unused:
-            self._lay_out()
+        try:
+            if not self._find_unused:
+                self._lay_out()
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        remove_ddp_hooks(self._ddp)
+
+    def _wait(self) -> None:
+        while self._underway:
+            self._world.wait(self._underway.pop())
 
     def begin(self) -> None:
         if self._order_matters and self.order is not self._laid_out:
@@ -94,7 +130,9 @@ class DdpBuckets:
             except RuntimeError as error:
                 self._explain(error)
                 raise
-        if not ddp_has_reduced(self._ddp):
+        if ddp_has_reduced(self._ddp):
+            self._wait()
+        else:
             unused = [name for name, each in zip(self._names, self._parameters, strict=True) if each.grad is None]
             raise InputError(
                 f"the loss of a micro-batch did not depend on {', '.join(unused[:5]) or 'every trained parameter'}; "
@@ -122,6 +160,7 @@ class DdpBuckets:
             for _ in range(2):
                 nothing = self._ddp(self._nothing)[0]
                 nothing.backward(torch.zeros_like(nothing))
+                self._wait()
                 self._ddp.zero_grad()
         self._laid_out = self.order
 

@@ -78,7 +78,7 @@ class _Bucket:
 
     def wait(self) -> None:
         if self._work:
-            self._work.wait()
+            self._world.wait(self._work)
             self._work = None
 
 
@@ -105,8 +105,12 @@ class BucketFold(FoldReducer):
         self._totals = {each: t for b in self._buckets for each, t in zip(b.parameters, b.totals, strict=True)}
         self._arrived: set[nn.Parameter] | None = None  # None outside its own backward passes
         self._sent, self._counts = 0, False
-        for parameter in self._parameters:
-            parameter.register_post_accumulate_grad_hook(self._on_gradient)
+        self._hooks = [each.register_post_accumulate_grad_hook(self._on_gradient) for each in self._parameters]
+
+    def close(self) -> None:
+        super().close()
+        for hook in self._hooks:
+            hook.remove()
 
     def begin(self, multiplier: float | None, rounds: int) -> None:
         super().begin(multiplier, rounds)

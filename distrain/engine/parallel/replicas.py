@@ -3,6 +3,7 @@
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.nn.parameter import is_lazy
 
 from distrain.checkpoint.weights import plain_name
 from distrain.engine.parallel.world import World
@@ -19,6 +20,9 @@ _CAUSE = (
 def align(task: nn.Module, world: World) -> None:
     """At the start, all take worker 0's values, even if the task was built with numbers that no seed decides."""
     tensors = dict(task.named_parameters()) | dict(task.named_buffers())
+    shapes = [list(each.shape) for each in task.parameters() if not is_lazy(each)]
+    if world.any(shapes != world.share(shapes)):
+        raise InputError("the workers have built tasks whose parameters differ in number or shape")
     world.overwrite(tensors[name] for name in _with_other_checksums(tensors, world))
 
 
@@ -46,8 +50,10 @@ def _first_difference(task: nn.Module, world: World) -> str | None:
         gap = (own.to(wide) - first.to(wide)).norm() / first.to(wide).norm().clamp(min=1e-30)
         gaps[world.rank] = gap.nan_to_num(torch.inf) if world.rank else 0
         dist.all_reduce(gaps)
+        worst = float(gaps.max())
+        world.check()
         tolerance = max(ROUNDING, torch.finfo(own.dtype).eps / 4) if own.is_floating_point() else ROUNDING
-        if gaps.max() > tolerance:
+        if worst > tolerance:
             return f"{plain_name(name)} on worker {int(gaps.argmax())} is not what it is on worker 0"
         own.copy_(first)
     return None
@@ -57,13 +63,13 @@ def _with_other_checksums(tensors: dict[str, torch.Tensor], world: World) -> lis
     names = [name for name, each in tensors.items() if has_plain_storage(each)]
     if world.size == 1 or not names:
         return []
-    own = torch.stack([_checksum(tensors[name]).to(world.device) for name in names])
+    own = torch.stack([checksum(tensors[name]).to(world.device) for name in names])
     extremes = torch.stack([own, ~own])
     dist.all_reduce(extremes, dist.ReduceOp.MAX)
     return [name for name, differs in zip(names, (extremes[0] != ~extremes[1]).tolist(), strict=True) if differs]
 
 
-def _checksum(tensor: torch.Tensor) -> torch.Tensor:
+def checksum(tensor: torch.Tensor) -> torch.Tensor:
     """The sum of its bits, as integers that wrap around, which does not depend on the order of adding."""
     word = {1: torch.int8, 2: torch.int16}.get(tensor.element_size(), torch.int32)
     return tensor.detach().flatten().contiguous().view(word).sum(dtype=torch.int32)

@@ -13,6 +13,7 @@ from distrain.engine.parallel.world import World
 from distrain.errors import InputError
 
 Scalar = torch.Tensor | float
+PIGGYBACK_WORDS = 512  # numbers that each worker may send along with a step's gradients
 
 # Brings a tensor to the host as a list. What its second argument queues on the device is not waited for.
 Fetch = Callable[[torch.Tensor, Callable[[], None] | None], list[float]]
@@ -52,34 +53,36 @@ def reached_twice(name: str) -> InputError:
 
 
 class Votes(NamedTuple):
-    """What a worker knows from its own clock or signals. One vote carries."""
+    """What a worker knows from its own clock or signals. One vote carries. To `regroup` is to let more workers in."""
 
     halt: bool = False
     save: bool = False
     time_up: bool = False
+    regroup: bool = False
 
 
 class Flags(NamedTuple):
     """What has happened on any one worker. Before the all-reduce, a flag may be a tensor on the device.
 
     `failed`: a callback has raised. `weightless`: a loss was backpropagated whose count, on the device, was 0.
-    With either, the gradients are not to be used.
+    With either, the gradients are not to be used. `oversize`: a piggyback has to follow by itself, before they are.
     """
 
     failed: bool = False
     weightless: Any = False
+    oversize: bool = False
     buffers_moved: Any = False
     buffers_reshaped: bool = False
 
 
-Ballot = Callable[[], tuple[Votes, Flags]]
+Ballot = Callable[[], tuple[Votes, Flags, torch.Tensor | None]]  # the last is any piggyback
 
 
 class Reduced(NamedTuple):
     """A step's numbers, the same on every worker. `sums` and `counts` are the loss's, by worker.
 
     Times `to_mean`, the gradients are those of the step's mean loss, with norm `norm`. If `updated`, a fused step has
-    used them already.
+    used them already. `piggybacks` are all workers', one after another, if they sent any.
     """
 
     sums: list[float]
@@ -90,6 +93,7 @@ class Reduced(NamedTuple):
     to_mean: float
     norm: float
     updated: bool
+    piggybacks: torch.Tensor | None = None
 
 
 class Reducer(Protocol):
@@ -107,6 +111,9 @@ class Reducer(Protocol):
         The `ballot` is cast after the forward pass, and under `exact` after the backward pass.
         `fetch` is the step's one wait for the device.
         """
+
+    def close(self) -> None:
+        """Lets go of the parameters, even in the middle of a step, so that another group can train them."""
 
     def state_dict(self) -> dict[str, Any]:
         """What a resumed run needs in order to add in the same order."""
@@ -145,7 +152,7 @@ class Strategy(Protocol):
         """How the first step's probe is to run its passes, if worker 0 cannot run them alone."""
 
     def connect(self, task: nn.Module, optimizers: Sequence[ScheduledOptimizer]) -> None:
-        """A collective that makes the reducers. The model may have been trained by another group before."""
+        """A collective that makes the reducers. It writes no weights, which another group may have trained."""
 
     def require_one_model(self, task: nn.Module, step: int, is_first: bool = False) -> None:
         """A collective that raises if the workers' weights have drifted apart."""

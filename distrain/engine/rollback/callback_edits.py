@@ -33,9 +33,9 @@ class CallbackEdits:
     @contextlib.contextmanager
     def watching(self, step: int) -> Iterator[None]:
         """Around the callbacks that follow `step` steps."""
-        before = self._sample()
+        before = self.sample()
         yield
-        after = self._sample()
+        after = self.sample()
         if after.shape != before.shape:  # such as a new mask
             self._last.fill_(step)
         elif after.is_cuda or not torch.equal(after, before):
@@ -43,7 +43,7 @@ class CallbackEdits:
             usual = torch.maximum((squares * changed).sum(), squares.mean() * changed.sum())
             self._last.masked_fill_((after.square() * changed).sum() < GROWTH**2 * usual, step)
 
-    def _sample(self) -> torch.Tensor:
+    def sample(self) -> torch.Tensor:
         """It is taken twice a step, so the views are kept for as long as the tensors stay where they are."""
         held = [local_part(each) if is_sharded(each) else each for table in self._tables for each in table.values()]
         tensors = [each for each in held if type(each) in PLAIN and each is not None and each.layout == torch.strided]

@@ -86,15 +86,18 @@ class SpikeProbe:
         if world.size > 1:
             dist.all_reduce(slots)
         total, count = map(sum, slots.view(-1, 2).T.tolist())
+        world.check()
         return total / count if count else math.nan
 
     @contextlib.contextmanager
     def _leaving_no_trace(self, buffers: Mapping[str, torch.Tensor]) -> Iterator[None]:
         task = self._state.task
         self._state.buffers.remember()  # the snapshot leaves large ones out
-        with ObjectSnapshot(task, lazy=True).restored():
-            for name, own in task.named_buffers():
-                if name in buffers and own.numel() == 1:
-                    own.detach().copy_(buffers[name].reshape(own.shape))
-            yield
-        self._state.buffers.restore()
+        try:
+            with ObjectSnapshot(task, lazy=True).restored():
+                for name, own in task.named_buffers():
+                    if name in buffers and own.numel() == 1:
+                        own.detach().copy_(buffers[name].reshape(own.shape))
+                yield
+        finally:
+            self._state.buffers.restore()

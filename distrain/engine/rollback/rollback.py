@@ -13,9 +13,9 @@ from distrain.checkpoint.weights import plain_name, weights_of
 from distrain.checkpoint.writer import CheckpointWriter
 from distrain.engine.parallel.world import World
 from distrain.engine.rollback.callback_edits import CallbackEdits
-from distrain.engine.rollback.snapshots import MAX_SNAPSHOTS, Snapshots, rejoin
+from distrain.engine.rollback.snapshots import MAX_SNAPSHOTS, Shares, Snapshots, rejoin
 from distrain.engine.rollback.weight_movement import WeightMovement
-from distrain.engine.teamwork import divide, find_damage
+from distrain.engine.teamwork import can_spread, divide, find_damage
 from distrain.engine.train_state import TrainState
 from distrain.errors import InputError
 from distrain.runs.attempt import Attempt
@@ -57,7 +57,7 @@ class Rollback:
         self._early = [guard.rule.warmup]
         if guard.weighs_alarms:  # it finds grave damage in the warm-up too
             self._early = [min(guard.rule.warmup, FIRST_STEPS), min(guard.rule.warmup, WARMUP)]
-        self._snapshots = Snapshots(world, writer.on_host)
+        self.snapshots = Snapshots(world, writer.on_host)
         self._taken: list[int] = []
         self._proven: list[int] = []
         self._just_saved: int | None = None
@@ -95,18 +95,26 @@ class Rollback:
             self._taken = [*self._taken[1 - MAX_SNAPSHOTS :], step.index]
             self.movement.mark(step.index)
             self._writer.wait_until_ready()  # the checkpoint's copy has the first claim on memory
-            self._snapshots.keep_only(self._taken)
-            self._snapshots.add(step.index, self._own_part())
+            self.snapshots.keep_only(self._taken)
+            self._take_snapshot(step.index)
 
-    def _own_part(self, keeps_own: bool = False) -> Part:
+    def _take_snapshot(self, step: int) -> None:
+        world, division = self._world, self._division()
+        spreads = can_spread(division, world)
+        self.snapshots.add(step, division.part(world.rank, world.size, spreads))
+        if world.fence and world.size > 1 and not self._state.is_sharded:
+            other = (world.rank + world.size // 2) % world.size  # on another host, if there are several
+            self.snapshots.add_second(step, other, division.part(other, world.size, spreads))
+
+    def _division(self) -> Division:
         """Of the present state, but for the frozen weights, which are only named. Its keys are a stored format."""
         weights, training = self._state.state_dict()
         frozen = self._state.frozen.refresh(weights, self._world)
         changing = {name: value for name, value in weights.items() if name not in frozen}
         tree = {"weights": changing, "training": training, "frozen": list(frozen)}
-        return divide(Division(tree, self._state.common_tensors(changing, training)), self._world, keeps_own=keeps_own)
+        return Division(tree, self._state.common_tensors(changing, training))
 
-    def _state_in(self, snapshot: Part, keeps_own: bool = False) -> State:
+    def _state_in(self, snapshot: Shares, keeps_own: bool = False) -> State:
         """A frozen weight that has changed since is taken from storage. If it never got there, it stays as it is."""
         tree = rejoin(snapshot, self._world, keeps_own)
         frozen, present = self._state.frozen, weights_of(self._state.task)
@@ -132,27 +140,32 @@ class Rollback:
         """A later turn may find fault with weights that the first turn of the same step vouched for."""
         self._taken = [each for each in self._taken if each != step.index]
         self._proven = [each for each in self._proven if each != step.index]
-        self._snapshots.keep_only(self._taken)
+        self.snapshots.keep_only(self._taken)
 
     def shortages(self) -> list[str]:
         """What is yet to be said about memory."""
         self._writer.wait_until_ready()
         found = [_NO_ROOM["checkpoint"]] if self._world.any(not self._writer.has_room) else []
-        if self._snapshots.capacity < MAX_SNAPSHOTS:
-            found.append(_NO_ROOM[self._snapshots.capacity])
+        if self.snapshots.capacity < MAX_SNAPSHOTS:
+            found.append(_NO_ROOM[self.snapshots.capacity])
         fresh = [message for message in found if message not in self._warned]
         self._warned.update(fresh)
         return fresh
 
     def roll_back(
-        self, now: Step, further: bool, grave: bool, helps: Callable[[], bool] | None = None
+        self,
+        now: Step,
+        further: bool,
+        grave: bool,
+        on_rewind: Callable[[], None],
+        helps: Callable[[], bool] | None = None,
     ) -> RollbackResult:
         """Goes back to the newest sound state or, if `further`, the one before.
 
         It is undone unless the restored state `helps`. Only `grave` damage is worth a long way back,
         or a rollback that there is no memory to undo.
         """
-        present = self._own_part(keeps_own=True)
+        present = divide(self._division(), self._world, keeps_own=True)
         copies = self._copies_that_fit(present)
         can_try = helps is not None and copies >= 2
         if not (copies and (can_try or grave)):
@@ -164,12 +177,13 @@ class Rollback:
         step, is_snapshot, state = found
         undo = self._remember(present) if can_try else None
         del present  # or the moments that are replaced would stay in memory
+        on_rewind()
         self._state.rewind(*state)
         if undo and helps and not helps():
             undo()
             return RollbackResult(futile=True)
         self._taken = [each for each in self._taken if each <= step]
-        self._snapshots.keep_only(self._taken)
+        self.snapshots.keep_only(self._taken)
         if not is_snapshot:  # otherwise a later checkpoint may be the only good one on storage
             self._proven = [each for each in self._proven if each <= step]
         return RollbackResult(step)
@@ -188,7 +202,7 @@ class Rollback:
         guards = [(turn.guard, turn.guard.state_dict()) for turn in self._state.turns]
 
         def undo() -> None:
-            self._state.rewind(*self._state_in(copy, keeps_own=True))
+            self._state.rewind(*self._state_in(Shares.dealt(copy, self._world), keeps_own=True))
             for guard, its_state in guards:  # a rewind ends the streak
                 guard.load_state_dict(its_state)
 
@@ -202,7 +216,7 @@ class Rollback:
 
     def _ways_back(self, further: bool) -> list[int]:
         """Best first. Checkpoints stand in for the snapshots that are not held."""
-        held = self._snapshots.steps
+        held = self.snapshots.steps
         stand_ins = [step for step in self._proven if not held or step < held[0]]
         steps = [*stand_ins, *held][-2:]
         return steps if further else steps[::-1]
@@ -211,7 +225,7 @@ class Rollback:
         for step in self._ways_back(further):
             if step < earliest:
                 continue
-            snapshot = self._snapshots.get(step)
+            snapshot = self.snapshots.get(step)
             state = self._state_in(snapshot) if snapshot else self._open_checkpoint(step)
             if state and not self._world.any(not self._fits_task(state[0])):
                 return step, snapshot is not None, state
@@ -255,7 +269,7 @@ class Rollback:
 
     def way_back(self) -> Part | None:
         """This worker's part of the snapshot that the next checkpoint takes along."""
-        return None if self._to_store is None else self._snapshots.get(self._to_store)
+        return self.snapshots.own_part(self._to_store)
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -263,19 +277,31 @@ class Rollback:
             "proven": [[step] for step in self._proven],
             "movement": self.movement.state_dict(),
             "edited": self.edits.state_dict(),
-            "way_back": {"step": self._to_store} if self._to_store in self._snapshots.steps else None,
+            "way_back": {"step": self._to_store} if self.way_back() else None,
         }
 
-    def load_state_dict(self, state: dict[str, Any], checkpoint: Checkpoint) -> None:
-        step = checkpoint.step
+    def handover(self) -> dict[str, Any]:
+        """For the next group of workers."""
+        return self.state_dict() | {"just_saved": self._just_saved, "warned": sorted(self._warned)}
+
+    def take_over(self, handover: dict[str, Any], snapshots: dict[int, Shares]) -> None:
+        """A collective."""
+        self._load_progress(handover)
+        self._just_saved, self._warned = handover["just_saved"], set(handover["warned"])
+        self.snapshots.take_over(snapshots, self._taken)
+
+    def _load_progress(self, state: dict[str, Any]) -> None:
         self._taken, self._proven = ([point[0] for point in state[name]] for name in ("snapshots", "proven"))
-        self._just_saved = step
         if "movement" in state:
             self.movement.load_state_dict(state["movement"])
-        else:
-            self.movement.start_from(step)
         if "edited" in state:
             self.edits.load_state_dict(state["edited"])
+
+    def load_state_dict(self, state: dict[str, Any], checkpoint: Checkpoint) -> None:
+        self._load_progress(state)
+        self._just_saved = checkpoint.step
+        if "movement" not in state:
+            self.movement.start_from(checkpoint.step)
         if (way_back := state.get("way_back")) and checkpoint.files_of(file_names.WAY_BACK):
             tree = checkpoint.open(file_names.WAY_BACK, check=False)
-            self._snapshots.adopt(way_back["step"], Division(tree).part(self._world.rank, self._world.size))
+            self.snapshots.adopt(way_back["step"], Division(tree).part(self._world.rank, self._world.size))

@@ -16,13 +16,23 @@ MAX_SNAPSHOTS = 2
 SPARE = 1.25  # of a snapshot's size: what must stay free, since a rollback makes one more copy
 
 
-class _Snapshot(NamedTuple):
-    part: Part
-    memory: StagingBuffers
+class Shares(NamedTuple):
+    """The `parts` of a snapshot that this worker has, by their number, and the rank that is to supply each of them all.
+
+    At first the nth part is worker n's. `memory` is what these are in.
+    """
+
+    parts: dict[int, Part]
+    holders: list[int]
+    memory: list[StagingBuffers]
+
+    @classmethod
+    def dealt(cls, part: Part, world: World, *memory: StagingBuffers) -> "Shares":
+        return cls({world.rank: part}, list(range(world.size)), list(memory))
 
 
 class Snapshots:
-    """This worker's part of each snapshot, by step. All workers have the same steps.
+    """This worker's shares of each snapshot, by step. All workers have the same steps.
 
     `capacity` falls below `MAX_SNAPSHOTS` when any host turns out to have no room. `on_host` counts the workers that
     share this one's.
@@ -30,8 +40,10 @@ class Snapshots:
 
     def __init__(self, world: World, on_host: int = 1) -> None:
         self._world, self._on_host = world, on_host
-        self._by_step: dict[int, _Snapshot] = {}
+        self._by_step: dict[int, Shares] = {}
         self._unused: list[StagingBuffers] = []
+        self._second: tuple[int, int, Part] | None = None  # a snapshot's step, and another worker's number and part
+        self._second_memory = StagingBuffers(on_host)
         self.capacity = MAX_SNAPSHOTS
 
     @property
@@ -45,40 +57,74 @@ class Snapshots:
             self.capacity = len(self._by_step)
             if not self._by_step:
                 return
-            memory = self._by_step.pop(self.steps[0]).memory
-        self._by_step[step] = _Snapshot(part._replace(pieces=memory.take(part.pieces)), memory)
+            memory = next(iter(self._by_step.pop(self.steps[0]).memory), memory)
+        self._by_step[step] = Shares.dealt(part._replace(pieces=memory.take(part.pieces)), self._world, memory)
+
+    def add_second(self, step: int, number: int, part: Part) -> None:
+        """Holds another worker's part of the newest snapshot too, in case that worker is lost, if there is room."""
+        self._second = None
+        if step in self._by_step and self._second_memory.make_room(part.pieces, 2 * SPARE):
+            self._second = (step, number, part._replace(pieces=self._second_memory.take(part.pieces)))
 
     def adopt(self, step: int, part: Part) -> None:
         """Hold a part that is in host memory already."""
-        self._by_step[step] = _Snapshot(part, StagingBuffers(self._on_host))
+        self._by_step[step] = Shares.dealt(part, self._world)
 
     def keep_only(self, steps: list[int]) -> None:
         for step in self._by_step.keys() - steps:
-            self._unused.append(self._by_step.pop(step).memory)
+            self._unused += self._by_step.pop(step).memory[:1]
 
-    def get(self, step: int) -> Part | None:
+    def get(self, step: int) -> Shares | None:
         """None if it is not held."""
-        if step not in self._by_step:
-            return None
-        self._by_step[step].memory.wait()
-        return self._by_step[step].part
+        for memory in self._by_step[step].memory if step in self._by_step else ():
+            memory.wait()
+        return self._by_step.get(step)
+
+    def own_part(self, step: int | None) -> Part | None:
+        """None unless that snapshot is dealt over just these workers, as a checkpoint has to be."""
+        shares = None if step is None else self.get(step)
+        is_dealt = shares is not None and shares.holders == list(range(self._world.size))
+        return shares.parts[self._world.rank] if shares and is_dealt else None
+
+    def shares(self) -> dict[int, Shares]:
+        """All that this worker holds, for the next group of workers."""
+        held = dict(self._by_step)
+        if self._second and (own := held.get(step := self._second[0])):
+            _, number, part = self._second
+            held[step] = Shares(own.parts | {number: part}, own.holders, [*own.memory, self._second_memory])
+        return held
+
+    def take_over(self, held: dict[int, Shares], steps: list[int]) -> None:
+        """A collective that keeps those of an earlier group's snapshots of which every part is still somewhere."""
+        everyones = self._world.gather({step: (list(own.parts), len(own.holders)) for step, own in held.items()})
+        for step in steps:
+            having = {rank: each[step] for rank, each in enumerate(everyones) if step in each}
+            holders = {number: rank for rank, (numbers, _) in having.items() for number in numbers}
+            holders |= {rank: rank for rank, (numbers, _) in having.items() if rank in numbers}
+            if having and len(holders) == next(iter(having.values()))[1]:
+                own = held.get(step, Shares({}, [], []))
+                self._by_step[step] = own._replace(holders=[holders[number] for number in sorted(holders)])
 
 
-def rejoin(part: Part, world: World, keeps_own: bool = False) -> Any:
+def rejoin(shares: Shares, world: World, keeps_own: bool = False) -> Any:
     """A collective: the tree that the workers' parts make up. All must read its lazy tensors in the same order.
 
     If the parts were cut so that each worker `keeps_own`, each has a tree of its own again.
     """
+    own = shares.parts.get(world.rank, Part(None, {}))
 
-    def piece(description: Description, worker: int, rows: range) -> LazyTensor:
-        own = part.pieces.get(description["tensor"])
+    def piece(description: Description, number: int, rows: range) -> LazyTensor:
+        name = description["tensor"]
         if keeps_own and not is_divided(description):
-            assert own is not None
-            return ResidentTensor(own)
-        return _SentPiece(description, world, worker, own)
+            return ResidentTensor(own.pieces[name])
+        held = shares.parts[number].pieces.get(name) if number in shares.parts else None
+        return _SentPiece(description, world, shares.holders[number], held)
 
-    outline = part.outline if keeps_own else world.gather(part.outline if world.is_rank_zero else None)[0]
-    return assemble(outline, lambda description: _HeldTensor(description, piece, part.pieces, world))
+    first = shares.holders[0]
+    outline = (
+        own.outline if keeps_own else world.gather(shares.parts[0].outline if world.rank == first else None)[first]
+    )
+    return assemble(outline, lambda description: _HeldTensor(description, piece, own.pieces, world))
 
 
 class _HeldTensor(PiecedTensor):

@@ -2,7 +2,10 @@
 
 import math
 from collections import deque
+from dataclasses import dataclass
 from typing import Any, Literal
+
+import torch
 
 from distrain import layout
 from distrain.data.source import Source
@@ -36,6 +39,24 @@ _BEFORE = {
 }
 
 
+@dataclass
+class Investigation:
+    """A probe and any rollback, as far as they have got. Another group of workers can finish it.
+
+    If `quietly`, weights that are not damaged leave the run and its records as they were. `buffers` are the scalar ones
+    from before the rollback. Once it `has_rewound`, the weights that were probed are gone.
+    """
+
+    step: Step
+    turn: int
+    doubt: Doubt
+    why: str
+    quietly: bool = False
+    diagnosis: Diagnosis | None = None
+    buffers: dict[str, torch.Tensor] | None = None
+    has_rewound: bool = False
+
+
 class SpikeHandler:
     """Acts on the guard's alarms. Every worker comes here at the same steps, and does the same."""
 
@@ -53,6 +74,7 @@ class SpikeHandler:
         self._probe = SpikeProbe(attempt, state, passes, source)
         self._recent: deque[dict[str, Any]] = deque(maxlen=MAX_NON_FINITE)
         self.error: SpikeError | None = None
+        self.underway: Investigation | None = None
 
     def note(self, step: Step, turn: Turn, kind: str, **details: Any) -> dict[str, Any]:
         event = {"kind": kind, "step": step.index + 1, "epoch": step.epoch}
@@ -77,7 +99,7 @@ class SpikeHandler:
         if verdict.doubt:
             streak = turn.guard.streak
             why = f"{streak} alarms in a row" if streak > 1 else "the loss has risen far"
-            self._investigate(step, turn, counts, verdict.doubt, why)
+            self.investigate(Investigation(step, turn.number, verdict.doubt, why), counts)
         elif verdict.action == "raise":
             self._end("a spike ended the run, as spike.action is raise", 1)
         elif verdict.action == "stop":
@@ -109,7 +131,8 @@ class SpikeHandler:
             doubt = turn.guard.doubt_between_steps(position.step, step.rows, final)
             if occasion == "stop":  # a resumed run must be the unbroken one, which may let a lesser rise heal
                 doubt = doubt._replace(limit=doubt.severe)
-            if self._investigate(step, turn, position.turns[turn.name], doubt, _BEFORE[occasion], quietly=True):
+            investigation = Investigation(step, turn.number, doubt, _BEFORE[occasion], quietly=True)
+            if self.investigate(investigation, position.turns[turn.name]):
                 break
         if final and not self.error and any(turn.guard.is_wrecked for turn in self._turns):
             headline = f"{DIVERGED_HEADLINE}: the weights are damaged, and no earlier state is left to roll back to"
@@ -129,27 +152,32 @@ class SpikeHandler:
         rows = self._source.row_ids(step.epoch, step.start, step.stop)
         self._reporter.skips.append({"step": step.index + 1, "epoch": step.epoch, "reason": reason, "rows": rows})
 
-    def _investigate(
-        self, step: Step, turn: Turn, counts: Counts, doubt: Doubt, why: str, quietly: bool = False
-    ) -> bool:
-        """Probe, and act on what is found. Returns whether it rolled back.
+    def investigate(self, investigation: Investigation, counts: Counts) -> bool:
+        """Probe, and act on what is found. Returns whether it rolled back."""
+        self.underway = investigation
+        has_rolled_back = self._investigate(investigation, counts)
+        self.underway = None
+        return has_rolled_back
 
-        If `quietly`, weights that are not damaged leave the run and its records as they were.
-        """
-        doubt = self._completed(doubt, turn)
-        diagnosis = self._probe.diagnose(turn, step, doubt)
+    def _investigate(self, investigation: Investigation, counts: Counts) -> bool:
+        step, turn, why = investigation.step, self._turns[investigation.turn], investigation.why
+        doubt = self._completed(investigation.doubt, turn)
+        if investigation.diagnosis is None:
+            investigation.diagnosis = self._probe.diagnose(turn, step, doubt)
+            investigation.buffers = self._probe.scalar_buffers()
+        diagnosis = investigation.diagnosis
         cause, grave = diagnosis.cause, not math.isfinite(diagnosis.loss) or diagnosis.loss > doubt.severe
         if cause == "weights" and not grave and self.rollback.would_undo_an_edit():
             cause = "edit"
         if cause == "weights":
-            rollback = self._roll_back(step, turn, diagnosis, doubt.relapse, grave)
+            rollback = self._roll_back(investigation, diagnosis, grave)
             if rollback.to is not None:
                 self._note_rollback(step, turn, counts, rollback.to, why, grave)
                 return True
             if rollback.futile:  # earlier weights fail in the same way, so the present ones are not to blame
                 cause = "course" if diagnosis.batch == step and not grave else "objective"
         is_wreck = cause == "weights" and grave
-        if quietly and not is_wreck:
+        if investigation.quietly and not is_wreck:
             return False
         lack = ", but no earlier state is left to roll back to" if cause == "weights" else ""
         damaged = None if cause == "unknown" else cause == "weights"
@@ -168,15 +196,21 @@ class SpikeHandler:
             doubt = doubt._replace(known=(step, doubt.limit))
         return doubt
 
-    def _roll_back(self, step: Step, turn: Turn, diagnosis: Diagnosis, relapse: bool, grave: bool) -> RollbackResult:
+    def _roll_back(self, investigation: Investigation, diagnosis: Diagnosis, grave: bool) -> RollbackResult:
         """If the earlier weights take back at least half of the rise."""
-        batch = diagnosis.batch
+        step, turn, relapse = investigation.step, self._turns[investigation.turn], investigation.doubt.relapse
+        batch, halfway = diagnosis.batch, (diagnosis.usual + diagnosis.loss) / 2
+
+        def on_rewind() -> None:
+            investigation.has_rewound = True
+
         if batch is None or not math.isfinite(diagnosis.loss):
-            return self.rollback.roll_back(step, relapse, grave=True)
-        buffers, halfway = self._probe.scalar_buffers(), (diagnosis.usual + diagnosis.loss) / 2
-        return self.rollback.roll_back(
-            step, relapse, grave, lambda: self._probe.loss(turn, batch, step, buffers) < halfway
-        )
+            return self.rollback.roll_back(step, relapse, True, on_rewind)
+
+        def helps() -> bool:
+            return self._probe.loss(turn, batch, step, investigation.buffers) < halfway
+
+        return self.rollback.roll_back(step, relapse, grave, on_rewind, helps)
 
     def _note_rollback(self, step: Step, turn: Turn, counts: Counts, to: int, why: str, grave: bool) -> None:
         counts.rollbacks += 1

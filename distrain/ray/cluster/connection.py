@@ -20,13 +20,7 @@ from distrain.ray.upload import files, package
 from distrain.storage import Location
 
 CONNECT_SECONDS = 5.0
-TRAIN_SETTINGS = {
-    "RAY_CHDIR_TO_TRIAL_DIR": "0",
-    "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.25",
-    "RAY_TRAIN_ENABLE_PRINT_PATCH": "0",
-    "RAY_TRAIN_ENABLE_WORKER_STRUCTURED_LOGGING": "0",  # it takes over the user's root logger
-    "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",  # the driver watches for drain notices itself
-}
+TUNE_SETTINGS = {"RAY_CHDIR_TO_TRIAL_DIR": "0"}
 
 
 def address_of(cluster: Cluster) -> str | None:
@@ -37,14 +31,14 @@ def address_of(cluster: Cluster) -> str | None:
 @contextlib.contextmanager
 def connected(cluster: Cluster, log: Location, groups: int = 1) -> Iterator[None]:
     """Has Ray up, with its output in `log`. An embedded Ray is sized for `groups` worker groups at once."""
-    settings = {name: os.environ.get(name, value) for name, value in TRAIN_SETTINGS.items()}
+    settings = {name: os.environ.get(name, value) for name, value in TUNE_SETTINGS.items()}
     with logs.diverted(log) as write, embedded.environment(settings), contextlib.ExitStack() as stack:
         if not ray.is_initialized():
             if address := address_of(cluster):
                 stack.enter_context(_attached(address))
             else:
-                max_workers = cluster.bounds[1] if cluster.bounds else 1
-                stack.enter_context(embedded.running(math.ceil(groups * max_workers * cluster.cpus)))
+                places = (cluster.bounds[1] if cluster.bounds else 1) + cluster.spares
+                stack.enter_context(embedded.running(math.ceil(groups * places * cluster.cpus)))
             divert_worker_logs(write)
             stack.enter_context(notices_diverted(write))
         if not ipaddress.ip_address(ray.util.get_node_ip_address()).is_loopback:  # or no other host could join

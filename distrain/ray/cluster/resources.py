@@ -66,6 +66,7 @@ class Demand:
     bundle: dict[str, float]
     placement: str
     wait: float | None
+    spares: int = 0
 
     @classmethod
     def of(cls, cluster: Cluster) -> "Demand":
@@ -78,8 +79,8 @@ class Demand:
             bundle[f"accelerator_type:{cluster.accelerator}"] = 0.001
         bundle = {name: amount for name, amount in bundle.items() if amount}
         one_per_gpu = min(fits({"GPU": 1}, nodes), fits(bundle, nodes, cluster.placement)) if gpus else 0
-        default = max(one_per_gpu, 1)
-        return cls(*(cluster.bounds or (default, default)), bundle, cluster.placement, cluster.wait)
+        default = max(one_per_gpu - cluster.spares, 1)
+        return cls(*(cluster.bounds or (default, default)), bundle, cluster.placement, cluster.wait, cluster.spares)
 
     @classmethod
     def at_start(cls, cluster: Cluster, log: Callable[[str], None], give_up: Callable[[], bool]) -> "Demand":
@@ -93,6 +94,11 @@ class Demand:
         return demand
 
     @property
+    def places(self) -> int:
+        """The most that it reserves."""
+        return self.max_workers + self.spares
+
+    @property
     def is_elastic(self) -> bool:
         return self.min_workers < self.max_workers
 
@@ -103,14 +109,10 @@ class Demand:
     def expects_hosts(self) -> bool:
         return self.wait is not None or has_autoscaler()
 
-    def available(self, own: Iterable[str] = ()) -> int:
-        """Workers that fit now. `own` has the node of each worker that would give up its place."""
-        free, held = free_resources(), Counter(own)
-        nodes = [
-            {name: free.get(node, {}).get(name, 0) + held[node] * amount for name, amount in self.bundle.items()}
-            for node in live_nodes()
-        ]
-        return fits(self.bundle, nodes, self.placement)
+    def available(self) -> int:
+        """Workers that fit now."""
+        free = free_resources()
+        return fits(self.bundle, [free.get(node, {}) for node in live_nodes()], self.placement)
 
     def wait_until_freed(self, own: Iterable[str], seconds: float) -> None:
         """Waits for Ray to count the places of workers that have left as free. `own` has the node of each."""

@@ -3,10 +3,9 @@
 import contextlib
 import functools
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any
 
-import ray
 from ray._private import node, ray_constants, ray_logging, services, state, utils, worker
 from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 
@@ -36,20 +35,6 @@ def has_autoscaler() -> bool:
     """
     nodes = worker.global_worker.gcs_client.get_all_node_info()  # type: ignore[attr-defined]
     return any(each.instance_id for each in nodes.values())
-
-
-def unresponsive(actors: Mapping[int, Any], seconds: float) -> list[int]:
-    """The keys of the actors that are dead, or do not answer in that time."""
-    calls = {key: actor.__ray_ready__.remote() for key, actor in actors.items()}
-    if calls:
-        ray.wait(list(calls.values()), num_returns=len(calls), timeout=seconds)
-    silent = []
-    for key, call in calls.items():
-        try:
-            ray.get(call, timeout=0)
-        except ray.exceptions.RayError:
-            silent.append(key)
-    return silent
 
 
 @contextlib.contextmanager

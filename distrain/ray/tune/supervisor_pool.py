@@ -19,7 +19,7 @@ class SupervisorPool:
         self._set_aside: list[IdleGroup] = []
         self._asked_in_vain_at = -STILL_WAITING
         self._changed = threading.Condition()
-        for supervisor in self._all[: demand.available() // demand.max_workers]:
+        for supervisor in self._all[: demand.available() // demand.places]:
             supervisor.start_workers()
 
     def __len__(self) -> int:
@@ -61,6 +61,5 @@ class SupervisorPool:
     def close(self) -> None:
         for idle in self._set_aside:
             idle.group.shutdown()
-            idle.group.join(30)
         for supervisor in self._all:
-            supervisor.close()
+            supervisor.release()

@@ -201,7 +201,7 @@ def _start_pool(
     sweep: SweepState, typical: Config, demand: Demand, trials_left: float, progress: SweepProgress
 ) -> SupervisorPool:
     wanted = sweep.tune.concurrent
-    fit = max(demand.capacity() // demand.max_workers, 1)
+    fit = max(demand.capacity() // demand.places, 1)
     if wanted and wanted > fit and not demand.expects_hosts():
         raise InputError(
             f"tune.concurrent: it is {wanted}, but only {formatting.counted(fit, 'trial')} can ever run at once; "

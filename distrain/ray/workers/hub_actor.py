@@ -1,47 +1,19 @@
 """The hub as a Ray actor. The driver owns it, so it outlives any worker. It imports neither torch nor user code."""
 
-import pickle
+import os
 import threading
 import time
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import ray
 
 from distrain.checkpoint.manifest import Saved
-from distrain.hub.hub import Hub, HubEvent
+from distrain.hub.hub import Hub, HubBackup, HubEvent
 from distrain.hub.messages import Decision, Heartbeat, Report
 from distrain.hub.watchdog import Watchdog
-from distrain.ray.workers.restart_policy import Exit
 from distrain.runs.attempt import Attempt
 from distrain.runs.outcome import Outcome
-
-
-@dataclass(frozen=True)
-class WorkerInfo:
-    """A worker, as it introduces itself.
-
-    Its handle travels pickled: to unpickle it imports Ray Train, and the workers would wait while the hub did that.
-    """
-
-    host: str
-    node: str
-    pid: int
-    pickled_actor: bytes
-
-    @property
-    def actor(self) -> Any:
-        """Its handle, by which it can be killed."""
-        return pickle.loads(self.pickled_actor)
-
-
-@dataclass(frozen=True)
-class WorkerResult:
-    """How a worker's part in a job ended. One that raised brings its last `heartbeat`."""
-
-    outcome: Outcome
-    exit: Exit = Exit.RETURNED
-    heartbeat: Heartbeat | None = None
 
 
 @dataclass(frozen=True)
@@ -56,41 +28,58 @@ class PendingValidation:
 
 @dataclass
 class HubStatus:
-    """The answer to a poll. `events` and `joined` are new since the last one, and `results` are in arrival order."""
+    """The answer to a poll. `events` and any `backup` are new since the last one.
 
+    `culprits` is None unless the run hangs. `rejoined` is the step from which a generation that took over has gone on.
+    """
+
+    pid: int = 0
+    step: int = 0
     events: list[HubEvent] = field(default_factory=list)
-    joined: dict[int, WorkerInfo] = field(default_factory=dict)
-    results: dict[int, WorkerResult] = field(default_factory=dict)
     validation: PendingValidation | None = None
-    culprits: dict[int, str] = field(default_factory=dict)
+    culprits: dict[int, str] | None = None
+    quiet_seconds: float = 0.0
+    backup: HubBackup | None = None
+    rejoined: int | None = None
 
 
-def start_hub(workers: int, **options: Any) -> Any:
+class Instructions(NamedTuple):
+    """The answer to a heartbeat, in the terms of `Link`."""
+
+    halt: bool = False
+    regroup: bool = False
+    backed_up: int = 0
+
+
+def start_hub(max_workers: int, **options: Any) -> Any:
     """Starts a hub with a thread for each worker to wait in, a few for the driver, and one for reports and heartbeats.
 
     A call to an asyncio actor costs it more than twice as much (Ray 2.61).
     """
-    options |= {"num_cpus": 0, "max_concurrency": workers + 8, "concurrency_groups": {"inflow": 1}}
+    options |= {"num_cpus": 0, "max_concurrency": 2 * max_workers + 8, "concurrency_groups": {"inflow": 1}}
     options["enable_task_events"] = False
     actor: Any = ray.remote(**options)(HubActor)
-    return actor.remote(workers)
+    return actor.remote()
 
 
 class HubActor:
-    """Serves one group of workers, job after job. One lock guards all of it, and is let go only to wait."""
+    """Serves generation after generation of workers, and ignores all but the present one.
 
-    def __init__(self, workers: int) -> None:
-        self._workers = workers
-        self._status = HubStatus()
+    One lock guards all of it, and is let go only to wait. A wait gives None if its generation ends first.
+    """
+
+    def __init__(self) -> None:
+        self._status = HubStatus(os.getpid())
         self._wake_driver = threading.Event()
         self._lock = threading.Condition()
-        self._address: tuple[str, int] | None = None
-        self._gathered: dict[str, dict[int, Any]] = {}
-        self._job: tuple[int, bytes] = (0, b"")
         self._hub: Hub | None = None
-        self._watchdog = Watchdog(0, workers)
+        self._generation = self._workers = 0
+        self._gathered: dict[str, dict[int, Any]] = {}
+        self._hang_timeout, self._watchdog = 0.0, Watchdog(0, 0)
         self._answers: dict[int, Decision] = {}
-        self._steered = self._halt = self._is_shut_down = False
+        self._steered = self._is_replaying = False
+        self._instructions = Instructions()
+        self._backup_sent: HubBackup | None = None
 
     def _emit(self, event: HubEvent) -> None:
         waiting = self._status.events
@@ -100,28 +89,39 @@ class HubActor:
 
     # For the driver
 
-    def begin(self, attempt: Attempt, job: bytes, steered: bool) -> None:
-        """Hands the workers a job. If it is `steered`, the driver answers its validations."""
+    def open(self, attempt: Attempt, steered: bool, **taking_over: Any) -> None:
+        """If the attempt is `steered`, the driver answers its validations. `taking_over` are arguments of `Hub`."""
         with self._lock:
-            results = self._status.results.items()
-            failed_to_start = {rank: result for rank, result in results if result.exit is not Exit.RETURNED}
-            self._status = HubStatus(events=self._status.events, joined=self._status.joined, results=failed_to_start)
-            self._hub = Hub(attempt, self._emit)
-            self._watchdog = Watchdog(attempt.config.cluster.hang_timeout, self._workers)
-            self._job = (self._job[0] + 1, job)
-            self._steered, self._halt, self._answers = steered, False, {}
+            self._hub = Hub(attempt, self._emit, **taking_over)
+            self._hang_timeout, self._steered = attempt.config.cluster.hang_timeout, steered
+            self._instructions = Instructions()
+
+    def begin(self, generation: int, workers: int, takes_over: bool = False, after_failure: bool = False) -> None:
+        with self._lock:
+            assert self._hub
+            if takes_over:
+                self._hub.regroup(workers, after_failure)
+            self._generation, self._workers, self._is_replaying = generation, workers, takes_over
+            self._gathered, self._answers, self._status.validation, self._status.rejoined = {}, {}, None, None
+            self._watchdog = Watchdog(self._hang_timeout, workers)
+            self._instructions = self._instructions._replace(regroup=False)
             self._lock.notify_all()
 
-    def poll(self, seconds: float) -> HubStatus:
-        """Returns after `seconds`, or as soon as there is something to act on."""
+    def poll(self, seconds: float, backed_up: int = 0) -> HubStatus:
+        """Returns after `seconds`, or as soon as there is something to act on. `backed_up` is by the driver's backup."""
         self._wake_driver.wait(seconds)
         with self._lock:
             self._wake_driver.clear()
+            self._instructions, now = self._instructions._replace(backed_up=backed_up), time.monotonic()
             if self._status.validation:
-                self._watchdog.excuse(time.monotonic())
-            culprits = self._watchdog.culprits(time.monotonic())
-            status, self._status = self._status, replace(self._status, events=[], joined={})
-            return replace(status, results=dict(status.results), culprits=culprits)
+                self._watchdog.excuse(now)
+            status, self._status = self._status, replace(self._status, events=[])
+            if hub := self._hub:
+                status.step, status.culprits = hub.position.step, self._watchdog.culprits(now)
+                status.quiet_seconds = self._watchdog.quiet_seconds(now)
+                if hub.backup is not self._backup_sent:
+                    status.backup = self._backup_sent = hub.backup
+            return status
 
     def answer(self, index: int, decision: Decision) -> None:
         with self._lock:
@@ -130,101 +130,87 @@ class HubActor:
             self._watchdog.excuse(time.monotonic())
             self._lock.notify_all()
 
-    def halt(self) -> None:
+    def instruct(self, **wishes: bool) -> None:
+        """To `halt` or to `regroup`."""
         with self._lock:
-            self._halt = True
+            self._instructions = self._instructions._replace(**wishes)
 
     def finish(self, crashed: Heartbeat | None) -> Outcome | None:
         """Close the job's records. Returns the hub's own failure, if it had one."""
         with self._lock:
-            hub, self._hub = self._hub, None
+            hub, self._hub, self._generation = self._hub, None, 0
+            self._status.validation = None
+            self._lock.notify_all()
+            self._wake_driver.set()
             if hub:
                 hub.close(crashed)
             return hub.failure if hub else None
 
-    def shutdown(self) -> None:
-        with self._lock:
-            self._is_shut_down = True
-            self._lock.notify_all()
-
     # For the workers
 
-    def join(self, rank: int, worker: WorkerInfo, address: tuple[str, int] | None) -> tuple[str, int] | None:
-        """Returns the rendezvous address, which worker 0 brings, or None if the group is being shut down."""
-        with self._lock:
-            self._status.joined[rank] = worker
-            self._wake_driver.set()
-            if address:
-                self._address = address
-                self._lock.notify_all()
-            self._lock.wait_for(lambda: self._address or self._is_shut_down)
-            return self._address
+    def _hub_for(self, generation: int) -> Hub | None:
+        return self._hub if generation and generation == self._generation else None
 
-    def gather(self, topic: str, rank: int, value: Any) -> list[Any]:
+    def gather(self, generation: int, topic: str, rank: int, value: Any) -> list[Any] | None:
         """Every worker's value, by rank."""
         with self._lock:
-            values = self._gathered.setdefault(topic, {})
+            if not self._hub_for(generation):
+                return None
+            values, workers = self._gathered.setdefault(topic, {}), self._workers
             values[rank] = value
-            if len(values) == self._workers:
+            if len(values) == workers:
                 self._lock.notify_all()
-            self._lock.wait_for(lambda: len(values) == self._workers)
-            return [values[rank] for rank in sorted(values)]
-
-    def next_job(self, last: int) -> tuple[int, bytes] | None:
-        with self._lock:
-            self._lock.wait_for(lambda: self._job[0] > last or self._is_shut_down)
-            return None if self._is_shut_down else self._job
+            self._lock.wait_for(lambda: len(values) == workers or generation != self._generation)
+            return [values[rank] for rank in range(workers)] if len(values) == workers else None
 
     @ray.method(concurrency_group="inflow")
-    def receive(self, report: Report) -> None:
+    def receive(self, generation: int, report: Report) -> None:
         with self._lock:
-            self._receive(report)
+            self._receive(generation, [report])
 
-    def ask(self, reports: list[Report]) -> Decision:
-        """Takes reports, of which the last is a validation's, and waits for the decision on it."""
+    def ask(self, generation: int, reports: list[Report]) -> Decision | None:
+        """Takes reports, and waits for the decision on the last."""
         with self._lock:
-            for report in reports:
-                self._receive(report)
-            self._lock.wait_for(lambda: report.index in self._answers)
-            return self._answers[report.index]
+            self._receive(generation, reports)
+            self._lock.wait_for(lambda: reports[-1].index in self._answers or generation != self._generation)
+            return self._answers[reports[-1].index] if generation == self._generation else None
 
-    def _receive(self, report: Report) -> None:
-        if not self._hub:
+    def _receive(self, generation: int, reports: list[Report]) -> None:
+        if not (hub := self._hub_for(generation)):
             return
-        self._hub.receive(report)
-        while self._hub.decisions:
-            index, decision = self._hub.decisions.popitem()
+        for report in reports:
+            hub.receive(report)
+        while hub.decisions:
+            decision = hub.decisions.pop(index := min(hub.decisions))
+            if self._is_replaying and decision.value is not None:  # a validation that no worker waits for
+                continue
+            if self._is_replaying:
+                self._is_replaying, self._status.rejoined = False, hub.position.step
             if self._steered and decision.value is not None:
-                position = self._hub.position
+                position = hub.position
                 self._status.validation = PendingValidation(index, position.step, position.rows_seen, decision)
                 self._wake_driver.set()
             else:
-                self.answer(index, replace(decision, halt=decision.halt or self._halt))
+                self.answer(index, replace(decision, halt=decision.halt or self._instructions.halt))
 
-    def saved(self, saved: Saved) -> None:
+    def saved(self, generation: int, words: list[Saved]) -> bool:
         with self._lock:
-            if self._hub:
-                self._hub.saved(saved)
+            if hub := self._hub_for(generation):
+                for saved in words:
+                    hub.saved(saved)
+            return True
 
     @ray.method(concurrency_group="inflow")
     def beat(
-        self, job: int, rank: int, heartbeat: Heartbeat, output: list[tuple[str, str]], reports: list[Report]
-    ) -> bool:
-        """Returns whether the job should save and leave."""
+        self, generation: int, rank: int, heartbeat: Heartbeat, output: list[tuple[str, str]], reports: list[Report]
+    ) -> Instructions:
         with self._lock:
             for stream, text in output:
-                self._emit({"kind": "output", "stream": stream, "text": f"[worker {rank}] {text}"})
-            if job != self._job[0] or not self._hub:
-                return False
-            for report in reports:
-                self._receive(report)
+                self._emit({"kind": "output", "stream": stream, "text": text})
+            if not (hub := self._hub_for(generation)):
+                return Instructions()
+            self._receive(generation, reports)
             self._watchdog.beat(rank, heartbeat.ticks, heartbeat.doing, time.monotonic())
             if rank == 0:
-                self._hub.beat(heartbeat)
-            return self._halt or self._hub.failure is not None
-
-    def done(self, rank: int, result: WorkerResult) -> None:
-        with self._lock:
-            self._status.results[rank] = result
-            if result.exit is not Exit.RETURNED or len(self._status.results) == self._workers:
-                self._wake_driver.set()
+                hub.beat(heartbeat)
+            return self._instructions._replace(halt=self._instructions.halt or hub.failure is not None)

@@ -1,20 +1,22 @@
-"""When a run's workers are restarted, and when the run ends: a state machine on plain values, with no Ray and no clock.
+"""When a run heals, restarts or ends: a state machine on plain values, with no Ray and no clock.
 
 | What happens | What follows |
 |---|---|
-| A worker or the hub dies, or hangs | A restart from the last checkpoint: in place if every host still answers |
-| A worker's device or collective fails | The same |
-| That happens more than `max_failures` times with no new checkpoint | The run fails |
+| A worker or the hub dies, freezes or is stuck; a device or a collective fails | The others stop, and go on with a new one |
+| The survivors lack something, as in a sharded run | They stay up, and all go on from the last checkpoint |
+| A replacement finds no room, or cannot join | The survivors save, and a new group goes on |
+| That happens more than `max_failures` times with no progress | The run fails |
 | A worker raises an exception | The run fails, as it would only raise again |
-| A host is being drained, or more workers fit | The workers save, and a new group goes on. This is no failure |
+| A host is being drained | The workers save, and a new group goes on. This is no failure |
 | The run is told to halt | It ends as interrupted |
 
-The supervisor and the worker group tell the policy what they observe, and do what it returns.
+The supervisor and the running attempt tell the policy what they observe, and do what it returns.
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from typing import TypeVar
 
 from distrain import layout
 from distrain.console.formatting import counted
@@ -22,7 +24,8 @@ from distrain.errors import RunFailed
 from distrain.runs.outcome import Outcome
 
 GRACE_SECONDS = 3.0  # after a worker has raised, worker 0 gets this long to finish a checkpoint
-SETTLE_SECONDS = 5.0  # new resources must last this long before a run restarts to use them
+
+T = TypeVar("T")
 
 
 class Exit(Enum):
@@ -32,17 +35,20 @@ class Exit(Enum):
     RAISED = auto()
     LOST_PEER = auto()  # a collective failed, most often because another worker is gone
     DEVICE_FAULT = auto()  # its GPU failed, which a new process may well get past
+    CANNOT_HEAL = auto()  # the survivors do not hold all that the run needs
+    CANNOT_JOIN = auto()  # it raised while it was taking over from the last group
 
 
 @dataclass(frozen=True)
 class GroupStatus:
     """What is known of the workers during an attempt."""
 
+    workers: int
     exits: Mapping[int, Exit] = field(default_factory=dict)  # by rank, in the order of their arrival
     all_started: bool = True
     halting: bool = False  # they have been asked to save and return
     hung: bool = False  # the watchdog has seen no progress
-    broken: bool = False  # Ray Train has found a dead worker, or has itself ended
+    broken: bool = False  # a worker or the hub is lost
 
 
 class Verdict(Enum):
@@ -57,7 +63,7 @@ class Verdict(Enum):
 
 @dataclass(frozen=True)
 class Restart:
-    """The run goes on from its last checkpoint. `in_place` keeps the group's reservation, which is quicker."""
+    """The run goes on from its last checkpoint. `in_place` keeps the workers that are left, which is quicker."""
 
     in_place: bool
     warning: str = ""
@@ -71,22 +77,32 @@ class End:
     keep_workers: bool = False
 
 
+def fill_ranks(present: Sequence[T | None], ready: Sequence[T], fewest: int) -> list[T] | None:
+    """The next members, by rank, or None if they would be too few. `present` has None for each one that was lost.
+
+    Survivors keep their ranks if enough others are `ready`, and else their order.
+    """
+    waiting = iter(ready)
+    filled = (next(waiting, None) if member is None else member for member in present)
+    members = [member for member in filled if member is not None]
+    return members if len(members) >= fewest else None
+
+
 class RestartPolicy:
     """The decisions for one run. An attempt has one `begin`, any number of `on_` calls, and then one `after_` call."""
 
-    def __init__(self, max_failures: int, max_workers: int) -> None:
-        self._max_failures, self._max_workers = max_failures, max_workers
-        self._failures = 0  # in a row, with no new checkpoint
-        self._workers = 0
+    def __init__(self, max_failures: int) -> None:
+        self._max_failures = max_failures
+        self._failures = 0  # restarts in a row, with no new checkpoint
+        self._breaks, self._furthest_break = 0, -1  # in a row, with no step between them
         self._raised_at: float | None = None
-        self._more_fit_since: float | None = None
+        self._must_move = False
         self.planned_restart = ""  # why healthy workers should save and return, once they should
         self.restart_reason = ""  # why the last attempt was followed by another
 
-    def begin(self, workers: int) -> None:
-        self._workers = workers
-        self._raised_at = self._more_fit_since = None
-        self.planned_restart = ""
+    def begin(self) -> None:
+        self._raised_at, self.planned_restart, self._must_move = None, "", False
+        self._breaks, self._furthest_break = 0, -1
 
     def on_status(self, status: GroupStatus, now: float) -> Verdict:
         if status.halting and not status.all_started:
@@ -98,30 +114,31 @@ class RestartPolicy:
                 self._raised_at = now
             may_be_saving = 0 not in status.exits and now - self._raised_at <= GRACE_SECONDS
             return Verdict.RUNNING if may_be_saving else Verdict.RAISED
-        if first_error in (Exit.LOST_PEER, Exit.DEVICE_FAULT) or status.hung or status.broken:
+        if first_error or status.hung or status.broken:
             return Verdict.LOST
-        return Verdict.RETURNED if len(status.exits) == self._workers else Verdict.RUNNING
+        return Verdict.RETURNED if len(status.exits) == status.workers else Verdict.RUNNING
+
+    def may_heal(self, step: int) -> bool:
+        """A group has broken up after `step` steps."""
+        self._breaks = 1 if step > self._furthest_break else self._breaks + 1
+        self._furthest_break = max(step, self._furthest_break)
+        return self._breaks <= self._max_failures
 
     def on_drain(self, hosts: Collection[str]) -> None:
         """These hosts have workers, and have had notice to go."""
         self.planned_restart = f"{', '.join(sorted(hosts))} had notice to drain"
+        self._must_move = True
 
-    def on_capacity(self, workers_that_fit: int, now: float) -> None:
-        """The present workers count among those that fit."""
-        possible = min(workers_that_fit, self._max_workers)
-        if possible <= self._workers:
-            self._more_fit_since = None
-        elif self._more_fit_since is None:
-            self._more_fit_since = now
-        elif now - self._more_fit_since >= SETTLE_SECONDS:
-            self.planned_restart = f"there is now room for {counted(possible, 'worker')}"
+    def on_room(self, workers: int) -> None:
+        """More workers are ready, for a run that can take them in only from a checkpoint."""
+        self.planned_restart = self.planned_restart or f"there is now room for {counted(workers, 'worker')}"
 
     def after_outcome(self, outcome: Outcome, *, healthy: bool) -> Restart | End:
         """The attempt has ended with an outcome. `healthy` is whether its workers could take another."""
         if self.planned_restart and outcome.status == "interrupted":
             self._failures, self.restart_reason = 0, self.planned_restart
-            return Restart(in_place=False)
-        return End(outcome, keep_workers=healthy and not self.planned_restart)
+            return Restart(in_place=not self._must_move)
+        return End(outcome, keep_workers=healthy and not self._must_move)
 
     def after_loss(self, cause: str, *, saved: bool, halted: bool, replaceable: bool) -> Restart | End:
         """The attempt's workers were lost.
@@ -131,13 +148,14 @@ class RestartPolicy:
         self._failures = 1 if saved else self._failures + 1
         if halted:
             return End(Outcome("interrupted"))
-        if self._failures > self._max_failures:
+        if (failures := max(self._failures, self._breaks)) > self._max_failures:
             message = (
-                f"{cause}\nThat makes {counted(self._failures, 'failure')} in a row with no new checkpoint, more than "
+                f"{cause}\nThat makes {counted(failures, 'failure')} in a row with no progress, more than "
                 "cluster.max_failures. If a worker ran out of memory, lower micro_batch_size. "
                 f"See also {layout.RAY_LOG}."
             )
             return End(Outcome.failure(RunFailed(message)))
         self.restart_reason = cause
         count = f"failure {self._failures} of {self._max_failures} allowed"
-        return Restart(in_place=replaceable, warning=f"{cause}; restarting from the last checkpoint ({count})")
+        warning = f"{cause}; restarting from the last checkpoint ({count})"
+        return Restart(in_place=replaceable and not self._must_move, warning=warning)

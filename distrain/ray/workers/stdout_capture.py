@@ -10,7 +10,7 @@ class StdoutCapture:
     """Stands in for sys.stdout or sys.stderr. It is a pipe, so that forked loaders can print through it too."""
 
     def __init__(self, stream: str) -> None:
-        self.stream, self._original = stream, getattr(sys, stream)
+        self.stream = stream
         self.pipe, write_end = os.pipe()
         os.set_blocking(self.pipe, False)
         self._decoder, self._partial_line = codecs.getincrementaldecoder("utf-8")("replace"), ""
@@ -30,6 +30,3 @@ class StdoutCapture:
         if unfinished_too and self._partial_line:
             lines, self._partial_line = [*lines, self._partial_line], ""
         return [line.rstrip("\r").rpartition("\r")[2] for line in lines]
-
-    def close(self) -> None:
-        setattr(sys, self.stream, self._original)

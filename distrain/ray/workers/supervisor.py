@@ -9,11 +9,11 @@ from distrain.config.sections.cluster import Cluster
 from distrain.errors import RunFailed
 from distrain.hub.watcher import Watcher
 from distrain.predictions import parts
-from distrain.ray.cluster.autoscaler import AutoscalerRequest
 from distrain.ray.cluster.resources import Demand
 from distrain.ray.internals.core import draining_nodes
 from distrain.ray.workers.restart_policy import End, Restart, RestartPolicy
-from distrain.ray.workers.worker_group import OnValidation, WorkerGroup, WorkersLost
+from distrain.ray.workers.running_attempt import OnValidation, RunningAttempt, WorkersLost
+from distrain.ray.workers.worker_group import WorkerGroup
 from distrain.runs.attempt import Attempt
 from distrain.runs.outcome import Outcome
 from distrain.runs.owner import OwnedRun
@@ -51,14 +51,14 @@ class Supervisor:
     def __init__(self, cluster: Cluster, demand: Demand, siblings: Siblings | None = None) -> None:
         self._cluster, self._demand, self._siblings = cluster, demand, siblings
         self._group: WorkerGroup | None = None
-        self._shutting_down: list[WorkerGroup] = []
-        self._autoscaler = AutoscalerRequest()
+        self._vacated: list[str] = []  # the node of each worker that was last shut down
+        self._lost_at: float | None = None
         self._cluster_polled_at = 0.0
 
     def train(self, run: OwnedRun, watcher: Watcher, halt: Halt, on_validation: OnValidation | None = None) -> Outcome:
         """Runs attempts until the run ends. Once `halt` is true, the run saves and ends as interrupted."""
-        watcher = tracked(watcher)
-        policy = RestartPolicy(run.config.cluster.max_failures, self._demand.max_workers)
+        watcher, self._lost_at = tracked(watcher), None
+        policy = RestartPolicy(run.config.cluster.max_failures)
         while group := self._acquire(watcher, halt):
             action = self._run_attempt(run, group, policy, watcher, halt, on_validation)
             if isinstance(action, End) and action.outcome.damage:
@@ -68,9 +68,7 @@ class Supervisor:
                 if not action.keep_workers:
                     self.release()
                 return action.outcome
-            if action.in_place:
-                group.restart()
-            else:
+            if not action.in_place:
                 self.release()
             if action.warning:
                 watcher.warn(action.warning)
@@ -93,43 +91,42 @@ class Supervisor:
                 watcher.warn(f"{policy.planned_restart}; finishing this step, saving and restarting")
             return bool(policy.planned_restart)
 
-        attempt = run.attempt(group.size, self._demand.max_workers, policy.restart_reason)
-        policy.begin(group.size)
+        attempt = run.attempt(group.size, self._demand.max_workers, policy.restart_reason, self._lost_at)
+        policy.begin()
+        self._lost_at = None
+        running = RunningAttempt(group, attempt, policy, watcher, should_halt, on_validation, run.note_regrouping)
         predicted = _predicted_parts(attempt)
         try:
             with watcher.showing(attempt, "cuda" if "GPU" in self._demand.bundle else "cpu"):
-                outcome = group.run(attempt, policy, watcher.emit, should_halt, on_validation)
+                outcome = running.run()
                 watcher.emit({"kind": "ended", "status": outcome.status})
         except WorkersLost as lost:
-            group.is_healthy = False
+            self._lost_at = lost.since
             checkpoints = store.committed(run.folder)
             saved = bool(checkpoints) and checkpoints[-1] != attempt.checkpoint
             saved = saved or _predicted_parts(attempt) != predicted
-            replaceable = not halt() and group.can_restart()
+            replaceable = lost.keeps_survivors and not halt() and group.can_restart()
             return policy.after_loss(str(lost), saved=saved, halted=halt(), replaceable=replaceable)
         except BaseException:
-            group.is_healthy = False
+            self.release()
             raise
         return policy.after_outcome(outcome, healthy=group.is_healthy)
 
     def _poll_cluster(self, group: WorkerGroup, policy: RestartPolicy) -> None:
-        """Now and then, tells the policy of hosts that are leaving, or of how many workers would fit."""
+        """Now and then, tells the policy of hosts that are leaving."""
         if time.monotonic() - self._cluster_polled_at < CLUSTER_POLL_SECONDS:
             return
         self._cluster_polled_at = time.monotonic()
-        draining = draining_nodes()
-        if hosts := {worker.host for worker in group.workers.values() if worker.node in draining}:
+        draining, infos = draining_nodes(), [each.info for each in group.members if each.info and not each.lost]
+        if hosts := {info.host for info in infos if info.node in draining}:
             policy.on_drain(hosts)
-        elif group.all_started and group.size < self._demand.max_workers:
-            available = self._demand.available(group.nodes)
-            self._autoscaler.renew(self._demand, group.size, available)
-            policy.on_capacity(available, time.monotonic())
+        for spare in (each for each in group.others if each.info and each.info.node in draining):
+            spare.lose("had notice to drain")
 
     def _acquire(self, watcher: Watcher, halt: Halt) -> WorkerGroup | None:
         """The present group, or a new one as soon as there are resources for it. None once `halt` is true."""
-        is_between_groups = self._group is None and bool(self._shutting_down)
-        if is_between_groups and self._demand.is_elastic and not halt():
-            self._demand.wait_until_freed(self._shutting_down[-1].nodes, 30)  # or the new group would be too small
+        if not self._group and self._demand.is_elastic and not halt():
+            self._demand.wait_until_freed(self._vacated, 30)  # or the new group would be too small
         while not self._group and not halt():
             try:
                 if size := self._demand.wait_for_resources(watcher.warn, lambda: halt() or self._borrow()):
@@ -138,7 +135,7 @@ class Supervisor:
                 siblings_may_free_some = self._siblings is not None and self._siblings.any_has_workers()
                 if not siblings_may_free_some:
                     raise
-        return None if halt() else self._group
+        return self._group if self._group and self._group.assemble(halt) else None
 
     def _borrow(self) -> bool:
         """If no group fits, takes over a sibling's idle one, or shuts that down if it is of another kind.
@@ -151,7 +148,7 @@ class Supervisor:
             if idle.cluster == self._cluster:
                 self._group = idle.group
             else:
-                self._shut_down(idle.group)
+                idle.group.shutdown()
         return self.has_workers
 
     @property
@@ -176,22 +173,11 @@ class Supervisor:
 
     def release(self) -> None:
         """Shuts the workers down. The next attempt gets new ones."""
-        self._autoscaler.cancel()
         if group := self._group:
-            self._group = None
-            self._shut_down(group)
+            self._group, self._vacated = None, group.pool.nodes
+            group.shutdown()
 
     def abort(self) -> None:
         """Kills the workers, without saving. Any thread may call it."""
         if group := self._group:
-            group.is_healthy = False
             group.shutdown()
-
-    def close(self) -> None:
-        self.release()
-        for group in self._shutting_down:
-            group.join(30)
-
-    def _shut_down(self, group: WorkerGroup) -> None:
-        self._shutting_down = [*(earlier for earlier in self._shutting_down if not earlier.join(0)), group]
-        group.shutdown()

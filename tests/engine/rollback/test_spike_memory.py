@@ -34,7 +34,7 @@ def test_with_room_for_one_snapshot_it_is_the_newest(monkeypatch):
     snapshots.add(8, Part(None, {"w": torch.full((4,), 8.0)}))
     monkeypatch.setattr(staging, "free_bytes", lambda: 0)
     snapshots.add(32, Part(None, {"w": torch.full((4,), 32.0)}))
-    assert (snapshots.capacity, snapshots.steps, snapshots.get(32).pieces["w"].tolist()) == (1, [32], [32] * 4)
+    assert (snapshots.capacity, snapshots.steps, snapshots.own_part(32).pieces["w"][0]) == (1, [32], 32)
 
 
 def test_no_snapshot_takes_the_memory_that_the_process_has_needed_before(monkeypatch):
