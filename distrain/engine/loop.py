@@ -109,10 +109,8 @@ class TrainingLoop:
             except Stranded:
                 self._save_after_error(self._errors.own_outcome(), alone=True)
             except Exception as error:
-                if self._world.size > 1 and not self._world.is_broken_by(
-                    error
-                ):  # the other writers are about to be ended
-                    self._writer.wait_for_commit(lambda: self._link.halt)
+                if self._world.size > 1 and not self._world.is_broken_by(error):
+                    self._writer.wait_for_commit(lambda: self._link.halt)  # the other writers are about to be ended
                 raise
         return self._errors.conclude(outcome)
 

@@ -121,6 +121,15 @@ def _time_spent(run: Run) -> list[TimeSpent]:
     return [TimeSpent(what, seconds, seconds / whole, colour) for (what, colour), seconds in spent]
 
 
+def _totals(history: History) -> list[tuple[str, str, str]]:
+    """The sums' tiles: each one's name, total and rate."""
+    tiles = []
+    for name, series in list(history.totals.items())[:MAX_TOTALS]:
+        rate = history.usual_rate(name)
+        tiles.append((name, amount(series.values[-1]), "" if rate is None else f"{amount(rate)} a second"))
+    return tiles
+
+
 def _speed_plots(history: History, marks: Marks, gallery: Gallery) -> list[Plot]:
     wanted = {name: (TITLES[name], history.get(TIME, name)) for name in ("rows_per_second", "gpu_memory_gb")}
     for name, totals in list(history.totals.items())[:MAX_TOTALS]:

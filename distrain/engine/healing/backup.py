@@ -7,6 +7,7 @@ import torch
 from distrain.engine.healing import piggyback
 from distrain.engine.healing.ledger import Ledger
 from distrain.engine.healing.own_state import OwnState
+from distrain.engine.healing.piggyback import Received
 from distrain.engine.metrics.reporter import Reporter
 from distrain.engine.parallel.strategy import Reduced
 from distrain.engine.parallel.world import World
@@ -32,14 +33,14 @@ class Backup:
         words = piggyback.encode(self._sent, self._world.device)
         return (torch.zeros(0, device=self._world.device), True) if words is None else (words, False)
 
-    def receive(self, reduced: Reduced) -> piggyback.Received:
+    def receive(self, reduced: Reduced) -> Received:
         """A collective, if some worker's was too large to ride along."""
         if reduced.flags.oversize:
             return self._world.gather(map_tensors(self._sent, lambda tensor: tensor.to("cpu", copy=True)))
         assert reduced.piggybacks is not None
         return reduced.piggybacks
 
-    def keep(self, received: piggyback.Received, is_outdated: bool) -> None:
+    def keep(self, received: Received, is_outdated: bool) -> None:
         """The last thing before the update. A collective if the own states have changed since they were sent."""
         if is_outdated:
             self.own.exchange()

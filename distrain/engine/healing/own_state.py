@@ -1,7 +1,7 @@
 """What one worker has and the others may not: its task's plain attributes and extra state, and its callbacks' state.
 
-All workers hear of each other's at every all-reduce, and in an exchange after the rarer hooks. Of a large item they hear
-only whether it is the same everywhere.
+All workers hear of each other's at every all-reduce, and in an exchange after the rarer hooks. Of a large item they
+hear only whether it is the same everywhere.
 """
 
 import contextlib
@@ -86,8 +86,9 @@ class OwnState:
         """A collective."""
         self._watched = self._attributes.changed()
         own: dict[Name, tuple[Any, bytes]] = {}
-        large = set()
-        for name in (ATTRIBUTES, EXTRA_STATE, *self._callbacks.stateful):
+        large: set[Name] = set()
+        names: list[Name] = [ATTRIBUTES, EXTRA_STATE, *self._callbacks.stateful]
+        for name in names:
             tree, is_rare = self._read(name), isinstance(name, int) and name not in self._in_every_step
             if _size(tree) > (EXCHANGE_BYTES if is_rare else STEP_BYTES):
                 large.add(name)

@@ -17,9 +17,8 @@ from distrain.task import Mean, Sum, Whole
 
 MAX_WAITING = 4096
 
-Entries = dict[
-    str, tuple[bool, list[Scalar]]
-]  # by name: whether it is a sum, and each value, weight and count in a row
+# By name: whether it is a sum, and each value, weight and count in a row.
+Entries = dict[str, tuple[bool, list[Scalar]]]
 
 
 class Coupled(NamedTuple):

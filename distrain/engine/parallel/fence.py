@@ -54,7 +54,7 @@ class Fence:
 def abort_collectives() -> None:
     """Ends those of every process group, from any thread. The groups are of no use afterwards."""
     for backend in backends_of_all_groups():
-        if not isinstance(backend, dist.ProcessGroupGloo):
+        if type(backend) is not dist.ProcessGroupGloo:
             backend.abort()
             continue
         # Gloo's own abort does nothing, but it closes all of a group's connections when one wait times out.

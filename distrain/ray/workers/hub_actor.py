@@ -108,7 +108,7 @@ class HubActor:
             self._lock.notify_all()
 
     def poll(self, seconds: float, backed_up: int = 0) -> HubStatus:
-        """Returns after `seconds`, or as soon as there is something to act on. `backed_up` is by the driver's backup."""
+        """Returns after `seconds`, or once there is something to act on. `backed_up` is by the driver's backup."""
         self._wake_driver.wait(seconds)
         with self._lock:
             self._wake_driver.clear()

@@ -20,7 +20,7 @@ MIN_TIMEOUT = 30.0
 
 
 class HubHandle:
-    """`status` is the answer to the last poll. Once the hub is `lost`, which says how, calls do nothing until `replace`."""
+    """`status` is the answer to the last poll. While the hub is `lost`, which says how, calls do nothing."""
 
     def __init__(self, max_workers: int) -> None:
         self._max_workers = max_workers

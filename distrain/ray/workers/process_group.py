@@ -95,11 +95,13 @@ def _open_store(order: Order, gather: Gather, timeout: timedelta) -> dist.Store:
         return store
     check_peers(own, gather)
     if order.rank:
-        return dist.TCPStore(*gather("address", None)[0], size, False, timeout)
+        host, port = gather("address", None)[0]
+        return dist.TCPStore(host, port, size, False, timeout)
     family = socket.AF_INET6 if ":" in own else socket.AF_INET
     with socket.create_server((own, 0), family=family, backlog=size + 8) as listener:
-        address = gather("address", listener.getsockname()[:2])[0]
-        return dist.TCPStore(*address, size, True, timeout, wait_for_workers=False, master_listen_fd=listener.detach())
+        host, port = gather("address", listener.getsockname()[:2])[0]
+        listening = listener.detach()
+        return dist.TCPStore(host, port, size, True, timeout, wait_for_workers=False, master_listen_fd=listening)
 
 
 def _init(backend: str, store: dist.Store, rank: int, size: int, timeout: timedelta) -> None:
@@ -115,7 +117,7 @@ def _init(backend: str, store: dist.Store, rank: int, size: int, timeout: timede
 
 @contextlib.contextmanager
 def alone() -> Iterator[None]:
-    """Within, this process has a group of its own, so that code which asks whether there is one gets the usual answer."""
+    """Within, this process has a group of its own, for code that asks whether there is one."""
     _init("gloo", dist.HashStore(), 0, 1, COLLECTIVE_TIMEOUT)
     try:
         yield

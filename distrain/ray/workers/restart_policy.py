@@ -2,7 +2,8 @@
 
 | What happens | What follows |
 |---|---|
-| A worker or the hub dies, freezes or is stuck; a device or a collective fails | The others stop, and go on with a new one |
+| A worker or the hub dies, freezes or is stuck | The others stop, and go on with a new one |
+| A device or a collective fails | The same |
 | The survivors lack something, as in a sharded run | They stay up, and all go on from the last checkpoint |
 | A replacement finds no room, or cannot join | The survivors save, and a new group goes on |
 | That happens more than `max_failures` times with no progress | The run fails |

@@ -214,8 +214,9 @@ class RunningAttempt:
         patience = LEAVING_SECONDS if self._can_heal and not hang else LEAVING_IN_VAIN_SECONDS
         self._lose_faulty_devices()
         group.pool.replace_lost()
+        answering = LEAVING_IN_VAIN_SECONDS if hang else self._attempt.config.cluster.hang_timeout
+        group.break_up(answering)
         began = repeated = time.monotonic()
-        group.break_up()
         while busy := group.busy():
             now = time.monotonic()
             quiet = now - began if self._hub.lost else min(now - began, self._hub.status.quiet_seconds or now - began)
@@ -223,7 +224,7 @@ class RunningAttempt:
                 self._kill_stuck(dict.fromkeys(busy, "in a backward pass or a collective"))
             elif now - repeated > 1:  # for one that had not yet begun on its order
                 repeated = now
-                group.break_up()
+                group.break_up(answering)
             group.wait()
         self._lose_faulty_devices()
         group.pool.replace_lost()
@@ -262,7 +263,7 @@ class RunningAttempt:
                 raise self._lost(self._cause)
             present = [None if worker.lost else worker for worker in group.members]
             ready = [worker for worker in group.others if worker.started]
-            ready.sort(key=lambda worker: (not worker.fit, worker.standing_by_for <= 0))
+            ready.sort(key=lambda worker: (not worker.fit, not worker.ready_for))
             if members := fill_ranks(present, ready, demand.min_workers):
                 return members
             has_room = len(group.pool.placed) >= demand.min_workers

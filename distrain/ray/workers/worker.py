@@ -49,7 +49,7 @@ class Worker:
         self._job = job
 
     def stand_by(self, job: int, packed: bytes, hub: Any) -> None:
-        """Builds the task, so as to be ready for another worker's place. Any error will show again when it is needed."""
+        """Builds the task, to be ready for another worker's place. Any error will show again when it is needed."""
         self.enter_job(job)
         self._link.begin(hub, generation=0, rank=0, workers=1, fence=self._fence, name="spare")
         try:

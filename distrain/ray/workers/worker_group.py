@@ -36,8 +36,8 @@ class WorkerGroup:
         self.is_healthy = True
         self.is_shut_down = False
         self._scratch = tempfile.mkdtemp(prefix="distrain-")
-        self._job, self._packed = 0, None
-        self._generation = 0
+        self._job = self._generation = 0
+        self._packed: Any = None
         self._process_group: int | None = None  # the generation that formed it, for as long as it is sound
 
     @property
@@ -109,28 +109,29 @@ class WorkerGroup:
     def prepare_others(self) -> list[WorkerHandle]:
         """Has the workers that are no members build the task. Returns those that are through."""
         for worker in self.others:
-            if worker.fit and abs(worker.standing_by_for) != self._job:
-                worker.standing_by_for = -self._job  # until it is through
-                is_through = partial(lambda own, job, _: setattr(own, "standing_by_for", job), worker, self._job)
-                worker.call("stand_by", self._job, self._packed, self.hub.actor, self.size, then=is_through)
-        return self._by_readiness([worker for worker in self.others if worker.standing_by_for == self._job])
+            worker.stand_by(self._job, self._packed, self.hub.actor, self.size)
+        return self._by_readiness([worker for worker in self.others if worker.ready_for == self._job])
 
     def busy(self) -> dict[int, WorkerHandle]:
         """The members that are neither lost nor through with this generation."""
         return {rank: each for rank, each in enumerate(self.members) if not (each.lost or rank in self.results)}
 
-    def break_up(self) -> None:
+    def break_up(self, patience: float) -> None:
         """Makes every member's collectives fail. None aborts until all have closed their fences, or are lost."""
         self._process_group = None
-        for method in ("close_fence", "abort"):
-            answered: set[WorkerHandle] = set()
-            for worker in self.members:
-                worker.call(method, then=partial(lambda own, _: answered.add(own), worker))  # noqa: B023
-            while not all(worker in answered or worker.lost for worker in self.members) and self._may_yet_answer():
-                self.wait()
+        self._call_members("close_fence", patience)
+        self._call_members("abort", patience)
 
-    def _may_yet_answer(self) -> bool:
-        return not self.is_shut_down and self.hub.status.culprits is None
+    def _call_members(self, method: str, patience: float) -> None:
+        """One that has not answered after `patience` seconds is lost."""
+        answers: dict[WorkerHandle, None] = {}
+        for worker in self.members:
+            worker.call(method, then=partial(answers.__setitem__, worker))
+        deadline = time.monotonic() + patience
+        while silent := [worker for worker in self.members if not (worker in answers or worker.lost)]:
+            self.wait()
+            for worker in silent if self.is_shut_down or time.monotonic() > deadline else ():
+                worker.lose("is stuck (in a call that holds the GIL)")
 
     def stacks(self, ranks: Iterable[int]) -> dict[int, str]:
         """Of the first few of these members, as far as their hosts give them."""

@@ -16,7 +16,8 @@ from distrain.ray.workers.liveness import Finding, Silence
 from distrain.ray.workers.orders import WorkerInfo
 from distrain.ray.workers.worker_actor import CONCURRENCY_GROUPS, WorkerActor
 
-_ACTOR: Any = ray.remote(concurrency_groups=CONCURRENCY_GROUPS, enable_task_events=False)(WorkerActor)
+_OPTIONS: dict[str, Any] = {"concurrency_groups": CONCURRENCY_GROUPS, "enable_task_events": False}
+_ACTOR: Any = ray.remote(**_OPTIONS)(WorkerActor)
 _SEES_ALL_GPUS = {"env_vars": {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}}
 
 
@@ -41,7 +42,7 @@ class WorkerHandle:
         self.info: WorkerInfo | None = None
         self.started = self.fit = False
         self.lost = ""
-        self.standing_by_for = 0  # a job
+        self.preparing_for = self.ready_for = 0  # jobs whose task it was told to build, and has built
         self._calls: dict[Any, Callable[[Any], None]] = {}
         self._silence: Silence | None = None
         self._heard_at = 0.0
@@ -69,6 +70,12 @@ class WorkerHandle:
             self.lose("died")
         else:
             then(result)
+
+    def stand_by(self, job: int, packed: Any, hub: Any, workers: int) -> None:
+        """Has it build this job's task, unless it was told to already."""
+        if self.fit and self.preparing_for != job:
+            self.preparing_for = job
+            self.call("stand_by", job, packed, hub, workers, then=lambda _: setattr(self, "ready_for", job))
 
     def _on_start(self, is_fit: bool) -> None:
         self.started, self.fit = True, is_fit
