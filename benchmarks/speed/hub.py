@@ -47,7 +47,7 @@ def feed(hub: Any, seconds: int) -> None:
     call(hub, HubActor.poll, 0)
     children = psutil.Process().children(recursive=True)
     [process] = [each for each in children if HubActor.__name__ in " ".join(each.cmdline())]
-    outboxes = [Outbox(hub, rank, WORKERS) for rank in range(WORKERS)]
+    outboxes = [Outbox(hub, 1, rank, WORKERS) for rank in range(WORKERS)]
     beats = [box.pause * rank / WORKERS for rank, box in enumerate(outboxes)]
     began, busy = time.monotonic(), sum(process.cpu_times()[:2])
     lags: list[float] = []
@@ -60,7 +60,7 @@ def feed(hub: Any, seconds: int) -> None:
                 sends.append(time.perf_counter() - before)
             if beats[rank] <= tenth / 10:
                 beats[rank] += box.pause
-                box.beat(1, Heartbeat(ticks=tenth), [])
+                box.beat(Heartbeat(ticks=tenth), [])
         events = call(hub, HubActor.poll, 0).events
         for line in (event["line"] for event in events if event["kind"] == "line"):
             assert line["metrics"]["loss"] == (WORKERS - 1) / 2 and line["step"] == len(lags) + 1
@@ -86,7 +86,8 @@ def main() -> None:
     ):
         run.meet_data(Extent(10**6), {})
         hub = start_hub(WORKERS)
-        call(hub, HubActor.begin, run.attempt(WORKERS, WORKERS), b"", False)
+        call(hub, HubActor.open, run.attempt(WORKERS, WORKERS), False)
+        call(hub, HubActor.begin, 1, WORKERS)
         feed(hub, parser.parse_args().seconds)
 
 

@@ -57,15 +57,16 @@ class Handle:
 
 
 def test_a_large_groups_reports_ride_on_its_heartbeats_and_none_is_lost(run):
-    workers, actor = 40, HubActor(40)
-    actor.begin(run.attempt(workers, workers), b"", steered=False)
+    workers, actor = 40, HubActor()
+    actor.open(run.attempt(workers, workers), steered=False)
+    actor.begin(1, workers)
     with ThreadPoolExecutor(workers) as threads:
         hub = Handle(actor, threads)
-        boxes = [Outbox(hub, rank, workers) for rank in range(workers)]
+        boxes = [Outbox(hub, 1, rank, workers) for rank in range(workers)]
         for index, (rank, box) in itertools.product(range(3), enumerate(boxes)):
             box.send(report(index, rank, totals(loss=(rank + index, 1)), closes_window=True))
         assert hub.calls == 0
-        assert not any(box.beat(1, Heartbeat(), [])[0].result() for box in boxes[::2])
+        assert not any(box.beat(Heartbeat(), [])[0].result().halt for box in boxes[::2])
         asked = [box.ask(report(3, rank, Totals(), {None: totals(loss=(rank, 2))})) for rank, box in enumerate(boxes)]
         assert {answer.result(60).value for answer in asked} == {19.5 / 2} and hub.calls == 20 + 40
     assert actor.finish(None) is None
@@ -142,15 +143,15 @@ def test_the_watchdog_waits_for_the_first_step_and_then_names_the_culprit():
         dog.beat(0, 5, WAITING, now)
         dog.beat(1, 5, "loading data", now)
     assert not dog.culprits(1009)
-    assert dog.culprits(1011) == {1: "is stuck (loading data)"}
+    assert dog.culprits(1011) == {1: "loading data"}
     dog.beat(1, 5, WAITING, 1020)
-    assert dog.culprits(1020) == {0: "is frozen or cut off"}
+    assert dog.culprits(1020) == {0: "in a call that holds the GIL"}
     dog.excuse(1020)
     assert not dog.culprits(1021)
 
 
-def test_a_worker_that_was_never_heard_from_is_the_frozen_one():
+def test_a_worker_that_was_never_heard_from_is_the_culprit():
     dog = Watchdog(10, 2)
     for now in (0, 11):
         dog.beat(0, 1, WAITING, now)
-    assert dog.culprits(11) == {1: "is frozen or cut off"}
+    assert dog.culprits(11) == {1: "in a call that holds the GIL"}

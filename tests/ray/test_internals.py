@@ -1,32 +1,22 @@
 """Each private part of Ray that distrain uses is still there, and still does what it did. No test here starts Ray."""
 
-import asyncio
 import inspect
 import math
 import re
-from concurrent.futures import ThreadPoolExecutor
+import subprocess
+import sys
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
 import pytest
-import ray.train
-from kit import ROOT, wait_until
-from ray import cloudpickle
+from kit import ROOT
 from ray._private import node, ray_constants, ray_logging, services, state, utils, worker
 from ray._raylet import AuthenticationTokenLoader, InnerGcsClient
 from ray.core.generated import gcs_pb2
-from ray.train.v2._internal.callbacks.datasets import DatasetsCallback
-from ray.train.v2._internal.exceptions import WorkerHealthCheckFailedError
-from ray.train.v2._internal.execution.controller import TrainController
-from ray.train.v2._internal.execution.failure_handling import FailureDecision
-from ray.train.v2._internal.execution.worker_group import RayTrainWorker, worker_group
-from ray.train.v2._internal.execution.worker_group import state as group_state
-from ray.train.v2.api import data_parallel_trainer
 from ray.tune.schedulers import MedianStoppingRule, PopulationBasedTraining
 
 from distrain.ray.internals import core, train, tune
-from distrain.ray.workers.backend import ControllerChannel, OwnProcessGroup
 
 
 def test_no_other_module_imports_a_private_part_of_ray():
@@ -90,10 +80,6 @@ def test_the_raylet_knows_each_lean_setting():
     assert [name for name in core.LEAN_SYSTEM_CONFIG if f"RAY_{name}\0".encode() not in raylet] == []
 
 
-def test_every_actor_can_be_asked_whether_it_lives():
-    assert "__ray_ready__" in ray.remote(type("Idle", (), {})).__ray_metadata__.method_meta.methods
-
-
 def test_workers_output_goes_to_the_log_in_place_of_the_console(monkeypatch):
     assert re.search(r'add_handler\(\s*"ray_print_logs"', inspect.getsource(worker.connect))
     dispatcher, printed, logged = ray_logging.global_worker_stdstream_dispatcher, [], []
@@ -121,74 +107,24 @@ def test_a_new_auth_token_is_read_once_the_old_is_forgotten(monkeypatch):
     loader.instance().reset_cache.assert_called_once_with()
 
 
-@pytest.fixture
-def controller(monkeypatch, tmp_path):
-    """The arguments with which `fit` would start Train's controller."""
-    given = {}
-
-    def start(trainer, **arguments):
-        given.update(arguments)
-        return SimpleNamespace(error=None)
-
-    monkeypatch.setattr(data_parallel_trainer.DataParallelTrainer, "_initialize_and_run_controller", start)
-    monkeypatch.setattr(data_parallel_trainer, "ObjectRefWrapper", lambda function: function)
-    monkeypatch.setattr(ray, "init", lambda *given, **options: pytest.fail("Ray was started"))
-    options = {"backend_config": OwnProcessGroup(), "run_config": ray.train.RunConfig(storage_path=str(tmp_path))}
-    train.SupervisedTrainer(lambda config: None, ControllerChannel(str(tmp_path)).should_retry, **options).fit()
-    inspect.signature(TrainController).bind(**given)
-    return given
+@pytest.mark.processes
+def test_a_worker_has_trains_context_and_keeps_its_own_print_and_logger():
+    code = """
+import builtins, logging, os, ray.train
+from distrain.ray.internals.train import TrainWorker
+before = builtins.print, list(logging.root.handlers)
+TrainWorker().take_rank("run", 2, ["a", "b", "b"])
+own = ray.train.get_context()
+places = own.get_world_rank(), own.get_world_size(), own.get_local_rank(), own.get_local_world_size()
+assert (*places, own.get_node_rank(), os.environ["LOCAL_RANK"]) == (2, 3, 1, 2, 1, "1")
+assert (builtins.print, logging.root.handlers) == before and not ray.is_initialized()
+"""
+    subprocess.run([sys.executable, "-c", code], check=True)
 
 
-def test_train_starts_no_actors_to_clean_up_or_to_shard_data(controller):
-    callbacks = {type(each).__name__: each for each in controller["callbacks"]}
-    assert "AcceleratorSetupCallback" in callbacks
-    assert not {"PlacementGroupCleanerCallback", "DatasetsCallback"} & callbacks.keys()
-    assert "before_init_train_context" in vars(DatasetsCallback)
-    [name] = callbacks["_NoDatasets"].before_init_train_context([None])
-    assert name in inspect.signature(RayTrainWorker.init_train_context).parameters
-
-
-def test_train_starts_no_actor_for_its_barrier(controller, monkeypatch):
-    for module, name in ((worker_group, "SynchronizationActor"), (group_state, "_shutdown_sync_actor")):
-        monkeypatch.setattr(module, name, getattr(module, name))  # to be put back
-    [callback] = [each for each in controller["callbacks"] if type(each).__name__ == "_NoBarrier"]
-    callback.before_worker_group_start(None)
-    source = inspect.getsource(worker_group.WorkerGroup)
-    assert source.index(".before_worker_group_start(") < source.index("SynchronizationActor.options(")
-    barrier = worker_group.SynchronizationActor.options(label_selector={}).remote(timeout_s=1, warn_interval_s=1)
-    group_state.WorkerGroupStateBuilder().with_sync_actor(barrier).shutdown()
-    monkeypatch.setattr(ray, "put", lambda value: "done")
-    assert "sync_actor.reset.remote()" in source and barrier.reset.remote() == "done"
-
-
-def test_train_starts_no_actor_to_ask_for_hosts(controller, monkeypatch):
-    policy = controller["scaling_policy"]
-    policy.after_controller_start(controller["train_run_context"])
-    assert policy.make_decision_for_non_running_worker_group().num_workers == 1
-    policy.make_decision_for_running_worker_group(None, None)
-    asyncio.run(policy.before_controller_shutdown())
-    assert "_autoscaling_coordinator" not in vars(policy._coordinator_client)
-
-
-def test_train_replaces_failed_workers_only_when_the_driver_says_so(controller, tmp_path):
-    policy, driver = (
-        cloudpickle.loads(cloudpickle.dumps(controller["failure_policy"])),
-        ControllerChannel(str(tmp_path)),
-    )
-    error = ray.train.WorkerGroupError("ouch", {2: WorkerHealthCheckFailedError("gone", OSError()), 0: OSError()})
-    with ThreadPoolExecutor(1) as thread:
-        try:
-            first = thread.submit(policy.make_decision, training_failed_error=error)
-            wait_until(lambda: driver.failure(0), 10)
-            assert driver.failure(0) == ([2], str(error)) and not first.done()
-            driver.retry(0)
-            assert first.result(10) is FailureDecision.RETRY
-            second = thread.submit(policy.make_decision, training_failed_error=error)
-            wait_until(lambda: driver.failure(1), 10)
-        finally:
-            driver.end()
-    assert second.result() is FailureDecision.RAISE
-    assert policy.make_decision(ray.train.ControllerError(OSError())) is FailureDecision.RAISE
+def test_a_bundle_becomes_an_actors_options():
+    options = train.actor_options({"CPU": 2, "GPU": 0.5, "licence": 1})
+    assert (options["num_cpus"], options["num_gpus"], options["resources"]) == (2, 0.5, {"licence": 1})
 
 
 def added(scheduler):

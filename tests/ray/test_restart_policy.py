@@ -1,4 +1,4 @@
-"""When workers are restarted and when a run ends, decided with no Ray."""
+"""When workers are replaced, when they are restarted and when a run ends, decided with no Ray."""
 
 import subprocess
 import sys
@@ -8,21 +8,21 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from distrain.errors import RunFailed
-from distrain.ray.workers.restart_policy import End, Exit, GroupStatus, Restart, RestartPolicy, Verdict
+from distrain.ray.workers.restart_policy import End, Exit, GroupStatus, Restart, RestartPolicy, Verdict, fill_ranks
 from distrain.runs.outcome import Outcome
 
 FINISHED, INTERRUPTED = Outcome("finished"), Outcome("interrupted")
 
 
-def begun(workers=2, max_workers=2, max_failures=2):
-    policy = RestartPolicy(max_failures, max_workers)
-    policy.begin(workers)
+def begun(max_failures=2):
+    policy = RestartPolicy(max_failures)
+    policy.begin()
     return policy
 
 
 def lose(policy, saved=False, halted=False, replaceable=True):
     action = policy.after_loss("worker 1 died", saved=saved, halted=halted, replaceable=replaceable)
-    policy.begin(2)
+    policy.begin()
     return action
 
 
@@ -35,20 +35,20 @@ def test_the_policy_needs_neither_ray_nor_torch():
 @pytest.mark.parametrize(
     ("status", "verdict"),
     [
-        (GroupStatus(), Verdict.RUNNING),
-        (GroupStatus(all_started=False), Verdict.RUNNING),
-        (GroupStatus(halting=True), Verdict.RUNNING),
-        (GroupStatus(halting=True, all_started=False), Verdict.CANCELLED),
-        (GroupStatus({0: Exit.RETURNED}), Verdict.RUNNING),
-        (GroupStatus({1: Exit.RETURNED, 0: Exit.RETURNED}), Verdict.RETURNED),
-        (GroupStatus(hung=True), Verdict.LOST),
-        (GroupStatus(broken=True), Verdict.LOST),
-        (GroupStatus({0: Exit.LOST_PEER}), Verdict.LOST),
-        (GroupStatus({1: Exit.DEVICE_FAULT}), Verdict.LOST),
-        (GroupStatus({0: Exit.RETURNED, 1: Exit.LOST_PEER}), Verdict.LOST),
-        (GroupStatus({1: Exit.LOST_PEER, 0: Exit.RAISED}), Verdict.LOST),
-        (GroupStatus({0: Exit.RAISED}), Verdict.RAISED),
-        (GroupStatus({1: Exit.RAISED, 0: Exit.LOST_PEER}, broken=True), Verdict.RAISED),
+        (GroupStatus(2), Verdict.RUNNING),
+        (GroupStatus(2, all_started=False), Verdict.RUNNING),
+        (GroupStatus(2, halting=True), Verdict.RUNNING),
+        (GroupStatus(2, halting=True, all_started=False), Verdict.CANCELLED),
+        (GroupStatus(2, {0: Exit.RETURNED}), Verdict.RUNNING),
+        (GroupStatus(2, {1: Exit.RETURNED, 0: Exit.RETURNED}), Verdict.RETURNED),
+        (GroupStatus(2, hung=True), Verdict.LOST),
+        (GroupStatus(2, broken=True), Verdict.LOST),
+        (GroupStatus(2, {0: Exit.LOST_PEER}), Verdict.LOST),
+        (GroupStatus(2, {1: Exit.DEVICE_FAULT}), Verdict.LOST),
+        (GroupStatus(2, {0: Exit.RETURNED, 1: Exit.LOST_PEER}), Verdict.LOST),
+        (GroupStatus(2, {1: Exit.LOST_PEER, 0: Exit.RAISED}), Verdict.LOST),
+        (GroupStatus(2, {0: Exit.RAISED}), Verdict.RAISED),
+        (GroupStatus(2, {1: Exit.RAISED, 0: Exit.LOST_PEER}, broken=True), Verdict.RAISED),
     ],
 )
 def test_an_attempt_ends_by_the_first_thing_that_went_wrong(status, verdict):
@@ -56,15 +56,15 @@ def test_an_attempt_ends_by_the_first_thing_that_went_wrong(status, verdict):
 
 
 def test_after_an_exception_worker_0_has_three_seconds_to_finish_a_checkpoint():
-    policy, status = begun(), GroupStatus({1: Exit.RAISED}, hung=True)
+    policy, status = begun(), GroupStatus(2, {1: Exit.RAISED}, hung=True)
     assert [policy.on_status(status, now) for now in (0, 3, 3.1)] == [Verdict.RUNNING, Verdict.RUNNING, Verdict.RAISED]
 
 
 @given(st.lists(st.sampled_from(Exit), max_size=4), st.booleans(), st.booleans())
 def test_an_attempt_in_trouble_never_runs_on_and_never_counts_as_returned(exits, hung, broken):
     policy, status = (
-        begun(workers=4),
-        GroupStatus(dict(zip((3, 2, 1, 0), exits, strict=False)), True, False, hung, broken),
+        begun(),
+        GroupStatus(4, dict(zip((3, 2, 1, 0), exits, strict=False)), True, False, hung, broken),
     )
     policy.on_status(status, now=0)
     in_trouble = hung or broken or any(each is not Exit.RETURNED for each in exits)
@@ -91,7 +91,7 @@ def test_a_spent_budget_fails_the_run_with_the_cause_and_the_count():
     lose(policy)
     end = lose(policy)
     assert (end.outcome.status, end.outcome.reason, end.outcome.error) == ("failed", "worker 1 died", RunFailed)
-    assert "2 failures in a row with no new checkpoint" in end.outcome.message and not end.keep_workers
+    assert "2 failures in a row with no progress" in end.outcome.message and not end.keep_workers
 
 
 def test_a_loss_during_a_halt_is_an_interruption_even_with_no_failure_allowed():
@@ -106,7 +106,7 @@ def test_a_run_fails_just_when_too_many_losses_come_in_a_row(max_failures, story
         if event == "D":
             policy.on_drain(["a"])
             action = policy.after_outcome(INTERRUPTED, healthy=True)
-            policy.begin(2)
+            policy.begin()
         else:
             action = lose(policy, saved=event == "S")
         spent = story[:length].endswith(("L" * (max_failures + 1), "S" + "L" * max_failures))
@@ -119,7 +119,7 @@ def test_a_drain_moves_the_run_to_a_new_group_and_is_no_failure():
     policy = begun(max_failures=0)
     policy.on_drain({"b", "a"})
     assert policy.after_outcome(INTERRUPTED, healthy=True) == Restart(in_place=False)
-    policy.begin(2)
+    policy.begin()
     assert (policy.restart_reason, policy.planned_restart) == ("a, b had notice to drain", "")
 
 
@@ -129,21 +129,29 @@ def test_a_run_that_ends_before_it_has_moved_is_over_and_leaves_the_draining_hos
     assert policy.after_outcome(FINISHED, healthy=True) == End(FINISHED, keep_workers=False)
 
 
-def test_a_run_grows_to_no_more_than_its_maximum_and_each_attempt_waits_anew():
-    policy = begun(workers=1, max_workers=3)
-    policy.on_capacity(8, now=0)
-    lose(policy)
-    policy.on_capacity(8, now=10)
-    assert not policy.planned_restart
-    policy.on_capacity(8, now=15)
-    assert policy.planned_restart == "there is now room for 3 workers"
+def test_a_run_that_grows_from_a_checkpoint_keeps_its_workers_and_is_no_failure():
+    policy = begun(max_failures=0)
+    policy.on_room(3)
+    assert policy.after_outcome(INTERRUPTED, healthy=True) == Restart(in_place=True)
+    assert policy.restart_reason == "there is now room for 3 workers"
 
 
-@given(st.integers(2, 4), st.lists(st.integers(0, 5), max_size=20))
-def test_a_run_grows_just_when_more_workers_have_fitted_for_five_seconds(max_workers, fitting):
-    """The cluster is polled every two seconds, so that takes four polls in a row."""
-    policy = begun(workers=2, max_workers=max_workers)
-    for poll, count in enumerate(fitting):
-        policy.on_capacity(count, now=2 * poll)
-    has_lasted = "++++" in "".join("+" if count > 2 else "-" for count in fitting)
-    assert bool(policy.planned_restart) == (has_lasted and max_workers > 2)
+@given(st.integers(0, 3), st.lists(st.booleans(), min_size=1, max_size=12))
+def test_healing_is_given_up_just_when_too_many_breaks_come_with_no_step_between(max_failures, has_stepped):
+    policy, step, in_a_row = begun(max_failures), 0, 0
+    for stepped in has_stepped:
+        step, in_a_row = step + stepped, 1 if stepped else in_a_row + 1
+        assert policy.may_heal(step) == (in_a_row <= max_failures)
+
+
+@given(st.lists(st.booleans(), min_size=1, max_size=6), st.integers(0, 6), st.integers(1, 6))
+def test_survivors_keep_their_order_and_where_all_are_replaced_their_ranks(lives, ready, fewest):
+    present = [rank if alive else None for rank, alive in enumerate(lives)]
+    members = fill_ranks(present, ["new"] * ready, fewest)
+    size = min(sum(lives) + ready, len(lives))
+    if size < fewest:
+        assert members is None
+        return
+    assert len(members) == size
+    assert [each for each in members if each != "new"] == [each for each in present if each is not None]
+    assert size < len(lives) or all(each in (rank, "new") for rank, each in enumerate(members))

@@ -7,7 +7,7 @@ import pytest
 
 from distrain.config.sections.cluster import Cluster
 from distrain.ray.workers import supervisor
-from distrain.ray.workers.worker_group import WorkersLost
+from distrain.ray.workers.running_attempt import WorkersLost
 from distrain.runs.outcome import Outcome
 from distrain.storage import Location
 
@@ -19,33 +19,34 @@ def supervise(monkeypatch, tmp_path):
 
     class Group:
         def __init__(self, demand, size):
-            self.size, self.is_healthy, self.all_started = size, True, True
-            self.workers = {0: SimpleNamespace(host="host1", node="node1")}
+            self.size, self.is_healthy, self.others, self.fate = size, True, [], None
+            self.members = [SimpleNamespace(info=SimpleNamespace(host="host1", node="node1"), lost="")]
+            self.pool = SimpleNamespace(nodes=["node1"])
             done.append("start")
 
-        def run(self, attempt, policy, emit, halt, on_validation):
-            self.fate = fates.pop(0)
-            if self.fate in ("worker dies", "host dies"):
-                raise WorkersLost(self.fate)
-            draining.clear()
-            if self.fate == "drain":
-                draining.add("node1")
-            return Outcome("interrupted" if halt() else "finished")
+        def assemble(self, halt):
+            return True
 
         def can_restart(self):
             return self.fate != "host dies"
 
-        def restart(self):
-            self.is_healthy = True
-            done.append("restart")
-
         def shutdown(self):
-            done.append("shutdown" if self.is_healthy else "kill")
+            done.append("shutdown")
 
-        def join(self, seconds):
-            return True
+    def running_attempt(group, attempt, policy, watcher, halt, *callbacks):
+        def run():
+            done.append(fate := fates.pop(0))
+            group.fate = fate
+            if fate in ("worker dies", "host dies"):
+                raise WorkersLost(fate, since=1.0)
+            draining.clear()
+            if fate == "drain":
+                draining.add("node1")
+            return Outcome("interrupted" if halt() else "finished")
 
-    def attempt(workers, max_workers, reason):
+        return SimpleNamespace(run=run)
+
+    def attempt(workers, max_workers, reason, lost_at):
         reasons.append(reason)
         return SimpleNamespace(checkpoint=None, evaluating=None)
 
@@ -58,6 +59,7 @@ def supervise(monkeypatch, tmp_path):
         return outcome.status, done, reasons
 
     monkeypatch.setattr(supervisor, "WorkerGroup", Group)
+    monkeypatch.setattr(supervisor, "RunningAttempt", running_attempt)
     monkeypatch.setattr(supervisor, "tracked", lambda watcher: watcher)
     monkeypatch.setattr(supervisor, "draining_nodes", lambda: draining)
     monkeypatch.setattr(supervisor, "CLUSTER_POLL_SECONDS", 0)
@@ -66,10 +68,11 @@ def supervise(monkeypatch, tmp_path):
 
 def test_a_run_outlives_a_worker_a_host_and_a_drain_and_leaves_its_last_group_warm(supervise):
     status, done, reasons = supervise("worker dies", "host dies", "drain", "finish")
-    assert (status, done) == ("finished", ["start", "restart", "kill", "start", "shutdown", "start"])
+    assert status == "finished"
+    assert done == ["start", "worker dies", "host dies", "shutdown", "start", "drain", "shutdown", "start", "finish"]
     assert reasons == ["", "worker dies", "host dies", "host1 had notice to drain"]
 
 
 def test_a_run_that_has_failed_too_often_leaves_no_workers(supervise):
     status, done, _ = supervise(*["worker dies"] * 3)
-    assert (status, done) == ("failed", ["start", "restart", "restart", "kill"])
+    assert (status, done) == ("failed", ["start", *["worker dies"] * 3, "shutdown"])

@@ -26,7 +26,7 @@ def test_a_missing_torch_can_be_reported(monkeypatch):
     monkeypatch.setattr(worker_checks, "versions", dict)
     with pytest.raises(InputError, match=f"{HOST} has no torch"):
         worker_checks.check_versions({"torch": "2.13.0"})
-    modules = "distrain.ray.workers.backend, distrain.ray.workers.hub_actor, distrain.ray.internals.train"
+    modules = "distrain.ray.workers.worker_actor, distrain.ray.workers.hub_actor"
     subprocess.run([sys.executable, "-c", f"import sys; sys.modules['torch'] = None; import {modules}"], check=True)
 
 

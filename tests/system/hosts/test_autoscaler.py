@@ -8,20 +8,18 @@ from hostkit import autoscaled
 pytestmark = [pytest.mark.ray, pytest.mark.hosts]
 
 DRIVER = """
-import time
 import ray
 from distrain.config.sections.cluster import Cluster
 from distrain.ray.cluster.resources import Demand
-from distrain.ray.cluster.autoscaler import AutoscalerRequest
+from distrain.ray.workers.worker_pool import WorkerPool
 
 ray.init()
 demand = Demand.at_start(Cluster(workers=[1, 5]), print, lambda: False)
 assert demand.bundle == {"CPU": 1, "GPU": 1} and demand.capacity() == 1, demand
-assert ray.util.placement_group([demand.bundle]).wait(60)  # in place of the first worker
-request = AutoscalerRequest()
-while demand.capacity() < 2:  # it lacks four, and the autoscaler has only one more to give
-    request.renew(demand, 1, 1)
-    time.sleep(0.2)
+pool = WorkerPool(demand, 1)
+while len(pool.placed) < 2:  # it lacks four, and the autoscaler has only one more to give
+    pool.ask_for_more()
+    pool.wait(0.2, [])
 """
 
 

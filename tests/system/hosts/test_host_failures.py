@@ -62,12 +62,13 @@ def test_a_killed_host_is_replaced_and_the_run_ends_bit_for_bit(hosts, tmp_path)
     paced = Paced(hosts.disk(0) / "fixed", tmp_path / "notes", cluster={"workers": 2})
     with driving(hosts, paced) as driver:
         driver.hold_after(9)
-        wait_until(lambda: paced.project.open().latest)
         hosts.replace(1)
-        driver.says("failure 1 of 3")
+        paced.release()
+        driver.says("going on from step")
         run = driver.finish()
     assert "on host1) died" in paced.project.log
-    assert [attempt["workers"] for attempt in run.attempts] == [2, 2] and run.attempts[1]["step"] >= 7
+    assert [attempt["workers"] for attempt in run.attempts] == [2, 2] and run.attempts[1]["step"] >= 10
+    assert run.attempts[1]["in_place"]
 
     unbroken = Paced(tmp_path / "unbroken", tmp_path / "unbroken").hurry().project
     succeeded(unbroken.run(ranks=2))
@@ -79,18 +80,20 @@ def test_an_elastic_run_follows_hosts_that_die_return_fall_silent_and_drain(host
     with driving(hosts, paced) as driver:
         step = driver.hold_after(8)
         hosts.do("kill", 1)
+        paced.release()
         driver.says("on host1) died")
 
         step = driver.hold_after(step + 2)
         hosts.do("start", 1)
-        driver.says("there is now room for 2 workers")
+        wait_until(lambda: len(list(paced.folder.glob("built-*"))) == 3)
         paced.release()
-        driver.says("Paced on 2 workers", times=2)
+        driver.says("there is now room for 2 workers")
+        driver.says("with 2 workers")
 
         step = driver.hold_after(paced.begun() + 2)
         hosts.do("cut", 2)
         paced.release()
-        driver.says("Paced on 1 worker", times=2)
+        driver.says("with 1 worker", times=2)
 
         noticed = driver.hold_after(step + 2)
         hosts.drain(1)
@@ -103,7 +106,8 @@ def test_an_elastic_run_follows_hosts_that_die_return_fall_silent_and_drain(host
 
     assert [attempt["workers"] for attempt in run.attempts] == [2, 1, 2, 1, 1]
     assert "on host2)" in run.attempts[3]["reason"]
-    assert paced.project.log.count("(failure ") == 2, "growing and draining are not failures"
+    assert ["in_place" in attempt for attempt in run.attempts] == [False, True, True, True, False]
+    assert "(failure " not in paced.project.log, "nothing went back to a checkpoint"
     assert noticed < run.attempts[4]["step"], "the step that was under way is saved"
 
     unbroken = Paced(tmp_path / "unbroken", tmp_path / "unbroken").hurry()

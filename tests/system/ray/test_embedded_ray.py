@@ -61,7 +61,7 @@ def test_the_example_trains_quietly_and_leaves_nothing_behind(tmp_path):
     own = ("waiting up to", "Training Digits", "epoch ", "[worker ", "runs/digits: finished", "  ")
     own += ("step 0: the result follows the split",)  # the example draws random numbers
     assert [line for line in said.splitlines() if not line.startswith(own)] == []
-    assert "Started training worker group" in (tmp_path / "runs/digits/ray.log").read_text()
+    assert "Started a local Ray instance" in (tmp_path / "runs/digits/ray.log").read_text()
     if traced:
         addresses |= set(
             re.findall(r'inet_\w+\((?:AF_INET6, )?"(?:::ffff:)?([^"]+)"', (tmp_path / "connects").read_text())
@@ -71,9 +71,9 @@ def test_the_example_trains_quietly_and_leaves_nothing_behind(tmp_path):
 
 
 def test_a_run_outlives_its_workers_its_hub_and_its_driver(tmp_path):
-    """More failures than max_failures, but with checkpoints between them."""
-    upsets = {1: "kill", 3: "freeze", 4: "stick", 6: "wait", 8: "wait", 9: "await halt"}
-    cluster = {"workers": 2, "gpus": 0, "max_failures": 2, "hang_timeout": "8s"}
+    """More failures than max_failures, but with steps between them."""
+    upsets = {1: "kill", 3: "freeze", 4: "stick", 6: "wait", 8: "stick", 9: "await halt"}
+    cluster = {"workers": 2, "gpus": 0, "max_failures": 2, "hang_timeout": "20s"}
     calm = fragile(tmp_path / "a", {"norm": True})
     hit = fragile(tmp_path / "b", {"norm": True, "at": list(upsets), "fate": list(upsets.values())}, cluster=cluster)
 
@@ -86,6 +86,8 @@ def test_a_run_outlives_its_workers_its_hub_and_its_driver(tmp_path):
         reach(6, driver)
         [hub] = running("HubActor", family(driver))
         hub.kill()
+        (hit.folder / "go").touch()
+        wait_until(lambda: "the hub died" in hit.log)
         reach(8, driver)
         victims = family(driver)
     finally:
@@ -98,7 +100,8 @@ def test_a_run_outlives_its_workers_its_hub_and_its_driver(tmp_path):
         r"stuck \(in the task's loss\)",
     ):
         assert len(re.findall(pattern, hit.log)) == 1, hit.log
-    assert "the hub died" in hit.log and hit.open().status == "interrupted"
+    assert re.search(r"is stuck here.*samples.py\", line \d+ in meet", hit.log, re.DOTALL), hit.log
+    assert "restarting" not in hit.log and hit.open().status == "interrupted"
 
     driver = hit.start("cluster.hang_timeout=10min")
     try:
@@ -119,5 +122,5 @@ def test_a_failed_device_or_collective_is_retried_but_an_exception_is_shown_once
     run = project.open()
     assert (run.status, len(run.attempts)) == ("failed", 3) and 'raise KeyError("walrus")' in run.error
     worker, (device, collective) = r"worker \d \(process \d+ on \S+\)", (each["reason"] for each in run.attempts[1:])
-    assert re.fullmatch(f"the device of {worker} failed: .*uncorrectable ECC error encountered", device)
+    assert re.fullmatch(f"{worker} has lost its device: .*uncorrectable ECC error encountered", device)
     assert re.fullmatch(f"{worker} raised DistBackendError: NCCL error: unhandled system error", collective)
