@@ -55,6 +55,7 @@ def supervise(monkeypatch, tmp_path):
         cluster = Cluster(workers=1, max_failures=2)
         demand = SimpleNamespace(max_workers=1, is_elastic=False, bundle={}, wait_for_resources=lambda *given: 1)
         run = SimpleNamespace(config=SimpleNamespace(cluster=cluster), folder=Location(str(tmp_path)), attempt=attempt)
+        run.note_regrouping = None
         outcome = supervisor.Supervisor(cluster, demand).train(run, mock.MagicMock(), lambda: False)
         return outcome.status, done, reasons
 
