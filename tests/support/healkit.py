@@ -194,7 +194,7 @@ def project(folder, kind="plain", **config):
     callbacks = ["samples.py:Tally", _use("Diary")]
     settings = {"task": {"norm": True}, "checkpoint": {"every": 1000}, "callbacks": callbacks}
     if kind == "turns":
-        optimizers = {name: {"use": "torch.optim:Adam", "lr": 0.01, "params": [name]} for name in ("net", "critic")}
+        optimizers = {name: {"use": "torch.optim:Adam", "lr": 0.01, "module": name} for name in ("net", "critic")}
         settings |= {"task": _use("Rivals"), "optimizer": None, "optimizers": optimizers, "ema": 0.9}
     elif kind == "scoring":
         plateau = {"use": "torch.optim.lr_scheduler:ReduceLROnPlateau", "patience": 0, "threshold": 0.5}
