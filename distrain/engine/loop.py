@@ -364,7 +364,7 @@ class TrainingLoop:
         self._began = perf_counter() - position.seconds
         if any(is_best and (step < position.step or cut.taken) for step, is_best in torn.items()):
             raise CannotHeal("a lost worker was writing one of the best checkpoints")
-        self._save_is_due |= bool(torn)
+        self._save_is_due |= bool(torn) or self.rollback.has_lost_its_way_back
         if self.only_saves:
             self._write_checkpoint(INTERRUPTED, self._contents.unfinished_work(self._early_stop))
             return INTERRUPTED

@@ -53,7 +53,7 @@ class Tracer:
         if name == "Worker.run":
             self.rank = frame.f_locals["order"].rank
             (self.folder / f"pid-{self.rank}").write_text(str(os.getpid()))
-        elif name in ("TrainingLoop._train", "ActorLink.end"):
+        elif name in ("TrainingLoop._after_step", "ActorLink.end"):
             with open(self.folder / f"calls-{self.rank}", "a") as file:
                 print(self.calls, file=file)
         for number, fault in self.faults.items():
@@ -154,8 +154,9 @@ class Case:
         return len(list(self.folder.glob("worker-*")))
 
     def calls(self, rank):
-        """Those of the loop, in a run with no fault."""
-        return range(*map(int, (self.folder / f"calls-{rank}").read_text().split()))
+        """Those after the first step, in a run with no fault."""
+        first, *_, last = map(int, (self.folder / f"calls-{rank}").read_text().split())
+        return range(first, last)
 
     def assert_equals(self, unbroken):
         """With the callbacks' state, and the checkpoint that is best."""
@@ -198,8 +199,8 @@ def project(folder, kind="plain", **config):
         settings |= {"task": _use("Rivals"), "optimizer": None, "optimizers": optimizers, "ema": 0.9}
     elif kind == "scoring":
         plateau = {"use": "torch.optim.lr_scheduler:ReduceLROnPlateau", "patience": 0, "threshold": 0.5}
-        settings |= {"callbacks": [*callbacks, _use("Scorer")], "validate": {"metric": "score", "every": 2}}
-        settings |= {"optimizer": {"use": "torch.optim:SGD", "lr": 0.05, "lr_scheduler": plateau}}
+        settings |= {"callbacks": [*callbacks, _use("Scorer")], "validate": {"metric": "score", "mode": "min", "every": 2}}
+        settings |= {"optimizer": {"use": "torch.optim:SGD", "lr": 0.05}, "lr_scheduler": plateau}
     elif kind == "rollback":
         rows = {"train": {"use": "samples.py:Noisy", "rows": 360}, "valid": {"use": "samples.py:Noisy", "rows": 7}}
         settings |= {"data": rows, "epochs": 1, "accumulate": 1, "callbacks": [_use("Diary"), _use("Wrecker", at=24)]}

@@ -2,6 +2,7 @@
 
 import json
 import time
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -14,7 +15,7 @@ import distrain
 class Rivals(Fragile):
     """Two optimizers take turns, and a plain attribute counts each worker's passes."""
 
-    def __init__(self, notes):
+    def __init__(self, notes: Path):
         super().__init__(notes, norm=True)
         self.critic, self.passes = nn.Linear(1, 1), 0
 
@@ -27,7 +28,7 @@ class Rivals(Fragile):
 class Uneven(Fragile):
     """One worker takes far longer than the others."""
 
-    def __init__(self, notes, slow: int):
+    def __init__(self, notes: Path, slow: int):
         super().__init__(notes)
         self.slow = slow
 

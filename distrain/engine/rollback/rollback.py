@@ -74,6 +74,12 @@ class Rollback:
     def newest_sound_step(self) -> int | None:
         return max([*self._taken, *self._proven], default=None)
 
+    @property
+    def has_lost_its_way_back(self) -> bool:
+        """Whether the newest snapshot is not held, and no checkpoint is as new."""
+        newest = self._taken[-1] if self._taken else None
+        return newest is not None and newest not in self.snapshots.steps and newest > (self.good_checkpoint or -1)
+
     def note_checkpoint(self, step: int) -> None:
         self._just_saved = step
 
@@ -99,17 +105,24 @@ class Rollback:
             self._take_snapshot(step.index)
 
     def _take_snapshot(self, step: int) -> None:
-        world, division = self._world, self._division()
-        spreads = can_spread(division, world)
-        self.snapshots.add(step, division.part(world.rank, world.size, spreads))
-        if world.fence and world.size > 1 and not self._state.is_sharded:
+        world = self._world
+        can_heal = world.fence and world.size > 1 and not self._state.is_sharded
+        try:
+            division = self._division(world)
+            spreads = can_spread(division, world)
+            self.snapshots.add(step, division.part(world.rank, world.size, spreads))
+        except Exception as error:
+            if can_heal and world.is_broken_by(error):
+                self.snapshots.add_whole(step, self._division(World(world.device)).part(0, 1))
+            raise
+        if can_heal:
             other = (world.rank + world.size // 2) % world.size  # on another host, if there are several
             self.snapshots.add_second(step, other, division.part(other, world.size, spreads))
 
-    def _division(self) -> Division:
+    def _division(self, world: World) -> Division:
         """Of the present state, but for the frozen weights, which are only named. Its keys are a stored format."""
         weights, training = self._state.state_dict()
-        frozen = self._state.frozen.refresh(weights, self._world)
+        frozen = self._state.frozen.refresh(weights, world)
         changing = {name: value for name, value in weights.items() if name not in frozen}
         tree = {"weights": changing, "training": training, "frozen": list(frozen)}
         return Division(tree, self._state.common_tensors(changing, training))
@@ -165,7 +178,7 @@ class Rollback:
         It is undone unless the restored state `helps`. Only `grave` damage is worth a long way back,
         or a rollback that there is no memory to undo.
         """
-        present = divide(self._division(), self._world, keeps_own=True)
+        present = divide(self._division(self._world), self._world, keeps_own=True)
         copies = self._copies_that_fit(present)
         can_try = helps is not None and copies >= 2
         if not (copies and (can_try or grave)):

@@ -66,6 +66,12 @@ class Snapshots:
         if step in self._by_step and self._second_memory.make_room(part.pieces, 2 * SPARE):
             self._second = (step, number, part._replace(pieces=self._second_memory.take(part.pieces)))
 
+    def add_whole(self, step: int, whole: Part) -> None:
+        """Holds all of a snapshot alone, if there is room, as a worker was lost while it was being dealt."""
+        memory = StagingBuffers(self._on_host)
+        if memory.make_room(whole.pieces, SPARE):
+            self._by_step[step] = Shares({0: whole._replace(pieces=memory.take(whole.pieces))}, [0], [memory])
+
     def adopt(self, step: int, part: Part) -> None:
         """Hold a part that is in host memory already."""
         self._by_step[step] = Shares.dealt(part, self._world)
@@ -96,14 +102,29 @@ class Snapshots:
 
     def take_over(self, held: dict[int, Shares], steps: list[int]) -> None:
         """A collective that keeps those of an earlier group's snapshots of which every part is still somewhere."""
-        everyones = self._world.gather({step: (list(own.parts), len(own.holders)) for step, own in held.items()})
+        everyones = self._world.gather({step: (len(own.holders), list(own.parts)) for step, own in held.items()})
         for step in steps:
-            having = {rank: each[step] for rank, each in enumerate(everyones) if step in each}
-            holders = {number: rank for rank, (numbers, _) in having.items() for number in numbers}
-            holders |= {rank: rank for rank, (numbers, _) in having.items() if rank in numbers}
-            if having and len(holders) == next(iter(having.values()))[1]:
-                own = held.get(step, Shares({}, [], []))
-                self._by_step[step] = own._replace(holders=[holders[number] for number in sorted(holders)])
+            having: dict[int, dict[int, list[int]]] = {}  # by the number of parts, and by part: the ranks that have it
+            for rank, each in enumerate(everyones):
+                count, numbers = each.get(step, (0, ()))
+                for number in numbers:
+                    having.setdefault(count, {}).setdefault(number, []).append(rank)
+            if count := max((count for count, parts in having.items() if len(parts) == count), default=0):
+                own = held[step] if step in held and len(held[step].holders) == count else Shares({}, [], [])
+                self._by_step[step] = self._deal_again(own, having[count], twice=step == steps[-1])
+
+    def _deal_again(self, own: Shares, having: dict[int, list[int]], twice: bool) -> Shares:
+        """Sends each part to the worker that should hold it, and for the newest snapshot to a second one."""
+        world, parts = self._world, dict(own.parts)
+        for memory in own.memory:
+            memory.wait()
+        for number, ranks in sorted(having.items()):
+            first = number % world.size
+            if lacking := {first, (first - world.size // 2) % world.size if twice else first} - set(ranks):
+                sent = parts[number] if world.rank == ranks[0] else None
+                if part := world.share(sent, ranks[0], keeps=world.rank in lacking):
+                    parts[number] = part
+        return Shares(parts, [number % world.size for number in sorted(having)], own.memory)
 
 
 def rejoin(shares: Shares, world: World, keeps_own: bool = False) -> Any:
