@@ -159,20 +159,18 @@ class Case:
         return range(first, last)
 
     def assert_equals(self, unbroken):
-        """With the callbacks' state, and the checkpoint that is best."""
         try:
-            assert_same_run(self.run, unbroken)
-            torch.testing.assert_close(_callbacks_of(self.run), _callbacks_of(unbroken), rtol=0, atol=0)
-            if unbroken.best:
-                torch.testing.assert_close(self.run.weights("best"), unbroken.weights("best"), rtol=0, atol=0)
+            assert_same(self.run, unbroken)
         except AssertionError as error:
             places = [file.read_text().split()[:6] for file in sorted(self.folder.glob("struck-*"))]
             pytest.fail(f"{self.faults} in {places}\n{self.project.log}\n{error}")
 
 
-def _callbacks_of(run):
-    """They write it at the end."""
-    return {file.name: json.loads(file.read_text()) for file in Path(run.dir).rglob("state-*.json")}
+def assert_same(run, unbroken):
+    """With the best weights, and the state that a callback writes at the end."""
+    assert_same_run(run, unbroken)
+    torch.testing.assert_close(run.weights("best"), unbroken.weights("best"), rtol=0, atol=0)
+    assert len({Path(each.dir, "outputs/diary.json").read_text() for each in (run, unbroken)}) == 1
 
 
 def drive(cases, scratch):

@@ -1,5 +1,6 @@
 """A user's code whose state is spread over the task, its attributes and callbacks, for runs that lose workers."""
 
+import gc
 import json
 import time
 from pathlib import Path
@@ -57,7 +58,7 @@ class Diary(distrain.Callback):
         self.hooks[3] += state.rank == 0
 
     def on_end(self, state):
-        state.write("state-diary.json", json.dumps(self.state_dict()))
+        state.write("diary.json", json.dumps(self.state_dict()))
 
     def state_dict(self):
         return {"hooks": list(self.hooks), "losses": self.losses}
@@ -83,6 +84,20 @@ class Scorer(distrain.Callback):
 
     def load_state_dict(self, state):
         self.calls = state["calls"]
+
+
+class Patient(distrain.Callback):
+    """Late in a run that lacks workers, waits until it is told that there is room for more."""
+
+    def __init__(self, workers: int, after: int):
+        self.workers, self.after = workers, after
+
+    def on_step(self, state, loss, applied):
+        if state.step > self.after and state.workers < self.workers:
+            gc.unfreeze()
+            [link] = [each for each in gc.get_objects() if type(each).__name__ == "ActorLink"]
+            while not link.regroup:
+                time.sleep(0.02)
 
 
 class Wrecker(distrain.Callback):
