@@ -203,7 +203,7 @@ def project(folder, kind="plain", **config):
         rows = {"train": {"use": "samples.py:Noisy", "rows": 360}, "valid": {"use": "samples.py:Noisy", "rows": 7}}
         settings |= {"data": rows, "epochs": 1, "accumulate": 1, "callbacks": [_use("Diary"), _use("Wrecker", at=24)]}
     elif kind == "exact":
-        settings |= {"exact": True}
+        settings |= {"exact": True, "callbacks": [*callbacks, _use("Patient", workers=3, after=7)]}
     built = fragile(folder, **settings | config)
     shutil.copy(SUPPORT / "survivors.py", built.folder)
     return built

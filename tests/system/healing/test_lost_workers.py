@@ -36,7 +36,6 @@ HEALED = {
         "exact",
         [Fault(0, **IN_STEP_5, closes=True), Fault(0, UPDATE, 2, fate="make room", after=0)],
         "cluster.workers=[1, 3]",
-        "callbacks=[samples.py:Tally, survivors.py:Diary, {use: survivors.py:Patient, workers: 3, after: 7}]",
     ),
 }
 RESTARTED = {
