@@ -78,9 +78,11 @@ class Manifest:
             "workers": self.workers,
             "position": self.position.state_dict(),
             "lengths": {"metrics": self.lengths.metrics, "events": self.lengths.events, "skips": self.lengths.skips},
-            "hub": self.hub._asdict() | {"standing": self.hub.standing.state_dict()},
+            "hub": {"window": self.hub.window, "epoch": self.hub.epoch, "standing": self.hub.standing.state_dict()},
             "files": {name: {"bytes": file.size, "sha256": file.sha256} for name, file in self.files.items()},
         }
+        if self.hub.reports:
+            stored["hub"]["reports"] = self.hub.reports
         if self.params is not None:
             stored["params"] = self.params
         return stored

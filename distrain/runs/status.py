@@ -59,7 +59,9 @@ class RunStatus:
         return cls(**plain, spent=TimeSpent(**stored.get("spent", {})), slow=slow)
 
     def write(self, run: Location, durable: bool = False) -> None:
-        stored = {key: getattr(self, key) for key in _KEYS} | {"spent": asdict(self.spent)}
+        stored = {key: getattr(self, key) for key in _KEYS}
+        if self.spent != TimeSpent():
+            stored["spent"] = asdict(self.spent)
         if self.sources:
             stored["sources"] = self.sources
         if self.slow:

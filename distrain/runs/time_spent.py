@@ -29,5 +29,6 @@ class TimeSpent:
         return scaled.plus(redone=reached - resumed)
 
     def with_training(self, clock: float) -> dict[str, float]:
-        """Training is what is left of the run's own clock."""
-        return {"training": max(clock - self.data - self.validating - self.saving, 0.0), **asdict(self)}
+        """Training is what is left of the run's own clock. All are 0 for a run of format 1, which kept no account."""
+        rest = clock - self.data - self.validating - self.saving if self != TimeSpent() else 0.0
+        return {"training": max(rest, 0.0), **asdict(self)}

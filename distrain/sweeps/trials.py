@@ -121,11 +121,11 @@ def largest_cluster(tune: Tune, typical: Config, base: str) -> Cluster:
     """The `cluster` settings of the trial that needs the most CPUs."""
 
     def cpus(trial: Config) -> float:
-        return (trial.cluster.bounds or (1, 1))[1] * trial.cluster.cpus
+        return trial.cluster.places * trial.cluster.cpus
 
     largest = typical
     for key, axis in tune.space.items():
-        if key in ("cluster", "cluster.workers", "cluster.cpus"):
+        if key in ("cluster", "cluster.workers", "cluster.spares", "cluster.cpus"):
             values = axis.values
             if axis.kind == "tune":
                 values = [domain.upper for domain in values if hasattr(domain, "upper")]

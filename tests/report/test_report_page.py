@@ -149,6 +149,10 @@ def test_each_of_several_optimizers_has_its_own_plots(tmp_path, plots):
 
 def test_a_long_curve_is_thinned_without_losing_a_spike_and_the_time_adds_up(tmp_path, plots):
     project = long_run(tmp_path, 14_400, 7_200, lambda step: {7_777: 50.0, 9_000: None}.get(step, 1.0))
+    status = json.loads((project.dir / "status.json").read_text())
+    (project.dir / "status.json").write_text(
+        json.dumps(status | {"seconds": 10_800, "spent": {"data": 3_600, "healing": 3_600}})
+    )
     report(str(project.dir))
     assert len(lines(plots["loss"])["train"]) < 1_000
     assert plots["loss"].dataLim.ymax == 50

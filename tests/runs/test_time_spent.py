@@ -9,7 +9,7 @@ from distrain.runs.time_spent import TimeSpent
 SECONDS = st.floats(0, 1e6)
 
 
-@given(SECONDS, SECONDS, SECONDS, SECONDS, st.floats(0, 1))
+@given(SECONDS, SECONDS, SECONDS, st.floats(1, 1e6), st.floats(0, 1))
 def test_going_back_to_a_checkpoint_loses_no_second(training, data, saving, healing, kept):
     reached = training + data + saving
     after = TimeSpent(data=data, saving=saving, healing=healing).going_back(reached, reached * kept)

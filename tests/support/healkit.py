@@ -197,7 +197,10 @@ def project(folder, kind="plain", **config):
         settings |= {"task": _use("Rivals"), "optimizer": None, "optimizers": optimizers, "ema": 0.9}
     elif kind == "scoring":
         plateau = {"use": "torch.optim.lr_scheduler:ReduceLROnPlateau", "patience": 0, "threshold": 0.5}
-        settings |= {"callbacks": [*callbacks, _use("Scorer")], "validate": {"metric": "score", "mode": "min", "every": 2}}
+        settings |= {
+            "callbacks": [*callbacks, _use("Scorer")],
+            "validate": {"metric": "score", "mode": "min", "every": 2},
+        }
         settings |= {"optimizer": {"use": "torch.optim:SGD", "lr": 0.05}, "lr_scheduler": plateau}
     elif kind == "rollback":
         rows = {"train": {"use": "samples.py:Noisy", "rows": 360}, "valid": {"use": "samples.py:Noisy", "rows": 7}}

@@ -148,7 +148,7 @@ def test_the_keys_that_a_pbt_object_mutates_must_be_able_to_change(tmp_path):
 def on_no_ray(monkeypatch):
     """A sweep goes as far as starting its workers. Returns the `cluster` settings with which it asked for a Ray."""
     clusters = []
-    demand = SimpleNamespace(max_workers=1, capacity=lambda: 1, expects_hosts=lambda: False, describe=lambda: "1 CPU")
+    demand = SimpleNamespace(max_workers=1, places=1, capacity=lambda: 1, expects_hosts=bool, describe=lambda: "1 CPU")
     monkeypatch.setattr(sweep, "connected", lambda cluster, *rest: contextlib.nullcontext(clusters.append(cluster)))
     monkeypatch.setattr(sweep.Demand, "at_start", lambda *given: demand)
     monkeypatch.setattr(sweep, "check_hosts", lambda *given: None)

@@ -71,6 +71,11 @@ class Cluster(Section):
             (place / "address").fail("expected HOST:PORT or auto; to use a dashboard's URL, run `distrain submit`")
 
     @property
+    def places(self) -> int:
+        """The most workers and spares, on a host with no GPU."""
+        return (self.bounds[1] if self.bounds else 1) + self.spares
+
+    @property
     def bounds(self) -> tuple[int, int] | None:
         """The fewest and the most workers; None if that depends on the cluster's GPUs."""
         if isinstance(self.workers, list):

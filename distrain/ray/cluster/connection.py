@@ -37,8 +37,7 @@ def connected(cluster: Cluster, log: Location, groups: int = 1) -> Iterator[None
             if address := address_of(cluster):
                 stack.enter_context(_attached(address))
             else:
-                places = (cluster.bounds[1] if cluster.bounds else 1) + cluster.spares
-                stack.enter_context(embedded.running(math.ceil(groups * places * cluster.cpus)))
+                stack.enter_context(embedded.running(math.ceil(groups * cluster.places * cluster.cpus)))
             divert_worker_logs(write)
             stack.enter_context(notices_diverted(write))
         if not ipaddress.ip_address(ray.util.get_node_ip_address()).is_loopback:  # or no other host could join
