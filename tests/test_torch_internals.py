@@ -3,6 +3,7 @@
 import ast
 import gc
 from dataclasses import dataclass
+from datetime import timedelta
 
 import psutil
 import pytest
@@ -43,6 +44,39 @@ def test_the_count_of_collectives_grows_in_any_group(group):
     dist.all_reduce(torch.ones(1), group=second)
     dist.all_reduce(torch.ones(1))
     assert internals.collectives_begun() == before + 2
+
+
+def test_groups_and_their_backends_are_listed_and_their_names_can_start_over(group):
+    other = dist.new_group()
+    assert internals.all_groups() == [dist.group.WORLD, other]
+    assert [type(each) for each in internals.backends_of_all_groups()] == [dist.ProcessGroupGloo] * 2
+    dist.destroy_process_group(other)
+    dist.destroy_process_group(dist.new_group())
+    internals.reset_group_names()
+    assert dist.distributed_c10d._process_group_name([0], use_hashed_name=False) == "0"
+
+
+def test_the_default_groups_timeout_can_be_changed(group):
+    internals.set_collective_timeout(timedelta(days=3))
+    assert [each.options._timeout for each in internals.backends_of_all_groups()] == [timedelta(days=3)]
+
+
+@pytest.mark.parametrize("use", [dist.get_rank, dist.get_world_size, dist.barrier, dist.new_group, dist.is_initialized])
+def test_any_use_of_the_group_is_noted_but_not_the_question_whether_there_is_one(group, use):
+    notes = []
+    with internals.noting_group_use(lambda: notes.append(1)):
+        use()
+    assert bool(notes) == (use is not dist.is_initialized)
+
+
+def test_ddp_lets_go_of_its_parameters(group):
+    net, reduced = nn.Linear(2, 1), []
+    ddp = DistributedDataParallel(net)
+    ddp.register_comm_hook(None, lambda state, bucket: reduced.append(bucket))
+    loss = ddp(torch.ones(2)).sum()
+    internals.remove_ddp_hooks(ddp)
+    loss.backward()
+    assert not reduced and net.bias.grad == 1
 
 
 def test_a_tensors_hooks_and_whether_it_is_a_view_can_be_read():

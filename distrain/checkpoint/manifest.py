@@ -70,7 +70,7 @@ class Manifest:
     format: int = layout.FORMAT
 
     def to_json(self) -> dict[str, Any]:
-        stored = {
+        stored: dict[str, Any] = {
             "format": self.format,
             "step": self.step,
             "value": self.value,

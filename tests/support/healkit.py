@@ -9,6 +9,7 @@ import signal
 import sys
 import threading
 import time
+import traceback
 from pathlib import Path
 from typing import NamedTuple
 
@@ -68,8 +69,7 @@ class Tracer:
     def strike(self, number, fault, frame):
         try:
             with open(self.folder / f"struck-{number}", "x") as file:
-                while frame := frame.f_back:
-                    print(frame.f_code.co_qualname, file=file)
+                file.writelines(f"{each.f_code.co_qualname}\n" for each, _ in traceback.walk_stack(frame))
         except FileExistsError:
             return
         if fault.closes:
@@ -78,6 +78,11 @@ class Tracer:
             threading.Event().wait()
         elif fault.fate == "hold the GIL":
             ctypes.PyDLL(None).sleep(int(3 * SILENT_SECONDS))
+        elif fault.fate == "garble":  # as NCCL leaves an aborted all-reduce: unfinished, and with no error
+            reducer = frame.f_locals["self"]
+            for parameter in reducer._parameters:
+                parameter.grad.neg_()
+            reducer._world.fence.close()
         elif fault.fate == "make room":
             (self.folder / "no-room").unlink()
         else:
@@ -107,11 +112,13 @@ def _drive_each(jobs, scratch):
     from pretend_ray import PretendRay
 
     pretend = PretendRay(scratch)
+    from distrain.hub import stragglers
     from distrain.ray import training  # noqa: F401
     from distrain.ray.workers import hub_handle, liveness, process_group, running_attempt, worker  # noqa: F401
 
     liveness.SILENT_SECONDS = hub_handle.SILENT_SECONDS = SILENT_SECONDS
     liveness.ASK_HOST_EVERY, process_group.FORMING_SECONDS = 0.5, 3.0
+    stragglers.WINDOW_SECONDS = 0
     running_attempt.UNLIKELY_ROOM_SECONDS = 1.0
     pretend.start()
     for config, faults, overrides in jobs:
@@ -189,7 +196,7 @@ def _use(name, **arguments):
 
 
 def project(folder, kind="plain", **config):
-    """Ten steps with validations, or 30 with a rollback. A checkpoint is at most as recent as the last validation."""
+    """Most kinds have ten steps. Checkpoints are saved only at validations."""
     callbacks = ["samples.py:Tally", _use("Diary")]
     settings = {"task": {"norm": True}, "checkpoint": {"every": 1000}, "callbacks": callbacks}
     if kind == "turns":
@@ -205,6 +212,14 @@ def project(folder, kind="plain", **config):
     elif kind == "rollback":
         rows = {"train": {"use": "samples.py:Noisy", "rows": 360}, "valid": {"use": "samples.py:Noisy", "rows": 7}}
         settings |= {"data": rows, "epochs": 1, "accumulate": 1, "callbacks": [_use("Diary"), _use("Wrecker", at=24)]}
+    elif kind == "fused":
+        rows = {"train": {"use": "samples.py:Noisy", "rows": 480}, "valid": {"use": "samples.py:Noisy", "rows": 7}}
+        settings |= {"data": rows, "epochs": 1, "accumulate": 1, "callbacks": [_use("Diary")]}
+        settings |= {"optimizer": {"use": "torch.optim:AdamW", "lr": 0.001, "fused": True}}
+    elif kind == "sharded":
+        settings |= {"task": {}, "shard": True, "callbacks": [_use("Diary")]}
+    elif kind == "uneven":
+        settings |= {"task": _use("Uneven", slow=1), "epochs": 12, "accumulate": 1, "log": {"every": 1}}
     elif kind == "exact":
         settings |= {"exact": True, "callbacks": [*callbacks, _use("Patient", workers=3, after=7)]}
     built = fragile(folder, **settings | config)

@@ -34,7 +34,7 @@ class Uneven(Fragile):
         self.slow = slow
 
     def loss(self, batch, ctx):
-        time.sleep(0.05 if dist.get_rank() == self.slow else 0.005)
+        time.sleep(0.1 if dist.get_rank() == self.slow else 0)
         return super().loss(batch, ctx)
 
 

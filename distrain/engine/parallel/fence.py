@@ -54,10 +54,14 @@ class Fence:
 def abort_collectives() -> None:
     """Ends those of every process group, from any thread. The groups are of no use afterwards."""
     for backend in backends_of_all_groups():
-        if type(backend) is not dist.ProcessGroupGloo:
+        if isinstance(backend, dist.ProcessGroupGloo):
+            _close_connections(backend)
+        else:
             backend.abort()
-            continue
-        # Gloo's own abort does nothing, but it closes all of a group's connections when one wait times out.
-        for peer in set(range(backend.size())) - {backend.rank()}:
-            with contextlib.suppress(RuntimeError):
-                backend.recv([torch.zeros(1)], peer, _UNSENT_TAG).wait(timedelta(milliseconds=1))
+
+
+def _close_connections(gloo: Any) -> None:
+    """Gloo's own abort does nothing, but it closes all of a group's connections when one wait times out."""
+    for peer in set(range(gloo.size())) - {gloo.rank()}:
+        with contextlib.suppress(RuntimeError):
+            gloo.recv([torch.zeros(1)], peer, _UNSENT_TAG).wait(timedelta(milliseconds=1))

@@ -186,13 +186,15 @@ class RunningAttempt:
         if Exit.CANNOT_JOIN in exits:
             self._save_and_give_up(f"{self._cause}, and a worker could not join the others: {exits[Exit.CANNOT_JOIN]}")
         self._cause = cause
-        if not (self._can_heal and self._survivors()):
+        if not (self._can_heal and (survivors := self._survivors())):
             raise self._lost(cause)
         if not self._policy.may_heal(self._hub.status.step):
             self._save_and_give_up(cause)
         self._watcher.warn(f"{cause}; the others keep their state")
-        self._unrecorded = "; ".join(filter(None, [self._unrecorded, cause]))
         members = self._wait_for_members()
+        if any(worker.lost for worker in survivors):  # more have gone meanwhile
+            self._watcher.warn(cause := self._describe_loss(None))
+        self._unrecorded = "; ".join(filter(None, [self._unrecorded, cause]))
         if self._hub.lost:
             self._hub.replace()
         group.send(Duty.TAKE_OVER, members, after_failure=True)

@@ -1,5 +1,6 @@
 """Workers and hubs are lost at chosen and at random places, and the run ends as an unbroken one under torchrun does."""
 
+import json
 import random
 import re
 
@@ -7,7 +8,7 @@ import forks
 import healkit
 import pytest
 from healkit import Case, Fault
-from kit import seen
+from kit import cli, seen, succeeded
 
 UPDATE = "StepRunner._update"
 IN_STEP_5 = {"at": "StepRunner._backpropagate", "nth": 5}
@@ -32,6 +33,8 @@ HEALED = {
     "twice after a snapshot": ("rollback", [Fault(0, UPDATE, 12), Fault(2, UPDATE, 5, after=0)]),
     "in a spike's probe": ("rollback", [Fault(1, "SpikeProbe.diagnose")]),
     "halfway through a rollback": ("rollback", [Fault(0, "_SentPiece.values", 5)]),
+    "an aborted all-reduce": ("plain", [Fault(rank, "DdpReducer._read", 5, "garble") for rank in range(3)]),
+    "with an early update": ("fused", [Fault(rank, "DdpReducer._on_device", 2, "garble") for rank in range(3)]),
     "going on with fewer": (
         "exact",
         [Fault(0, **IN_STEP_5, closes=True), Fault(0, UPDATE, 2, fate="make room", after=0)],
@@ -41,11 +44,13 @@ HEALED = {
 RESTARTED = {
     "all at once": ("plain", [Fault(0, **IN_STEP_5, victims=(0, 1, 2))]),
     "the first step": ("plain", [Fault(1, "StepRunner._backpropagate")]),
+    "a sharded run": ("sharded", [Fault(1, **IN_STEP_5)]),
 }
 OTHERS = {
     "the GIL is held": ("plain", [Fault(1, **IN_STEP_5, fate="hold the GIL")]),
     "no room": ("plain", [Fault(0, **IN_STEP_5, closes=True)], "cluster.wait=1s"),
     "too many failures": ("plain", [Fault(0, **IN_STEP_5)], "cluster.max_failures=0"),
+    "a slow worker": ("uneven", []),
     "every snapshot's share": ("rollback", [Fault(0, UPDATE, 12, victims=(0, 2))]),
 }
 CASES = HEALED | RESTARTED | OTHERS
@@ -79,7 +84,8 @@ def test_the_survivors_go_on_in_place(cases, unbroken, name):
     case, calm = cases[name], unbroken(HEALED[name][0])
     case.assert_equals(calm.open())
     assert not case.restarts and case.run.time_spent["healing"] > 0 and case.run.time_spent["redone"] == 0
-    lost = sum(victim != "hub" for each in case.faults if each.fate != "make room" for victim in each.victims or [0])
+    fatal = [each for each in case.faults if each.fate in ("kill", "freeze", "stick")]
+    lost = sum(victim != "hub" for each in fatal for victim in each.victims or [each.rank])
     assert case.processes == 3 + lost + ("spare" in name)
     if HEALED[name][0] == "plain":
         repeated = [step for step, rows in seen(case.project).items() if rows != seen(calm)[step]]
@@ -87,9 +93,17 @@ def test_the_survivors_go_on_in_place(cases, unbroken, name):
 
 
 @pytest.mark.parametrize("name", RESTARTED)
-def test_with_no_state_to_keep_the_run_goes_back(cases, unbroken, name):
-    cases[name].assert_equals(unbroken("plain").open())
-    assert len(cases[name].restarts) == 1
+def test_with_no_whole_state_to_keep_the_run_goes_back_but_survivors_stay_up(cases, unbroken, name):
+    case = cases[name]
+    case.assert_equals(unbroken(RESTARTED[name][0]).open())
+    assert len(case.restarts) == 1 and case.processes == 3 + max(len(case.faults[0].victims), 1)
+
+
+def test_a_slow_worker_is_named_as_the_run_goes_and_afterwards(cases):
+    case = cases["a slow worker"]
+    shown = json.loads(succeeded(cli("show", case.project.dir, "--json")).stdout)
+    assert shown["slow_worker"]["rank"] == 1 and shown["seconds"]["training"] > 0 == shown["seconds"]["healing"]
+    assert re.search(r"worker 1 on \S+ takes [\d.]+ times as long", case.project.log)
 
 
 def test_an_elastic_run_shrinks_and_grows_in_place(cases):

@@ -129,6 +129,14 @@ class TestOnOneRay:
         project.dir = Path(f"{project.dir}-alone")
         assert_same_run(distrain.open(f"{sweep.dir}/trials/003"), finish(project, ranks=2, words=words))
 
+    def test_a_trial_heals_in_place_and_the_next_has_the_same_workers(self, tmp_path):
+        project = bowl(tmp_path, [1, 3])
+        (tmp_path / "1-at-3").write_text("kill")
+        trials = by_x(distrain.tune(project.config, ["checkpoint.every=100"]))
+        assert [[each.get("in_place") for each in trials[x].run.attempts] for x in (1, 3)] == [[None, True], [None]]
+        assert series(trials[1].run, phase="valid") == [(step, pytest.approx(4 + 1 / step)) for step in (2, 4, 6, 8)]
+        assert len({call[2] for call in calls(project)} - {str(os.getpid())}) == 3
+
     def test_trials_share_a_mapped_mixture_and_are_judged_across_budgets(self, tmp_path):
         (tmp_path / "code.py").write_text("def scale(batch, by): return {**batch, 'v': [by * v for v in batch['v']]}")
         mix = {name: {"from": f"{name}.parquet", "weight": 1} for name in "ab"}

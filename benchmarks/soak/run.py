@@ -1,6 +1,6 @@
 """One run on three workers meets fault after fault, at seeded times, and must end as an unbroken run does.
 
-sudo tests/tools/sealed .venv/bin/python benchmarks/soak [--faults 100] [--seed 0]
+sudo tests/tools/sealed .venv/bin/python benchmarks/soak/run.py [--faults 100] [--seed 0]
 """
 
 import argparse
