@@ -120,6 +120,19 @@ def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
     return bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
 
 
+def change_adams_operands(adam: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> None:
+    """Has an Adam or AdamW compute on `change` of each parameter, gradient and moment. Its state stays as it is."""
+    collect = adam._init_group
+
+    def collect_changed(group: dict[str, Any], *operands: list[torch.Tensor]) -> Any:
+        has_complex = collect(group, *operands)
+        for tensors in operands:
+            tensors[:] = map(change, tensors)
+        return has_complex
+
+    adam._init_group = collect_changed
+
+
 def step_unless_vetoed(optimizer: Any, divisor: torch.Tensor, veto: torch.Tensor) -> None:
     """A fused optimizer's step on gradients / `divisor`, which does nothing if `veto` is 1. GradScaler does this."""
     optimizer.grad_scale, optimizer.found_inf = divisor, veto

@@ -168,6 +168,15 @@ def test_an_optimizers_hooks_are_seen(register):
     assert internals.has_step_hooks(optimizer)
 
 
+def test_adam_computes_on_the_operands_that_it_is_given():
+    parameter = nn.Parameter(torch.ones(2))
+    optimizer = torch.optim.Adam([parameter], lr=0.5, betas=(0.5, 0.9))
+    internals.change_adams_operands(optimizer, lambda tensor: tensor[:1] if tensor.dim() else tensor)
+    parameter.grad = torch.tensor([8.0, 8.0])
+    optimizer.step()
+    assert parameter.tolist() == pytest.approx([0.5, 1]) and optimizer.state[parameter]["exp_avg"].tolist() == [4, 0]
+
+
 def test_fused_adam_divides_the_gradient_and_obeys_a_veto():
     parameter = nn.Parameter(torch.ones(1))
     optimizer = torch.optim.Adam([parameter], lr=0.5, betas=(0.0, 0.9), fused=True)

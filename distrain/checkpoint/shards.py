@@ -15,7 +15,10 @@ def is_sharded(tensor: Any) -> bool:
 
 def local_part(tensor: Any) -> torch.Tensor:
     """An ordinary tensor in the same memory."""
-    part: torch.Tensor = tensor.detach().to_local() if hasattr(tensor, "device_mesh") else tensor.detach()
+    if hasattr(tensor, "device_mesh"):
+        with torch.no_grad():  # faster than to detach the DTensor itself
+            tensor = tensor.to_local()
+    part: torch.Tensor = tensor.detach()
     return part
 
 

@@ -14,6 +14,7 @@ from torch.distributed.tensor.experimental import implicit_replication
 from distrain.checkpoint.shards import held_rows, is_sharded, local_part
 from distrain.engine.parallel.sharding.refusals import refuse
 from distrain.engine.parallel.world import World, all_gather_flat, is_lost_peer
+from distrain.torch_internals import change_adams_operands
 
 _ELEMENTWISE = (
     *(optim.SGD, optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam),
@@ -53,6 +54,8 @@ def adapt_to_shards(optimizer: optim.Optimizer, world: World, exact: bool) -> No
         refuse("a fused optimizer rounds a shard otherwise than the whole tensor; with `exact`, leave `fused` out")
     if type(optimizer) not in (*_ELEMENTWISE, *_TENSOR_BY_TENSOR):
         _try_on_shards(optimizer, shards[0], world, exact)
+    if type(optimizer) in (optim.Adam, optim.AdamW):  # DTensor's dispatch would take most of the time of their step
+        change_adams_operands(optimizer, local_part)
     step = optimizer.step
 
     @functools.wraps(step)  # a scheduler looks for its mark
