@@ -15,8 +15,8 @@ from distrain.config.sections.run import Config
 from distrain.engine.determinism import deterministic_kernels
 from distrain.engine.evaluation import Evaluation
 from distrain.engine.healing.handover import rejoin
+from distrain.engine.healing.healable_loop import HealableLoop
 from distrain.engine.healing.resident import Resident
-from distrain.engine.loop import TrainingLoop
 from distrain.engine.micro_batch_sizing import largest_that_fits
 from distrain.engine.model.model import Model
 from distrain.engine.parallel.ddp import Ddp
@@ -113,5 +113,5 @@ def _prepare(attempt: Attempt, world: World, link: Link, resident: Resident) -> 
     resident.is_bound |= state.is_bound
     resident.strategy = strategy
     strategy.connect(state.task, [turn.optimizer for turn in state.turns])
-    resident.loop = TrainingLoop(attempt, state, strategy, train, resident.valid, link)
+    resident.loop = HealableLoop(attempt, state, strategy, train, resident.valid, link)
     return resident.loop

@@ -6,16 +6,13 @@ from collections.abc import Mapping
 from time import perf_counter
 from typing import Any
 
-from distrain import layout
 from distrain.checkpoint.writer import CheckpointWriter
 from distrain.data.source import Source
 from distrain.engine.callbacks import Callbacks
 from distrain.engine.checkpoint_contents import CheckpointContents
 from distrain.engine.deferred_errors import DeferredErrors, Stranded, WorkerFailed
 from distrain.engine.healing.backup import EXCHANGE_EVERY, Backup
-from distrain.engine.healing.cannot_heal import CannotHeal
-from distrain.engine.healing.cut import Cut
-from distrain.engine.healing.own_state import Estate, OwnState
+from distrain.engine.healing.own_state import OwnState
 from distrain.engine.healing.without_gradients import without_gradients
 from distrain.engine.metrics.reporter import Reporter
 from distrain.engine.model.forward import validation_context
@@ -31,8 +28,7 @@ from distrain.engine.teamwork import workers_on_host
 from distrain.engine.train_state import TrainState
 from distrain.engine.validation import Validator, leaving_no_trace
 from distrain.engine.validation_callbacks import ValidationCallbacks
-from distrain.hub.messages import WAITING, Decision, Link, Mark, Report
-from distrain.metrics.totals import Totals
+from distrain.hub.messages import WAITING, Decision, Link, Mark
 from distrain.runs.attempt import Attempt
 from distrain.runs.outcome import INTERRUPTED, REGROUPING, TIME_LIMIT, Outcome
 from distrain.schedule.plan import Step
@@ -45,7 +41,7 @@ _ANY_CALLBACK = contextlib.nullcontext()
 class TrainingLoop:
     """The job that trains: from the attempt's checkpoint, or the first step, until the run ends or is stopped.
 
-    After a worker was lost, it goes on from a survivor's `cut` instead, with the callbacks that were `kept`.
+    One that takes over from another is given its `position`, and any callbacks that were `kept`.
     """
 
     def __init__(
@@ -57,13 +53,13 @@ class TrainingLoop:
         valid: Mapping[str | None, Source],
         link: Link,
         kept: list[Callback] | None = None,
-        cut: Cut | None = None,
+        position: Position | None = None,
     ) -> None:
         config, world, heartbeat = attempt.config, strategy.world, link.heartbeat
         self._attempt, self._config, self._state, self._source = attempt, config, state, train
         self._strategy, self._world, self._link = strategy, world, link
         self._length, self._epoch_rows = attempt.plan.length, attempt.plan.epoch_rows
-        position = self._position = cut.position.copy() if cut else _starting_position(attempt)
+        position = self._position = position or _starting_position(attempt)
 
         self._reporter = Reporter(config, world)
         self._errors = DeferredErrors(world)
@@ -85,18 +81,20 @@ class TrainingLoop:
         self._profile = Profile(config.profile, world, attempt.folder)
 
         # The reason for an early stop that a validation has decided, until the run has ended on it.
-        self._early_stop, self._inherited = "", cut
-        self._save_is_due = self._is_validating = self.has_begun = self.only_saves = False
-        if cut:
-            self._take_over(cut)
-        elif attempt.checkpoint:
-            self._early_stop = self._contents.load(attempt.checkpoint, attempt.folder)
-        if config.micro_batch_size == "auto" and not cut:
-            self._note("sizing", f"micro_batch_size is {attempt.micro_batch_size}, the most that was found to fit")
+        self._early_stop = ""
+        self._save_is_due = self._is_validating = self.has_begun = False
+        self._restore()
         self._saver = Saver(attempt.folder, world, self._contents, self._writer)
         self._first_step, self._has_work_to_save = position.step, False
         self._saved_at = perf_counter()
         self._began = self._saved_at - position.seconds
+
+    def _restore(self) -> None:
+        attempt = self._attempt
+        if attempt.checkpoint:
+            self._early_stop = self._contents.load(attempt.checkpoint, attempt.folder)
+        if self._config.micro_batch_size == "auto":
+            self._note("sizing", f"micro_batch_size is {attempt.micro_batch_size}, the most that was found to fit")
 
     def run(self) -> Outcome:
         outcome: Outcome | None = None
@@ -116,7 +114,7 @@ class TrainingLoop:
 
     def _train(self) -> Outcome:
         self._link.heartbeat.position = self._position
-        if outcome := self._rejoin(self._inherited) if self._inherited else self._start():
+        if outcome := self._start():
             return outcome
         for step in self._attempt.plan.steps_from(self._position.step):
             if step.start == 0:
@@ -301,85 +299,11 @@ class TrainingLoop:
             with self._state.evaluating():
                 self._call("on_validation", *call.details)
 
-    # Healing
-
     def _exchange(self) -> None:
+        """A collective, in a group that can heal: all hear of each other's callbacks and attributes."""
         if self._backup:
             self._link.heartbeat.doing = WAITING
             self._backup.own.exchange()
-
-    def cut(self) -> tuple[Cut, Estate]:
-        """Once the loop has ended, as when a worker was lost. Raises CannotHeal if it has left no sound state."""
-        callbacks, steps, own = self.callbacks, self._steps, self._backup and self._backup.own
-        assert self._backup and own
-        if self._errors.holds_one or self._spikes.error or self._writer.failure:
-            raise CannotHeal("the run was about to end on an error")
-        if callbacks.was_cut_short:
-            raise CannotHeal("a callback was halfway through")
-        if not self._position.step:
-            raise CannotHeal("the first step was under way")
-        steps.undo_turn()
-        if self._is_validating:
-            if callbacks.was_called("on_validation") and own.has_changed():
-                raise CannotHeal("validation and a callback had changed the task's attributes")
-            own.restore(all_of_them=True)
-        elif unwatched := own.unwatched():
-            raise CannotHeal(f"the task had only just begun to change its attribute {unwatched[0]}")
-        self._state.torchmetrics.forget()
-        self._reporter.report(self._mark())
-        cut = Cut(
-            position=self._position.copy(),
-            taken=steps.taken,
-            investigation=self._spikes.underway,
-            call=callbacks.unfinished or callbacks.last_call,
-            early_stop=self._early_stop,
-            save_is_due=self._save_is_due,
-            reports=self._backup.ledger.whole_reports(),
-            next_report=self._reporter.index,
-            times_heard=own.times_heard,
-            rollback=self.rollback.handover(),
-            reducers=[reducer.state_dict() for reducer in self._strategy.reducers],
-            frozen=self._state.frozen.handover(),
-        )
-        return cut, own.estate()
-
-    def _take_over(self, cut: Cut) -> None:
-        assert self._backup
-        self._steps.taken, self._spikes.underway, self.callbacks.unfinished = cut.taken, cut.investigation, cut.call
-        self._early_stop, self._save_is_due, self._reporter.index = cut.early_stop, cut.save_is_due, cut.next_report
-        for report in cut.reports:
-            self._backup.ledger.close(report)
-        for reducer, state in zip(self._strategy.reducers, cut.reducers, strict=True):
-            reducer.load_state_dict(state)
-        self._state.frozen.take_over(cut.frozen, self._attempt.folder / layout.CHECKPOINTS)
-
-    def _rejoin(self, cut: Cut) -> Outcome | None:
-        """The hub merges nothing until every worker has got here, so it is never ahead of one that is left behind."""
-        position, world = self._position, self._world
-        self._exchange()
-        self.has_begun = self._has_work_to_save = True
-        for report in cut.reports:
-            self._link.send(report if world.is_rank_zero else Report(report.index, world.rank, Totals(), Totals()))
-        torn = self._link.ask(self._reporter.report(self._mark(starts=True, rejoins=True))).torn
-        self._began = perf_counter() - position.seconds
-        if any(is_best and (step < position.step or cut.taken) for step, is_best in torn.items()):
-            raise CannotHeal("a lost worker was writing one of the best checkpoints")
-        self._save_is_due |= bool(torn) or self.rollback.has_lost_its_way_back
-        if self.only_saves:
-            self._write_checkpoint(INTERRUPTED, self._contents.unfinished_work(self._early_stop))
-            return INTERRUPTED
-        if investigation := self._spikes.underway:
-            must_roll_back = investigation.has_rewound
-            counts = position.turns[self._state.turns[investigation.turn].name]
-            if not self._spikes.investigate(investigation, counts) and must_roll_back:
-                raise CannotHeal("the weights from before a rollback were needed again")
-        if cut.taken:
-            return None
-        with without_gradients():
-            self._finish_interrupted_hook()
-        if not position.settled and position.step % self._config.log.every == 0:
-            self._report(closes_window=True)
-        return self._after_step(Votes())
 
     # Reports to the hub
 

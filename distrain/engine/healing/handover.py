@@ -11,10 +11,10 @@ import torch
 from distrain.engine.callbacks import Callbacks
 from distrain.engine.healing.cannot_heal import CannotHeal
 from distrain.engine.healing.cut import Cut
+from distrain.engine.healing.healable_loop import HealableLoop
 from distrain.engine.healing.own_state import Estate, Inheritance
 from distrain.engine.healing.resident import Resident
 from distrain.engine.healing.without_gradients import without_gradients
-from distrain.engine.loop import TrainingLoop
 from distrain.engine.parallel.ddp import Ddp
 from distrain.engine.parallel.world import World, is_lost_peer
 from distrain.engine.train_state import TrainState
@@ -47,7 +47,7 @@ class Handover(NamedTuple):
     rebuilds: bool
 
 
-def rejoin(attempt: Attempt, world: World, link: Link, resident: Resident, only_saves: bool) -> TrainingLoop:
+def rejoin(attempt: Attempt, world: World, link: Link, resident: Resident, only_saves: bool) -> HealableLoop:
     """A collective. Raises CannotHeal on every worker if the survivors lack something that the run depends on."""
     attempt = replace(attempt, replays_scheduler=False, changed_options=())
     link.heartbeat.doing = WAITING
@@ -134,15 +134,16 @@ def _receive_state(world: World, resident: Resident, donor: int, follows: bool) 
 
 def _new_loop(
     attempt: Attempt, world: World, link: Link, resident: Resident, handover: Handover, only_saves: bool
-) -> TrainingLoop:
+) -> HealableLoop:
     state, train = resident.state, resident.train
     assert state and train
     state.regroup(attempt)
     with _all_trainable(state):
         strategy = resident.strategy = Ddp(attempt.config, world)
         strategy.connect(state.task, [turn.optimizer for turn in state.turns])
-        loop = TrainingLoop(attempt, state, strategy, train, resident.valid, link, resident.callbacks, handover.cut)
-    resident.loop, loop.only_saves = loop, only_saves
+        valid, callbacks = resident.valid, resident.callbacks
+        loop = HealableLoop(attempt, state, strategy, train, valid, link, callbacks, handover.cut, only_saves)
+    resident.loop = loop
     generation, shares = resident.snapshots
     loop.rollback.take_over(handover.cut.rollback, shares if generation == handover.generation else {})
     return loop

@@ -7,8 +7,8 @@ from distrain import data
 from distrain.data.source import Source
 from distrain.engine.healing.cannot_heal import CannotHeal
 from distrain.engine.healing.cut import Cut
+from distrain.engine.healing.healable_loop import HealableLoop
 from distrain.engine.healing.own_state import Estate
-from distrain.engine.loop import TrainingLoop
 from distrain.engine.parallel.ddp import Ddp
 from distrain.engine.parallel.strategy import Strategy
 from distrain.engine.parallel.world import World
@@ -45,7 +45,7 @@ class Resident:
         self.flaw = ""
         self.snapshots: tuple[int, dict[int, Shares]] = (-1, {})  # with the generation that dealt them
         self.strategy: Strategy | None = None
-        self.loop: TrainingLoop | None = None
+        self.loop: HealableLoop | None = None
 
     def open_data(self, attempt: Attempt, world: World) -> Source:
         config, pin = attempt.config, world.device.type == "cuda"
