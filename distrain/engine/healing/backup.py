@@ -14,7 +14,7 @@ from distrain.engine.parallel.world import World
 from distrain.hub.messages import Link
 from distrain.trees import map_tensors
 
-EXCHANGE_EVERY = 64  # steps. A report goes then too, so that the ledger stays short
+EXCHANGE_EVERY = 100  # steps. A report goes then too, so that the ledger stays short; by default one is due anyway
 
 
 class Backup:

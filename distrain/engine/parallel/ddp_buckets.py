@@ -58,7 +58,8 @@ def _without_hooks(parameters: Sequence[nn.Parameter]) -> Iterator[None]:
 def _begin_all_reduce(underway: list[Any], bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
     """Leaves the waiting to `World.wait`, since nothing can end DDP's own wait on gloo."""
     buffer = bucket.buffer()
-    underway.append(dist.all_reduce(buffer, async_op=True))
+    group: Any = dist.group.WORLD
+    underway.append(group.allreduce([buffer]))  # as DDP calls it, without the checks of `dist.all_reduce`
     begun: torch.futures.Future[torch.Tensor] = torch.futures.Future()
     begun.set_result(buffer)
     return begun
