@@ -120,6 +120,10 @@ class RunningAttempt:
         status = self._hub.status
         if status.step > self._progress[0]:
             self._progress = (status.step, time.time())
+        self._record_regrouping()
+
+    def _record_regrouping(self) -> None:
+        status = self._hub.status
         if self._unrecorded and status.rejoined is not None:
             self._watcher.warn(f"going on from step {status.rejoined:,} with {counted(self._group.size, 'worker')}")
             self._on_regrouping(status.rejoined, self._group.size, self._unrecorded)
@@ -169,10 +173,13 @@ class RunningAttempt:
             return failure or group.results[0].outcome
         group.is_healthy = False
         if verdict is Verdict.CANCELLED:
-            return self._hub.finish() or INTERRUPTED
-        crash = next(result for result in group.results.values() if result.exit is Exit.RAISED)
-        self._hub.finish(crash.heartbeat)
-        return crash.outcome
+            outcome = self._hub.finish() or INTERRUPTED
+        else:
+            crash = next(result for result in group.results.values() if result.exit is Exit.RAISED)
+            self._hub.finish(crash.heartbeat)
+            outcome = crash.outcome
+        self._record_regrouping()
+        return outcome
 
     # After a loss
 
@@ -180,6 +187,9 @@ class RunningAttempt:
         """Begins the next generation, or raises `WorkersLost`."""
         group = self._group
         cause = self._stop_members()
+        if self._unrecorded:  # this generation may have gone on since the last poll
+            self._hub.catch_up()
+            self._record_regrouping()
         exits = {result.exit: result.outcome.reason for result in reversed(group.results.values())}
         if Exit.CANNOT_HEAL in exits:
             raise self._lost(f"{self._cause}, and the others could not go on alone: {exits[Exit.CANNOT_HEAL]}")
