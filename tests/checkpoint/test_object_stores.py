@@ -18,7 +18,7 @@ from pyarrow import fs
 
 import distrain
 from distrain import outages, storage, uploads
-from distrain.hub import hub
+from distrain.hub import commits
 from distrain.runs import lease
 from distrain.storage import Location
 
@@ -74,7 +74,7 @@ def lead_urls_to(client, scheme, monkeypatch):
 def relay(s3, moto_server, monkeypatch):
     monkeypatch.setattr(outages, "FIRST_PAUSE", 0.01)
     monkeypatch.setattr(outages, "LONGEST_PAUSE", 0.05)
-    monkeypatch.setattr(hub, "RETRY_SECONDS", 0.05)
+    monkeypatch.setattr(commits, "RETRY_SECONDS", 0.05)
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Relay) as server:
         server.moto, server.refuses = moto_server.removeprefix("http://"), lambda method, path: False
         server.refused = server.received = 0

@@ -41,7 +41,10 @@ class Bowl(distrain.Task):
     def obey(self, order):
         if order.read_text() == "raise":
             raise OSError("the share went away")
-        if order.read_text() == "kill" and once(f"{order}.done"):
+        verb, _, awaited = order.read_text().partition(" after ")
+        if verb == "kill" and once(f"{order}.done"):
+            while not (self.notes / awaited).exists():
+                time.sleep(0.02)
             os.kill(os.getpid(), signal.SIGKILL)
         while order.exists() and order.read_text() == "wait":
             time.sleep(0.02)

@@ -120,7 +120,7 @@ SWITCHES = [
     Switch(
         "A callback's edits noticed with no wait",
         "a callback",
-        "distrain.engine.rollback.callback_edits.CallbackEdits._sample",
+        "distrain.engine.rollback.callback_edits.CallbackEdits.sample",
         _compared_as_on_the_cpu,
     ),
 ]

@@ -1,5 +1,7 @@
 """What a step waits for: the other workers once, and the device once."""
 
+from itertools import pairwise
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -24,11 +26,13 @@ class CountCollectives(distrain.Callback):
 
 
 @pytest.mark.processes
-def test_a_step_is_one_collective_with_reports_and_snapshots_on(tmp_path):
+def test_a_step_with_its_report_is_one_collective_and_a_snapshot_is_three(tmp_path):
+    """The workers that share a snapshot agree that they have the same tensors, which takes two, and room for them."""
     busy = {"log": {"every": 1}, "spike": {"warmup": 2, "snapshot_every": 2}}
     project, _, _ = ragged(tmp_path, 96, epochs=1, accumulate=3, callbacks=["test_waiting:CountCollectives"], **busy)
     assert finish(project, ranks=2).step == 8
-    assert list((project.dir / "outputs" / "counts").read_bytes()) == list(range(8))
+    counts = (project.dir / "outputs" / "counts").read_bytes()
+    assert [after - before for before, after in pairwise(counts)] == [1, 1 + 3, 1, 1 + 3, 1, 1 + 3, 1]
 
 
 class Far(torch.Tensor):

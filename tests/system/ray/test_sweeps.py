@@ -131,7 +131,8 @@ class TestOnOneRay:
 
     def test_a_trial_heals_in_place_and_the_next_has_the_same_workers(self, tmp_path):
         project = bowl(tmp_path, [1, 3])
-        (tmp_path / "1-at-3").write_text("kill")
+        # A worker that is lost while it writes the best checkpoint sends the trial back instead.
+        (tmp_path / "1-at-3").write_text("kill after out/trials/000/checkpoints/step-2/manifest.json")
         trials = by_x(distrain.tune(project.config, ["checkpoint.every=100"]))
         assert [[each.get("in_place") for each in trials[x].run.attempts] for x in (1, 3)] == [[None, True], [None]]
         assert series(trials[1].run, phase="valid") == [(step, pytest.approx(4 + 1 / step)) for step in (2, 4, 6, 8)]
